@@ -1,0 +1,48 @@
+"""The errors and warnings that Nabla adds to Python's own."""
+
+import os
+import sys
+import warnings
+
+__all__ = [
+    "BackendError",
+    "ConcretizationError",
+    "EscapedTracerError",
+    "FormatError",
+    "NablaWarning",
+    "NotDifferentiableError",
+]
+
+PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class ConcretizationError(TypeError):
+    """Python asked for the value of a tensor that is being traced."""
+
+
+class EscapedTracerError(RuntimeError):
+    """A traced value was used after its transform had returned."""
+
+
+class NotDifferentiableError(TypeError):
+    """The derivative that was asked for does not exist."""
+
+
+class BackendError(RuntimeError):
+    """A backend could not compile or run a Program."""
+
+
+class FormatError(ValueError):
+    """A stored file is damaged, or is not what it claims to be."""
+
+
+class NablaWarning(UserWarning):
+    """Something worked, but probably not in the way that was meant."""
+
+
+def warn(message: str) -> None:
+    """Warns at the nearest line outside the package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, NablaWarning, stacklevel=level)

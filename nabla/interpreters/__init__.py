@@ -1,0 +1,1 @@
+"""One interpreter per transform. They see flat lists of raw values, and no particular primitive."""

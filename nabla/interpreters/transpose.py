@@ -1,0 +1,155 @@
+"""Transposition: runs a linear Program backwards. Reverse mode is this after `linearize`.
+
+A branch that `where` did not take gets a zero cotangent, and zero times an infinite slope is NaN.
+So such a cotangent carries the mask outside which it is zero *by selection*, and slopes outside
+the mask are never used. A primitive's `masking` says what it does with a mask:
+
+    "keep"   elementwise, with no slope: the mask passes through
+    "scale"  elementwise: its known operand is the slope, and is replaced by 1 outside the mask
+    "move"   moves or sums elements: the mask is transposed like the cotangent
+    "own"    its rule takes and gives `Masked` cotangents itself
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import NotDifferentiableError
+from ..ir import ArrayType, Equation, Literal, Program, Raw, Var
+from .core import Basics, instantiate, state
+from .eval import eval_program
+from .flags import chosen, merge, others
+from .partial_eval import Linearized, split_program
+
+
+class Linear:
+    """Stands for an operand whose cotangent is wanted, and says whether a mask would be of use."""
+
+    __slots__ = ("dtype", "shape", "type", "wants_mask")
+
+    def __init__(self, type: ArrayType, wants_mask: bool = False) -> None:
+        self.type, self.wants_mask = type, wants_mask
+        self.shape, self.dtype, _ = type
+
+
+class Masked(NamedTuple):
+    value: Raw
+    mask: Raw
+
+
+def is_linear(x: Any) -> bool:
+    return type(x) is Linear
+
+
+def unmasked(cotangent: Any) -> Raw | None:
+    return cotangent.value if type(cotangent) is Masked else cotangent
+
+
+def _accumulate(a: Any, b: Any) -> Any:
+    total = Basics.add(unmasked(a), unmasked(b))
+    if type(a) is Masked and type(b) is Masked:
+        return Masked(total, a.mask if a.mask is b.mask else Basics.either(a.mask, b.mask))
+    return total
+
+
+def _transpose_masked(equation: Equation, cotangent: Masked, args: list[Any]) -> list[Any]:
+    primitive, params = equation.primitive, equation.params
+    value, mask = cotangent
+    if primitive.masking == "scale":
+        args = [x if is_linear(x) else Basics.one_outside(mask, x) for x in args]
+    results = primitive.transpose(value, *args, **params)
+    wanted = [is_linear(x) and x.wants_mask and r is not None for x, r in zip(args, results)]
+    if not primitive.masking or not any(wanted):
+        return results
+    masks = [mask] * len(args)
+    if primitive.masking == "move":
+        counts = primitive.transpose(Basics.as_dtype(mask, value.dtype), *args, **params)
+        masks = merge(wanted, [Basics.as_dtype(n, np.dtype(bool)) for n in chosen(wanted, counts)])
+
+    def attach(result: Any, mask: Raw) -> Masked:
+        if type(result) is Masked:
+            return Masked(result.value, Basics.both(result.mask, mask))
+        return Masked(result, mask)
+
+    return [attach(r, m) if w else r for r, m, w in zip(results, masks, wanted)]
+
+
+def _operands(program: Program, args: Sequence[Any]) -> dict[Any, Any]:
+    """Each variable's value, or its `Linear`. A mask is wanted where it can reach a slope."""
+    env = dict(zip(program.inputs, args, strict=True))
+    for primitive, inputs, outputs, _, _ in program.equations:
+        wants = primitive.masking in ("scale", "own") or (
+            primitive.masking is not None
+            and any(is_linear(x := env.get(a)) and x.wants_mask for a in inputs)  # type: ignore
+        )
+        for v in outputs:
+            env[v] = Linear(v.type, wants)
+    return env
+
+
+def backward_pass(program: Program, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangent of each `Linear` in `args`, and None for the rest and for zeros.
+
+    Every equation must depend on a linear input, as it does after partial evaluation.
+    """
+    env = _operands(program, args)
+    sums: dict[Any, Any] = {}
+
+    def add(atoms: Sequence[Any], cotangents: Sequence[Any]) -> None:
+        for atom, ct in zip(atoms, cotangents):
+            if ct is not None and type(env.get(atom)) is Linear:
+                sums[atom] = _accumulate(sums[atom], ct) if atom in sums else ct
+
+    outer = state.line, state.derivative
+    state.derivative = True
+    try:
+        add(program.outputs, cotangents)
+        for equation in reversed(program.equations):
+            primitive, inputs, outputs, params, state.line = equation
+            if primitive.multiple_results:
+                ct: Any = [sums.pop(v, None) for v in outputs]
+                if all(c is None for c in ct):
+                    continue
+                ct = ct if primitive.masking == "own" else [unmasked(c) for c in ct]
+            elif (ct := sums.pop(outputs[0], None)) is None:
+                continue
+            if primitive.transpose is None:
+                raise not_linear(primitive.name)
+            operands = [a.value if type(a) is Literal else env[a] for a in inputs]
+            if type(ct) is Masked:
+                add(inputs, _transpose_masked(equation, ct, operands))
+            else:
+                add(inputs, primitive.transpose(ct, *operands, **params))
+    finally:
+        state.line, state.derivative = outer
+    return [sums.get(v) for v in program.inputs]
+
+
+def not_linear(name: str) -> NotDifferentiableError:
+    return NotDifferentiableError(
+        f"reverse mode met {name} applied to a tangent at {state.line}. A custom_jvp rule must be "
+        "linear in its tangents; for any other backward rule use custom_vjp."
+    )
+
+
+def transpose(program: Program, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """`backward_pass` for a Program that also computes with its known inputs alone."""
+    linear = [is_linear(x) for x in args]
+    known = others(linear, args)
+    split = split_program(program, linear, [True] * len(program.outputs))
+    residuals = [known[i] for i in split.forwarded]
+    residuals += eval_program(split.known.pruned(effects=False), known)
+    results = backward_pass(split.unknown, residuals + chosen(linear, args), cotangents)
+    return merge(linear, results[len(residuals) :])
+
+
+def pull_back(linearized: Linearized, cotangents: Sequence[Raw | None]) -> list[Raw]:
+    """The cotangent of each primal, given one for each output."""
+    _, program, residuals, nonzero = linearized
+    inputs: list[Var] = program.inputs[len(residuals) :]
+    args = residuals + [Linear(v.type) for v in inputs]
+    results = backward_pass(program, args, chosen(nonzero, cotangents))[len(residuals) :]
+    return [instantiate(unmasked(ct), v.type) for ct, v in zip(results, inputs)]

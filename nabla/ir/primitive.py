@@ -1,0 +1,65 @@
+"""A primitive: one operation of the IR, and the rule that each interpreter needs for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+from .types import CPU, ArrayType
+
+Rule = Callable[..., Any]
+
+
+@dataclass(eq=False, repr=False)
+class Primitive:
+    """Operands are positional; parameters are hashable keywords, which every rule also receives.
+
+    With `multiple_results`, each result and cotangent below is a list, and two rules differ:
+    `jvp(primals, tangents)` gives `(results, tangents)`, and `batch` gives `(results, batched)`.
+    """
+
+    name: str
+    type_rule: Rule  # (*types) -> type
+    eval: Rule  # (*arrays) -> array, which may be a view of an operand
+    _: KW_ONLY
+    jvp: Any = None  # (result, primals, tangents) -> tangent; None stands for zero
+    batch: Any = None  # (axis, operands, batched) -> result; a batch axis is always the first
+    transpose: Any = None  # (cotangent, *operands) -> cotangents; a linear operand is a `Linear`
+    partial_eval: Any = None  # (trace, operands) -> results; splits a sub-Program
+    expand: Any = None  # (*operands) -> result in other primitives, for backends that lack it
+    multiple_results: bool = False
+    elementwise: bool = False
+    host: bool = False  # runs through `eval` on the host, whatever the backend
+    effect: Any = None  # (**params) -> its name; passes neither drop, merge nor reorder effects
+    masking: str | None = None  # how a cotangent's mask crosses it: see `interpreters.transpose`
+
+    registry: ClassVar[dict[str, Primitive]] = {}
+
+    def __post_init__(self) -> None:
+        assert self.name not in self.registry, f"two primitives are called {self.name}"
+        self.registry[self.name] = self
+
+    def infer(self, types: Sequence[ArrayType], params: dict[str, Any]) -> list[ArrayType]:
+        """The result types. Results live on the operands' accelerator, if they have one."""
+        out = self.type_rule(*types, **params)
+        results = list(out) if self.multiple_results else [out]
+        devices = {t.device for t in types if t.device.kind != "cpu"}
+        if not devices or "device" in params:
+            return results
+        if len(devices) > 1:
+            raise ValueError(
+                f"{self.name}: operands are on {sorted(devices)}; move them with .to(device)"
+            )
+        (device,) = devices
+        return [t._replace(device=device) if t.device == CPU else t for t in results]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _registered, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _registered(name: str) -> Primitive:
+    return Primitive.registry[name]

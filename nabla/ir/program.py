@@ -1,0 +1,115 @@
+"""A Program: typed equations in single-assignment form. It captures nothing and never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .primitive import Primitive
+from .printer import format_program
+from .types import ArrayType, Raw, type_of
+
+
+class Var:
+    __slots__ = ("type",)
+
+    def __init__(self, type: ArrayType) -> None:
+        self.type = type
+
+
+class Literal:
+    """A constant: a scalar, unless a rule made an array while it rewrote a sub-Program."""
+
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: Raw) -> None:
+        self.value, self.type = value, type_of(value)
+
+
+Atom = Var | Literal
+
+
+class Line(NamedTuple):
+    """The user's line behind an equation, which computes its value or its derivative."""
+
+    file: str
+    number: int
+    derivative: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+class Equation(NamedTuple):
+    primitive: Primitive
+    inputs: Sequence[Atom]
+    outputs: Sequence[Var]
+    params: dict[str, Any]
+    line: Line | None = None
+
+    @property
+    def effects(self) -> frozenset[str]:
+        if self.primitive.effect:
+            return frozenset([self.primitive.effect(**self.params)])
+        if not self.primitive.multiple_results:
+            return frozenset()
+        return frozenset().union(*(program.effects for program in sub_programs(self.params)))
+
+
+def sub_programs(params: dict[str, Any]) -> Iterator[Program]:
+    """The Programs among an equation's parameters: bare, in a tuple, or held by a callee."""
+    for value in params.values():
+        for item in value if type(value) is tuple else (getattr(value, "program", value),):
+            if isinstance(item, Program):
+                yield item
+
+
+class Program:
+    def __init__(
+        self, inputs: Sequence[Var], equations: Sequence[Equation], outputs: Sequence[Atom]
+    ) -> None:
+        self.inputs, self.equations, self.outputs = list(inputs), list(equations), list(outputs)
+
+    @property
+    def in_types(self) -> list[ArrayType]:
+        return [v.type for v in self.inputs]
+
+    @property
+    def out_types(self) -> list[ArrayType]:
+        return [v.type for v in self.outputs]
+
+    @cached_property
+    def effects(self) -> frozenset[str]:
+        return frozenset().union(*(equation.effects for equation in self.equations))
+
+    @cached_property
+    def last_uses(self) -> list[list[Var]]:
+        """For each equation, the variables that nothing reads after it."""
+        seen: set[Atom] = set(self.outputs)
+        dying: list[list[Var]] = []
+        for equation in reversed(self.equations):
+            atoms = dict.fromkeys((*equation.inputs, *equation.outputs))
+            dying.append([v for v in atoms if isinstance(v, Var) and v not in seen])
+            seen.update(atoms)
+        return dying[::-1]
+
+    def pruned(self, outputs: Sequence[Atom] | None = None, effects: bool = True) -> Program:
+        """Only the equations that these outputs, and by default the effects, depend on."""
+        outputs = self.outputs if outputs is None else outputs
+        live, kept = set(outputs), []
+        for equation in reversed(self.equations):
+            if not live.isdisjoint(equation.outputs) or (effects and equation.effects):
+                kept.append(equation)
+                live.update(equation.inputs)
+        return Program(self.inputs, kept[::-1], outputs)
+
+    def walk(self) -> Iterator[Equation]:
+        """Every equation, those of sub-Programs included."""
+        for equation in self.equations:
+            yield equation
+            for program in sub_programs(equation.params):
+                yield from program.walk()
+
+    def __repr__(self) -> str:
+        return format_program(self)

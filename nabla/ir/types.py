@@ -1,0 +1,81 @@
+"""The type of a value: its shape, dtype and device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from .dims import Size
+
+Shape = tuple[Size, ...]
+Raw = Any  # an ndarray, a NumPy scalar, a DeviceArray or a tracer; all have shape and dtype
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = frozenset([BFLOAT16, *map(np.dtype, ("float16", "float32", "float64"))])
+INTEGERS = frozenset(np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64))
+DTYPES = FLOATS | INTEGERS | {np.dtype(bool)}
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in FLOATS
+
+
+class Device(NamedTuple):
+    """Where a tensor lives: `kind` is "cpu" or "gpu"."""
+
+    kind: str
+    id: int = 0
+
+    def __repr__(self) -> str:
+        return f"Device(type={self.kind},id={self.id})"
+
+
+CPU = Device("cpu")
+
+
+class ArrayType(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+    device: Device = CPU
+
+    @property
+    def size(self) -> Size:
+        return math.prod(self.shape)
+
+    def with_shape(self, shape: Shape) -> ArrayType:
+        return ArrayType(shape, self.dtype, self.device)
+
+    def matches(self, other: ArrayType) -> bool:
+        """Whether one can stand for the other; a host value follows its partners to a device."""
+        return self.shape == other.shape and self.dtype == other.dtype
+
+    def __repr__(self) -> str:
+        tag = self.dtype.name.replace("float", "f").replace("int", "i")
+        place = "" if self.device == CPU else f"@{self.device.kind}:{self.device.id}"
+        return f"{tag}[{','.join(map(str, self.shape))}]{place}"
+
+
+class DeviceArray:
+    """A buffer in an accelerator's memory. A backend subclasses it to supply the two copies."""
+
+    in_use = False  # lets eager ops skip looking for one until the first is made
+
+    def __init__(self, buffer: Any, type: ArrayType) -> None:
+        DeviceArray.in_use = True
+        self.buffer, self.type, self.shape, self.dtype = buffer, type, type.shape, type.dtype
+
+    def to_host(self) -> np.ndarray:
+        raise NotImplementedError
+
+    @classmethod
+    def from_host(cls, array: np.ndarray, device: Device) -> DeviceArray:
+        raise NotImplementedError
+
+
+def type_of(x: Raw) -> ArrayType:
+    if isinstance(x, (np.ndarray, np.generic)):
+        return tuple.__new__(ArrayType, (x.shape, x.dtype, CPU))
+    return x.type

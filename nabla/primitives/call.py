@@ -1,0 +1,178 @@
+"""Primitives that run one Program once: a compiled `call`, and `checkpoint`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+from ..interpreters.batch import Axis, batch_program
+from ..interpreters.core import Op
+from ..interpreters.eval import eval_program
+from ..interpreters.flags import Flags, chosen, cut, merge, others
+from ..interpreters.jvp import jvp_program
+from ..interpreters.partial_eval import PartialTrace, split_program
+from ..interpreters.stage import stage_closed
+from ..interpreters.transpose import Masked, is_linear, transpose
+from ..ir import ArrayType, Program, Raw, type_of
+from .scan import require_types
+
+
+class Callee(Protocol):
+    """A Program with the means to run it."""
+
+    program: Program
+    derived: dict[Hashable, Any]  # its transforms, so that each is compiled only once
+
+    def __call__(self, *args: Raw) -> Sequence[Raw]: ...
+
+    def sibling(self, program: Program) -> Callee:
+        """Another Program, to be run in the same way."""
+
+
+def _signature(name: str, args: Sequence[ArrayType], program: Program) -> list[ArrayType]:
+    require_types(name, args, program.in_types)
+    return program.out_types
+
+
+def _derive(callee: Callee, key: Hashable, make: Callable[[], Sequence[Any]]) -> Any:
+    if key not in callee.derived:
+        callee.derived[key] = [callee.sibling(x) if isinstance(x, Program) else x for x in make()]
+    return callee.derived[key]
+
+
+def _layout(cotangents: Sequence[Any]) -> tuple[int, ...]:
+    """How many arrays each cotangent has: none for a zero, and two with a mask."""
+    return tuple(0 if ct is None else 2 if type(ct) is Masked else 1 for ct in cotangents)
+
+
+def _arrays(cotangents: Sequence[Any]) -> list[Raw]:
+    groups = ([] if ct is None else ct if type(ct) is Masked else [ct] for ct in cotangents)
+    return [x for group in groups for x in group]
+
+
+def _cotangents(layout: Sequence[int], arrays: Sequence[Raw]) -> list[Any]:
+    groups = cut(arrays, *layout)[:-1]
+    return [Masked(*group) if len(group) == 2 else group[0] if group else None for group in groups]
+
+
+def _backwards(program: Program, args: Sequence[Any], cts: Sequence[Any]) -> tuple[Program, Any]:
+    """A Program from the known operands and `_arrays(cts)` to arrays of the returned layout."""
+    linear = [is_linear(x) for x in args]
+    layout: list[int] = []
+
+    def run(*xs: Raw) -> list[Raw]:
+        known, arrays = cut(xs, linear.count(False))
+        operands = merge(linear, chosen(linear, args), known)
+        results = transpose(program, operands, _cotangents(_layout(cts), arrays))
+        layout.extend(_layout(results))
+        return _arrays(results)
+
+    return stage_closed(run, [type_of(x) for x in _backward_operands(args, cts)]), layout
+
+
+def _backward_operands(args: Sequence[Any], cts: Sequence[Any]) -> list[Raw]:
+    return [x for x in args if not is_linear(x)] + _arrays(cts)
+
+
+def _call_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], callee: Callee) -> Any:
+    nonzero = tuple(t is not None for t in tangents)
+    new, returned = _derive(callee, ("jvp", nonzero), lambda: jvp_program(callee.program, nonzero))
+    outs, douts = cut(call(*primals, *chosen(nonzero, tangents), callee=new), len(returned))
+    return outs, merge(returned, douts)
+
+
+def _call_partial_eval(trace: PartialTrace, args: Sequence[Raw], callee: Callee) -> list[Raw]:
+    unknown = tuple(trace.owns(x) for x in args)
+    first, second, out_unknown, forwarded = _derive(
+        callee, ("split", unknown), lambda: split_program(callee.program, unknown)
+    )
+    known = others(unknown, args)
+    outs, residuals = cut(call(*known, callee=first), out_unknown.count(False))
+    later = [known[i] for i in forwarded] + residuals + chosen(unknown, args)
+    return merge(out_unknown, trace.record(call, later, {"callee": second}), outs)
+
+
+def _call_transpose(cts: Sequence[Any], *args: Any, callee: Callee) -> list[Any]:
+    key = "transpose", _layout(cts), tuple(x.wants_mask if is_linear(x) else None for x in args)
+    new, layout = _derive(callee, key, lambda: _backwards(callee.program, args, cts))
+    return _cotangents(layout, call(*_backward_operands(args, cts), callee=new))
+
+
+def _call_batch(axis: Axis, args: Sequence[Raw], batched: Flags, callee: Callee) -> Any:
+    key = "batch", axis, tuple(batched)
+    new, returned = _derive(callee, key, lambda: batch_program(callee.program, axis, batched))
+    return call(*args, callee=new), returned
+
+
+call: Op = Op(
+    "call",
+    lambda *args, callee: _signature("call", args, callee.program),
+    lambda *args, callee: callee(*args),
+    jvp=_call_jvp,
+    partial_eval=_call_partial_eval,
+    transpose=_call_transpose,
+    batch=_call_batch,
+    expand=lambda *args, callee: eval_program(callee.program, args),
+    multiple_results=True,
+    masking="own",
+)
+call.takes_buffers = True
+
+
+def _checkpoint_jvp(
+    primals: Sequence[Raw], tangents: Sequence[Raw], body: Program, **p: Any
+) -> Any:
+    nonzero = [t is not None for t in tangents]
+    new, returned = jvp_program(body, nonzero)
+    outs, douts = cut(
+        checkpoint(*primals, *chosen(nonzero, tangents), body=new, **p), len(returned)
+    )
+    return outs, merge(returned, douts)
+
+
+def _checkpoint_partial_eval(
+    trace: PartialTrace, args: list[Raw], body: Program, again: bool
+) -> Any:
+    """Saves no residual but the inputs: the unknown half holds all that it needs to recompute."""
+    unknown = [trace.owns(x) for x in args]
+    first, _, out_unknown, _ = split_program(body, unknown)
+    first = first.pruned(first.outputs[: out_unknown.count(False)])
+    outs = checkpoint(*others(unknown, args), body=first, again=again)
+    second = body.pruned(chosen(out_unknown, body.outputs), effects=False)
+    return merge(out_unknown, trace.record(checkpoint, args, {"body": second, "again": True}), outs)
+
+
+def _checkpoint_transpose(cts: Sequence[Any], *args: Any, body: Program, again: bool) -> list[Any]:
+    new, layout = _backwards(body, args, cts)
+    return _cotangents(layout, checkpoint(*_backward_operands(args, cts), body=new, again=again))
+
+
+def _checkpoint_batch(axis: Axis, args: list[Raw], batched: Flags, body: Program, **p: Any) -> Any:
+    new, returned = batch_program(body, axis, batched)
+    return checkpoint(*args, body=new, **p), returned
+
+
+# `again` marks the recomputation, which a barrier keeps apart from the first computation.
+checkpoint: Op = Op(
+    "checkpoint",
+    lambda *args, body, again: _signature("checkpoint", args, body),
+    lambda *args, body, again: eval_program(body, args),
+    jvp=_checkpoint_jvp,
+    partial_eval=_checkpoint_partial_eval,
+    transpose=_checkpoint_transpose,
+    batch=_checkpoint_batch,
+    expand=lambda *args, body, again: eval_program(body, barrier(*args) if again else args),
+    multiple_results=True,
+    masking="own",
+)
+
+# The identity, which passes do not see through. It appears only on the way to a backend.
+barrier: Op = Op(
+    "barrier",
+    lambda *types: types,
+    lambda *args: list(args),
+    jvp=lambda primals, tangents: (barrier(*primals), tangents),
+    batch=lambda axis, args, batched: (barrier(*args), batched),
+    expand=lambda *args: list(args),
+    multiple_results=True,
+)

@@ -1,0 +1,108 @@
+"""Reductions, running sums and sorting. The plain sum stands with its transpose, in `shape`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..interpreters.core import Op
+from ..ir import ArrayType, Raw
+from ..ir.primitive import Rule
+from . import shape as s
+from .elementwise import as_dtype, div, eq, mul, select
+from .rules import jvp_of, linear, next_axes, next_axis, partials, require, without
+from .shape import INDEX, Axes, accumulator, like, reduce_sum, reduced_type, unreduce
+
+
+def _along(name: str, type_rule: Rule, eval: Rule, jvp: Rule, shift: Rule) -> Op:
+    op: Op = Op(
+        name,
+        type_rule,
+        eval,
+        jvp=jvp,
+        batch=lambda over, xs, _, **params: op(xs[0], **shift(over.size, **params)),
+    )
+    return op
+
+
+def _extremum_jvp(dx: Raw, out: Raw, x: Raw, axes: Axes) -> Raw:
+    """Ties share the derivative equally."""
+    hits = eq(x, unreduce(out, x.shape, axes))
+    count = reduce_sum(as_dtype(hits, x.dtype), axes=axes)
+    return div(reduce_sum(select(hits, dx, like(dx, 0)), axes=axes), count)
+
+
+def _extremum(name: str, ufunc: np.ufunc) -> Op:
+    def type_rule(x: ArrayType, axes: Axes) -> ArrayType:
+        out = reduced_type(x, axes)
+        require(all(x.shape[a] != 0 for a in axes), name, x, axes)
+        return out
+
+    eval = lambda x, axes: ufunc.reduce(x, axes)
+    return _along(name, type_rule, eval, partials(_extremum_jvp), next_axes)
+
+
+reduce_max = _extremum("reduce_max", np.maximum)
+reduce_min = _extremum("reduce_min", np.minimum)
+
+
+def _product_by_halves(x: Raw, axes: Axes) -> Raw:
+    """A product with no division in any of its derivatives, so that zeros are safe."""
+    kept, n = without(x.shape, axes), int(math.prod(x.shape[a] for a in axes))
+    if n == 0:
+        return s.full(kept, 1, x.dtype)
+    x = s.reshape(s.transpose(x, axes=axes + without(range(len(x.shape)), axes)), shape=(n, *kept))
+    while n > 1:
+        half = n // 2
+        pairs = mul(s.slice_axis(x, 0, 0, half), s.slice_axis(x, 0, half, half))
+        x = s.concatenate(pairs, s.slice_axis(x, 0, n - 1, 1), axis=0) if n % 2 else pairs
+        n -= half
+    return s.reshape(x, shape=kept)
+
+
+reduce_prod = _along(
+    "reduce_prod",
+    reduced_type,
+    lambda x, axes: np.multiply.reduce(x, axes, accumulator(x.dtype)).astype(x.dtype),
+    jvp_of(_product_by_halves),
+    next_axes,
+)
+
+
+def _axis_type(x: ArrayType, axis: int, **_: Any) -> ArrayType:
+    require(0 <= axis < len(x.shape), "axis", x, axis)
+    return x
+
+
+def _position(name: str, find: Rule) -> Op:
+    """The index of the first extremum, where NaN beats everything."""
+
+    def type_rule(x: ArrayType, axis: int) -> ArrayType:
+        return ArrayType(reduce_max.type_rule(x, axes=(axis,)).shape, INDEX)
+
+    return _along(name, type_rule, lambda x, axis: find(x, axis), partials(None), next_axis)
+
+
+argmax = _position("argmax", np.argmax)
+argmin = _position("argmin", np.argmin)
+argsort = _along(
+    "argsort",
+    lambda x, axis: ArrayType(_axis_type(x, axis).shape, INDEX),
+    lambda x, axis: np.argsort(x.astype(accumulator(x.dtype), copy=False), axis, kind="stable"),
+    partials(None),
+    next_axis,
+)
+
+
+def _cumsum_eval(x: Raw, axis: int, reverse: bool) -> Raw:
+    sums = np.cumsum(np.flip(x, axis) if reverse else x, axis, accumulator(x.dtype))
+    return (np.flip(sums, axis) if reverse else sums).astype(x.dtype, copy=False)
+
+
+cumsum: Op = linear(
+    "cumsum",
+    _axis_type,
+    _cumsum_eval,
+    lambda ct, _, axis, reverse: cumsum(ct, axis=axis, reverse=not reverse),
+    next_axis,
+)

@@ -1,0 +1,136 @@
+"""Powers, exponentials, trigonometry and the special functions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..interpreters.core import Op
+from ..ir import Raw
+from . import elementwise as e
+from .elementwise import NUMBERS, add, and_, div, elementwise, eq, mul, neg, select, sub
+from .shape import accumulator, like
+
+
+def _unary(name: str, eval: Callable[..., Any], slope: Callable[..., Raw], **rules: Any) -> Op:
+    return elementwise(name, eval, lambda dx, out, x, **p: mul(dx, slope(out, x, **p)), **rules)
+
+
+def _scipy(name: str) -> Callable[..., Raw]:
+    def eval(x: Raw, **params: Any) -> Raw:
+        import scipy.special  # takes longer than the rest of `import nabla`
+
+        out = getattr(scipy.special, name)(
+            *params.values(), x.astype(accumulator(x.dtype), copy=False)
+        )
+        return out.astype(x.dtype, copy=False)
+
+    return eval
+
+
+def _plus(c: float, x: Raw) -> Raw:
+    return add(like(x, c), x)
+
+
+def _times(c: float, x: Raw) -> Raw:
+    return mul(like(x, c), x)
+
+
+def _over(c: float, x: Raw) -> Raw:
+    return div(like(x, c), x)
+
+
+def _one_minus_square(x: Raw) -> Raw:
+    return mul(sub(like(x, 1), x), _plus(1, x))
+
+
+def _integer_pow(x: Raw, n: int, mul: Any = mul, div: Any = div, like: Any = like) -> Raw:
+    """By repeated squaring, which is exact for small powers and far quicker than `pow`."""
+    if n <= 0:
+        return div(like(x, 1), _integer_pow(x, -n, mul)) if n else like(x, 1)
+    result = x
+    for bit in bin(n)[3:]:
+        result = mul(result, result)
+        result = mul(result, x) if bit == "1" else result
+    return result
+
+
+def _integer_pow_jvp(dx: Raw, out: Raw, x: Raw, n: int) -> Raw:
+    return mul(dx, _times(n, x if n == 2 else integer_pow(x, n=n - 1))) if n else None
+
+
+integer_pow: Op = elementwise(
+    "integer_pow",
+    lambda x, n: _integer_pow(x, n, np.multiply, np.divide, np.full_like),
+    _integer_pow_jvp,
+    dtypes=NUMBERS,
+    expand=_integer_pow,
+)
+
+
+def _pow_base(dx: Raw, out: Raw, x: Raw, y: Raw) -> Raw:
+    # Only 0 ** 0 is guarded: a guard on y == 0 alone would zero the mixed second derivative.
+    corner = and_(eq(x, like(x, 0)), eq(y, like(y, 0)))
+    return mul(dx, mul(y, pow(x, select(corner, like(y, 1), _plus(-1, y)))))
+
+
+def _pow_exponent(dy: Raw, out: Raw, x: Raw, y: Raw) -> Raw:
+    return mul(dy, mul(out, log(select(eq(x, like(x, 0)), like(x, 1), x))))
+
+
+pow: Op = elementwise("pow", np.power, _pow_base, _pow_exponent)
+sqrt: Op = _unary("sqrt", np.sqrt, lambda out, x: _over(0.5, out))
+exp: Op = _unary("exp", np.exp, lambda out, x: out)
+expm1 = _unary("expm1", np.expm1, lambda out, x: exp(x))
+log: Op = elementwise("log", np.log, lambda dx, out, x: div(dx, x))
+log1p = elementwise("log1p", np.log1p, lambda dx, out, x: div(dx, _plus(1, x)))
+
+sin: Op = _unary("sin", np.sin, lambda out, x: cos(x))
+cos: Op = _unary("cos", np.cos, lambda out, x: neg(sin(x)))
+tan = _unary("tan", np.tan, lambda out, x: _plus(1, mul(out, out)))
+asin = _unary("asin", np.arcsin, lambda out, x: _over(1, sqrt(_one_minus_square(x))))
+acos = _unary("acos", np.arccos, lambda out, x: _over(-1, sqrt(_one_minus_square(x))))
+atan2 = elementwise(
+    "atan2",
+    np.arctan2,
+    lambda dy, out, y, x: mul(dy, div(x, add(mul(x, x), mul(y, y)))),
+    lambda dx, out, y, x: mul(dx, div(neg(y), add(mul(x, x), mul(y, y)))),
+)
+sinh: Op = _unary("sinh", np.sinh, lambda out, x: cosh(x))
+cosh: Op = _unary("cosh", np.cosh, lambda out, x: sinh(x))
+tanh = _unary("tanh", np.tanh, lambda out, x: sub(like(out, 1), mul(out, out)))
+asinh = _unary("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
+acosh = _unary("acosh", np.arccosh, lambda out, x: _over(1, sqrt(neg(_one_minus_square(x)))))
+atanh = _unary("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))
+
+
+def _logistic_eval(x: Raw) -> Raw:
+    wide = x.astype(accumulator(x.dtype), copy=False)
+    return (1 / (1 + np.exp(-wide))).astype(x.dtype, copy=False)
+
+
+def _gap(x: Raw, y: Raw) -> Raw:
+    """x - y, except that equal infinities give zero."""
+    tied = and_(eq(x, y), eq(e.abs(x), like(x, math.inf)))
+    return select(tied, like(x, 0), sub(x, y))
+
+
+logistic: Op = _unary("logistic", _logistic_eval, lambda out, x: mul(out, sub(like(out, 1), out)))
+# Its expansion is built from kinks, and so must not be what is differentiated.
+logaddexp = elementwise(
+    "logaddexp",
+    np.logaddexp,
+    lambda dx, out, x, y: mul(dx, logistic(_gap(x, y))),
+    lambda dy, out, x, y: mul(dy, logistic(_gap(y, x))),
+    expand=lambda x, y: add(e.maximum(x, y), log1p(exp(neg(e.abs(_gap(x, y)))))),
+)
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+erf = _unary("erf", _scipy("erf"), lambda out, x: _times(_ERF_SLOPE, exp(neg(mul(x, x)))))
+erfc = _unary("erfc", _scipy("erfc"), lambda out, x: _times(-_ERF_SLOPE, exp(neg(mul(x, x)))))
+erf_inv = _unary(
+    "erf_inv", _scipy("erfinv"), lambda out, x: _times(1 / _ERF_SLOPE, exp(mul(out, out)))
+)
+lgamma = _unary("lgamma", _scipy("gammaln"), lambda out, x: polygamma(x, n=0))
+polygamma: Op = _unary("polygamma", _scipy("polygamma"), lambda out, x, n: polygamma(x, n=n + 1))
