@@ -1,0 +1,234 @@
+"""The boundary between the user's values and raw ones."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import primitives as p
+from ..interpreters.core import QUIET, Tracer, concrete
+from ..ir import Dim, Raw, Shape
+from ..ir.types import BFLOAT16, FLOATS, INTEGERS
+from . import tensor
+from .dtypes import CANONICAL, DEFAULTS, DType, as_dtype, promote_types, promote_weak
+from .number import Number
+from .scope import Clock, scopes
+
+ArrayLike = Any  # a Tensor, an array of another library, a number, or nested lists of them
+
+_KINDS: dict[type, type] = {bool: bool, int: int, float: float, np.bool_: bool, Dim: int}
+_KINDS |= {d.type: int for d in INTEGERS} | {d.type: float for d in FLOATS} | {np.longlong: int}
+_new = object.__new__
+
+
+def wrap(value: Raw) -> tensor.Tensor:
+    handle = _new(tensor.Tensor)
+    handle._value, handle._born = value, Clock.now
+    return handle
+
+
+def scalar_kind(x: Any) -> type | None:
+    """bool, int or float if `x` is a scalar, and so weakly typed; otherwise None."""
+    return _KINDS.get(type(x.example if type(x) is Number else x))
+
+
+def is_tensor(x: Any) -> bool:
+    """Unlike `isinstance`, this does not make a run-time number static."""
+    return issubclass(type(x), tensor.Tensor)
+
+
+def is_array(x: Any) -> bool:
+    return hasattr(type(x), "__dlpack__")
+
+
+def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
+    """The raw value of anything array-like, converted to `dtype` if one is given.
+
+    Memory that the user can still write is copied.
+    """
+    if is_tensor(x):
+        capture = scopes.capture
+        value = capture.read(x) if capture and x._born < capture.start else x._value
+    elif kind := scalar_kind(x):
+        if dtype is None:
+            dtype = CANONICAL[x.dtype] if issubclass(type(x), np.generic) else DEFAULTS[kind]
+        if type(x) is Number:
+            return x.capture.number(x, dtype)
+        if type(x) is not Dim:
+            return scalar(x, dtype)
+        value = p.size_value(x)
+    elif isinstance(x, (list, tuple, range)):
+        value = _from_sequence(x, dtype)
+    else:
+        value = _from_foreign(x)
+    return value if dtype is None or value.dtype == dtype else p.convert(value, dtype=dtype)
+
+
+def scalar(x: Any, dtype: np.dtype) -> Raw:
+    if dtype in FLOATS:
+        return QUIET.copy().run(dtype.type, float(x))
+    return np.array(x.item() if isinstance(x, np.generic) else x, dtype)
+
+
+def _from_foreign(x: Any) -> np.ndarray:
+    if hasattr(x, "__array__"):
+        array = np.array(x.__array__(), order="C")
+    elif hasattr(x, "__dlpack__"):
+        array = np.from_dlpack(x).copy()
+    elif isinstance(x, (int, float)):
+        return scalar(x, DEFAULTS[int if isinstance(x, int) else float])
+    else:
+        try:
+            array = np.array(memoryview(x))
+        except TypeError:
+            raise TypeError(
+                f"expected a tensor, an array or a number, but got {type(x).__name__}"
+            ) from None
+    return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def _from_sequence(items: Sequence[Any], dtype: np.dtype | None, depth: int = 0) -> Raw:
+    kinds = set(map(type, items))
+    if kinds <= {bool, int, float}:
+        kind = float if float in kinds or not kinds else int if int in kinds else bool
+        return QUIET.copy().run(np.array, items, DEFAULTS[kind] if dtype is None else dtype)
+    if depth > 32:
+        raise ValueError("lists are nested more than 32 deep, or contain themselves")
+    dtype = result_dtype(_leaves(items, depth)) if dtype is None else dtype
+    rows = [
+        _from_sequence(x, dtype, depth + 1) if type(x) in (list, tuple) else unwrap(x, dtype)
+        for x in items
+    ]
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise ValueError(f"the items of a list must have one shape, but have {[*shapes]}")
+    if all(isinstance(row, (np.ndarray, np.generic)) for row in rows):
+        return np.array(rows, dtype)
+    return p.concatenate(*(p.reshape(row, shape=(1, *row.shape)) for row in rows), axis=0)
+
+
+def _leaves(items: Sequence[Any], depth: int) -> list[Any]:
+    if depth > 32:
+        raise ValueError("lists are nested more than 32 deep, or contain themselves")
+    groups = (_leaves(x, depth + 1) if type(x) in (list, tuple) else [x] for x in items)
+    return [x for group in groups for x in group]
+
+
+def result_dtype(operands: Sequence[ArrayLike]) -> np.dtype:
+    """The dtype in which these operands meet."""
+    kinds = [scalar_kind(x) for x in operands]
+    strong = {
+        x.dtype if is_tensor(x) else unwrap(x).dtype for x, k in zip(operands, kinds) if not k
+    }
+    if not strong:
+        strong = {CANONICAL[x.dtype] for x in operands if issubclass(type(x), np.generic)}
+    dtype = functools.reduce(promote_types, sorted(strong, key=_floats_first)) if strong else None
+    for kind in filter(None, kinds):
+        dtype = promote_weak(dtype, kind)
+    return DType.float32 if dtype is None else dtype
+
+
+def _floats_first(dtype: np.dtype) -> bool:
+    return dtype not in FLOATS  # or int64 and uint64 could meet first, and give float64
+
+
+def promote(*operands: ArrayLike, inexact: bool = False) -> list[Raw]:
+    """Raw values of one dtype; with `inexact`, integers and bools become float32."""
+    operands = tuple(x if is_tensor(x) or scalar_kind(x) else wrap(unwrap(x)) for x in operands)
+    dtype = result_dtype(operands)
+    if inexact and dtype not in FLOATS:
+        dtype = DType.float32
+    return [unwrap(x, dtype) for x in operands]
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                found = " and ".join(map(str, shapes))
+                raise ValueError(f"{name}: shapes {found} do not broadcast together")
+    return tuple(result)
+
+
+def broadcast_raw(x: Raw, shape: Shape) -> Raw:
+    """NumPy's broadcasting, for shapes that are known to fit."""
+    if x.shape == shape:
+        return x
+    axes = tuple([a for a, n in enumerate(x.shape, len(shape) - len(x.shape)) if n == shape[a]])
+    if len(axes) < len(x.shape):
+        x = p.reshape(x, shape=tuple([shape[a] for a in axes]))
+    return p.broadcast(x, shape=shape, axes=axes)
+
+
+def broadcast_together(name: str, values: Sequence[Raw]) -> list[Raw]:
+    shape = broadcast_shapes(name, *[x.shape for x in values])
+    return [broadcast_raw(x, shape) for x in values]
+
+
+def as_size(name: str, size: Any) -> Any:
+    """An int, or a symbolic size as it is."""
+    try:
+        return size if type(size) is Dim else operator.index(size)
+    except TypeError as error:
+        if is_tensor(size) and type(error) is not TypeError:
+            raise
+        raise TypeError(f"{name}: expected an integer, but got {size!r}") from None
+
+
+def as_shape(name: str, shape: Any, wildcard: bool = False) -> Shape:
+    several = isinstance(shape, (tuple, list)) or getattr(shape, "ndim", 0)
+    sizes = tuple([as_size(name, n) for n in (shape if several else [shape])])
+    if any(n < (-1 if wildcard else 0) for n in sizes):
+        raise ValueError(f"{name}: the shape {sizes} has a negative size")
+    return sizes
+
+
+def as_axis(name: str, axis: Any, rank: int) -> int:
+    axis = operator.index(as_size(name, axis))
+    if not -rank <= axis < rank:
+        raise np.exceptions.AxisError(f"{name}: axis {axis} is out of range for {rank} dimensions")
+    return axis % rank
+
+
+def as_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
+    """Axes in the order given; None means all."""
+    if axes is None:
+        return tuple(range(rank))
+    several = isinstance(axes, (tuple, list, range))
+    result = tuple([as_axis(name, a, rank) for a in (axes if several else [axes])])
+    if len(set(result)) < len(result):
+        raise ValueError(f"{name}: the axes {axes} name one axis twice")
+    return result
+
+
+def value_of(x: tensor.Tensor, use: str) -> np.ndarray:
+    """The host array behind a handle. It must not be written to."""
+    capture = scopes.capture
+    return concrete(capture.peek(x) if capture and x._born < capture.start else x._value, use)
+
+
+def assign(handle: tensor.Tensor, value: Raw) -> None:
+    """Points a handle at a new value: the one way in which anything changes in place."""
+    scope = scopes.innermost
+    if scope and handle._born < scope.start:
+        scope.write(handle, value)
+    else:
+        handle._value = value
+
+
+def printable(array: np.ndarray) -> np.ndarray:
+    return array.astype(DType.float32) if array.dtype == BFLOAT16 else array
+
+
+def is_traced(x: tensor.Tensor) -> bool:
+    return isinstance(x._value, Tracer)
+
+
+def is_array_like(x: Any) -> bool:
+    return bool(is_array(x) or scalar_kind(x) or isinstance(x, (list, tuple)))

@@ -1,0 +1,79 @@
+"""The hidden stream of keys behind the random functions that take none.
+
+Draw number n is the stream's key with n folded in. A compiled function takes the key and the
+position as inputs, so it draws what the eager function would. Each lane of a `vmap` and each step
+of a loop has a stream of its own; the `vmap` inside a Jacobian does not.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import primitives as p
+from ..ir import Raw
+from .dtypes import DType
+from .scope import scopes
+
+
+def fold_in(key: Raw, number: Raw) -> Raw:
+    """A new uint32[2] key from a key and an int64 scalar."""
+    words = [p.reshape(p.slice_axis(key, 0, i, 1), shape=()) for i in (0, 1)]
+    high = p.shift_right(number, p.like(number, 32))
+    hashed = p.threefry(*words, p.as_dtype(high, DType.uint32), p.as_dtype(number, DType.uint32))
+    return p.concatenate(*(p.reshape(word, shape=(1,)) for word in hashed), axis=0)
+
+
+class Stream:
+    count = 0  # how many draws have been handed out
+    _lock = threading.Lock()
+
+    def key(self) -> Raw:
+        raise NotImplementedError
+
+    def position(self, slot: int) -> Raw:
+        return np.array(slot, DType.int64)
+
+    def reserve(self, draws: int = 1) -> int:
+        """Takes the next draws, and returns the slot of the first."""
+        with self._lock:
+            self.count += draws
+            return self.count - draws
+
+    def draw(self, slot: int) -> Raw:
+        return fold_in(self.key(), self.position(slot))
+
+
+class GlobalStream(Stream):
+    words = np.zeros(2, DType.uint32)
+
+    def key(self) -> Raw:
+        return self.words
+
+
+class LaneStream(Stream):
+    """Costs one draw of the enclosing stream, and nothing at all unless it is used."""
+
+    def __init__(self, index: Callable[[], Raw]) -> None:
+        self.parent, self.index = current_stream(), index
+        self.slot: int | None = None
+
+    def key(self) -> Raw:
+        if self.slot is None:
+            self.slot = self.parent.reserve()
+        # Computed anew each time: a kept key could belong to a branch that is no longer traced.
+        return fold_in(self.parent.draw(self.slot), self.index())
+
+
+GLOBAL = GlobalStream()
+
+
+def current_stream() -> Stream:
+    return scopes.stream or GLOBAL
+
+
+def next_key() -> Raw:
+    stream = current_stream()
+    return stream.draw(stream.reserve())

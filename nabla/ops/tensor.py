@@ -1,0 +1,275 @@
+"""`Tensor`: a handle on a raw value. Its methods only forward to the functions."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConcretizationError
+from ..ir import ArrayType, Device, Raw, Shape, type_of
+from ..ir.types import INTEGERS
+from .scope import Clock
+
+_PRINT_OPTIONS: dict[str, Any] = {
+    "precision": 4,
+    "suppress_small": True,
+    "threshold": 6,
+    "edgeitems": 3,
+    "max_line_width": 1000,
+}
+
+
+class Tensor:
+    """An n-dimensional array. Its value never changes; `x[i] = v` points this handle at a new one."""
+
+    __slots__ = ("__weakref__", "_born", "_value")
+    __array_priority__ = 100
+    _value: Raw
+    _born: int
+
+    def __init__(self, data: Any, dtype: Any = None) -> None:
+        self._value, self._born = creation.asarray(data, dtype)._value, Clock.now
+
+    @staticmethod
+    def from_dlpack(array: Any, *, copy: bool | None = None) -> Tensor:
+        """A tensor with the values and dtype of another library's array; see `nb.from_dlpack`."""
+        return creation.from_dlpack(array, copy=copy)
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._value.dtype
+
+    @property
+    def type(self) -> ArrayType:
+        return type_of(self._value)
+
+    @property
+    def device(self) -> Device:
+        return self.type.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._value.shape)
+
+    def to_numpy(self) -> np.ndarray:
+        """A copy as a NumPy array. `np.asarray(x)` gives a read-only view instead."""
+        return np.array(h.value_of(self, "to_numpy()"), order="C")
+
+    def _scalar(self, use: str) -> Any:
+        if self.size != 1:
+            raise ValueError(f"{use} needs a tensor with one element, but got shape {self.shape}")
+        return h.value_of(self, use).item()
+
+    def item(self) -> Any:
+        return self._scalar("item()")
+
+    def tolist(self) -> Any:
+        return h.value_of(self, "tolist()").tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._scalar("a Python `if` or bool()"))
+
+    def __float__(self) -> float:
+        return float(self._scalar("float()"))
+
+    def __int__(self) -> int:
+        return int(self._scalar("int()"))
+
+    def __index__(self) -> int:
+        if self.dtype not in INTEGERS or self.shape:
+            raise TypeError(f"only an integer scalar can be an index or a size, not {self.type}")
+        return self._scalar("a Python index or size")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if h.is_traced(self):
+            h.value_of(self, "conversion to NumPy")
+            raise ConcretizationError(
+                "converting this tensor to NumPy would lose its derivative. Call the function of "
+                "the same name in nabla.numpy, or nb.stop_gradient(x) if the value is all you need."
+            )
+        view = h.value_of(self, "conversion to NumPy").view()
+        view.flags.writeable = False
+        return np.array(view, dtype, copy=copy)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Exports a copy, since not every library honours a read-only flag, unless `copy=False`."""
+        array = self.__array__(copy=copy is not False)
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the export is always in host memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.to_numpy(),)
+
+    def __copy__(self) -> Tensor:
+        return h.wrap(h.unwrap(self))
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        try:
+            array = h.printable(h.value_of(self, "repr()"))
+        except (ConcretizationError, RuntimeError):
+            return f"Tensor(traced : {self.type})"
+        text = f"{np.array2string(array, **_PRINT_OPTIONS)} : {self.type}"
+        return f"Tensor(\n{textwrap.indent(text, '  ')}\n)" if "\n" in text else f"Tensor({text})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar(f"the format {spec!r}"), spec) if spec else repr(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.get(self, key)
+
+    __hash__ = object.__hash__
+
+    def __add__(self, other: Any) -> Tensor:
+        return e.add(self, other)
+
+    def __radd__(self, other: Any) -> Tensor:
+        return e.add(other, self)
+
+    def __sub__(self, other: Any) -> Tensor:
+        return e.subtract(self, other)
+
+    def __rsub__(self, other: Any) -> Tensor:
+        return e.subtract(other, self)
+
+    def __mul__(self, other: Any) -> Tensor:
+        return e.multiply(self, other)
+
+    def __rmul__(self, other: Any) -> Tensor:
+        return e.multiply(other, self)
+
+    def __truediv__(self, other: Any) -> Tensor:
+        return e.divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return e.divide(other, self)
+
+    def __floordiv__(self, other: Any) -> Tensor:
+        return e.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Any) -> Tensor:
+        return e.floor_divide(other, self)
+
+    def __mod__(self, other: Any) -> Tensor:
+        return e.remainder(self, other)
+
+    def __rmod__(self, other: Any) -> Tensor:
+        return e.remainder(other, self)
+
+    def __pow__(self, other: Any) -> Tensor:
+        return e.power(self, other)
+
+    def __rpow__(self, other: Any) -> Tensor:
+        return e.power(other, self)
+
+    def __and__(self, other: Any) -> Tensor:
+        return e.bitwise_and(self, other)
+
+    def __rand__(self, other: Any) -> Tensor:
+        return e.bitwise_and(other, self)
+
+    def __or__(self, other: Any) -> Tensor:
+        return e.bitwise_or(self, other)
+
+    def __ror__(self, other: Any) -> Tensor:
+        return e.bitwise_or(other, self)
+
+    def __xor__(self, other: Any) -> Tensor:
+        return e.bitwise_xor(self, other)
+
+    def __rxor__(self, other: Any) -> Tensor:
+        return e.bitwise_xor(other, self)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return contraction.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return contraction.matmul(other, self)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return e.equal(self, other) if h.is_array_like(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return e.not_equal(self, other) if h.is_array_like(other) else NotImplemented
+
+    def __lt__(self, other: Any) -> Tensor:
+        return e.less(self, other)
+
+    def __le__(self, other: Any) -> Tensor:
+        return e.less_equal(self, other)
+
+    def __gt__(self, other: Any) -> Tensor:
+        return e.greater(self, other)
+
+    def __ge__(self, other: Any) -> Tensor:
+        return e.greater_equal(self, other)
+
+    def __neg__(self) -> Tensor:
+        return e.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return self.__copy__()
+
+    def __abs__(self) -> Tensor:
+        return e.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return e.invert(self)
+
+    def sum(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.sum(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.mean(self, axis, keepdims=keepdims)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.min(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.all(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.any(self, axis, keepdims=keepdims)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return creation.asarray(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    @property
+    def T(self) -> Tensor:
+        return shaping.transpose(self)
+
+
+# These import this module in turn, and so come after the class that they need.
+from . import contraction, creation, indexing, reduction, shaping  # noqa: E402
+from . import elementwise as e  # noqa: E402
+from . import handle as h  # noqa: E402

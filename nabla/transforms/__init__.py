@@ -1,0 +1,1 @@
+"""The function transforms. Pytrees end here: the interpreters below see flat lists."""
