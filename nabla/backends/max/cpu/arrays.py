@@ -1,0 +1,234 @@
+"""Rules that move, reduce or index arrays, each called as `rule(builder, out, *xs, **params)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nabla.backends.max.cpu import formulas
+from nabla.backends.max.cpu.builder import Builder
+from nabla.backends.max.cpu.formulas import constant, convert, widened
+from nabla.backends.max.cpu.loops import Loop, Reduction, stored_dtype
+from nabla.backends.max.cpu.schedule import Argument, Call, Quotient
+from nabla.backends.max.cpu.views import Shape, Value, View, dense, rearrange, views_in
+from nabla.backends.max.sizes import Size, typical
+from nabla.ir import ArrayType, is_float
+from nabla.primitives.shape import INDEX
+
+Axes = tuple[int, ...]
+_COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "set": "set"}
+_CUMSUM_LANES = 16
+
+
+def broadcast(b: Builder, out: ArrayType, x: Value, shape: Shape, axes: Axes) -> Value:
+    if math.prod(shape) != math.prod(x.shape) and any(view.buffer for view in views_in(x)):
+        x = b.view(x)
+    return rearrange(x, shape, lambda view: view.broadcast(shape, axes))
+
+
+def reshape(b: Builder, out: ArrayType, x: Value, shape: Shape) -> Value:
+    if not all(view.reshape(shape) for view in views_in(x)):
+        x = b.dense(x)
+        return dense(x.buffer, x.dtype, shape, x.offset)
+    return rearrange(x, shape, lambda view: view.reshape(shape))
+
+
+def transposed(x: Value, axes: Sequence[int]) -> Value:
+    if list(axes) == sorted(axes):
+        return x
+    return rearrange(x, tuple(x.shape[i] for i in axes), lambda view: view.transpose(axes))
+
+
+def _slice(b: Builder, out: ArrayType, x: Value, start: Shape, shape: Shape, step: Axes) -> Value:
+    return rearrange(x, shape, lambda view: view.window(start, shape, step))
+
+
+def _flip(b: Builder, out: ArrayType, x: Value, axes: Axes) -> Value:
+    start = tuple(n - 1 if i in axes else 0 for i, n in enumerate(x.shape))
+    step = tuple(-1 if i in axes else 1 for i in range(len(x.shape)))
+    return _slice(b, out, x, start, x.shape, step)
+
+
+def _zeros(b: Builder, shape: Shape, dtype: np.dtype) -> View:
+    result = b.allocate(shape, dtype)
+    b.run(Loop(shape, {result: constant(0, dtype, shape)}))
+    return result
+
+
+def _pad(b: Builder, out: ArrayType, x: Value, start: Shape, shape: Shape, step: Axes) -> Value:
+    result = _zeros(b, shape, x.dtype)
+    b.run(Loop(x.shape, {result.window(start, x.shape, step): x}))
+    return result
+
+
+def _concatenate(b: Builder, out: ArrayType, *xs: Value, axis: int) -> Value:
+    result, start = b.allocate(out.shape, out.dtype), 0
+    for x in xs:
+        b.run(Loop(x.shape, {result.window((0,) * axis + (start,), x.shape): x}))
+        start += x.shape[axis]
+    return result
+
+
+def _windowed(x: View, shape: Shape, axis: int, stride: int, dilation: int) -> View:
+    step = x.strides[axis]
+    strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
+    return replace(x, shape=shape, strides=strides)
+
+
+def _windows(b: Builder, out: ArrayType, x: Value, size: int, **params: int) -> Value:
+    return _windowed(b.view(x), out.shape, **params)
+
+
+def _overlap_add(b: Builder, out: ArrayType, x: Value, length: Size, **params: int) -> Value:
+    x, axis = widened(x), params["axis"]
+    result = _zeros(b, out.shape, x.dtype)
+    b.run(Loop(x.shape, {_windowed(result, x.shape, **params): x}, overlapping=(axis, axis + 1)))
+    return convert(result, out.dtype)
+
+
+def _identity(operation: str, dtype: np.dtype) -> Any:
+    if operation in ("add", "mul"):
+        return int(operation == "mul")
+    limits = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return limits[operation == "minimum"]
+
+
+def _parts(shape: Shape, axes: Axes) -> int:
+    """Into how many partial results to cut a long reduction, for threads and for accuracy."""
+    depth = math.prod(typical(shape[i]) for i in axes)
+    kept = math.prod(map(typical, shape)) // depth
+    along_rows = axes[-1] == len(shape) - 1 and kept >= 16
+    if (along_rows and depth <= 1 << 16) or (kept >= 2048 and depth <= 4096):
+        return 1
+    return max(min(256, depth // 128, depth * kept // 16384), 1)
+
+
+def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
+    """Reduces a value whose dtype has arithmetic."""
+    kept = [i for i in range(len(x.shape)) if i not in axes]
+    shape = tuple(x.shape[i] for i in kept)
+    identity = constant(_identity(operation, x.dtype), x.dtype, shape)
+    if 0 in x.shape:
+        return identity
+    if all(x.shape[i] == 1 for i in axes):
+        return reshape(b, ArrayType(shape, x.dtype), x, shape)
+    parts = _parts(x.shape, axes)
+    partial = b.allocate((parts, *shape), x.dtype)
+    result = dense(partial.buffer, x.dtype, shape)
+    spread = result.broadcast(x.shape, kept)
+    reduction = Reduction(operation, identity, x, axes, spread, parts, partial.strides[0])
+    b.run(Loop(x.shape, reduction=reduction))
+    return result if parts == 1 else reduce(b, partial, operation, (0,))
+
+
+def _reduction(operation: str) -> Callable[..., Value]:
+    return lambda b, out, x, axes: convert(reduce(b, widened(x), operation, axes), out.dtype)
+
+
+def _along(
+    b: Builder,
+    kernel: str,
+    shape: Shape,
+    axis: int,
+    arguments: Sequence[Argument],
+    counts: Sequence[Size | Quotient],
+    elements: Size,
+    cycles: float,
+) -> None:
+    """Calls a kernel of `kernels/indexing.mojo`."""
+    sizes = [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
+    source = f"    {kernel}(args, low, high, scratch)"
+    b.emit(Call(source, [*sizes, *arguments], counts, elements, cycles))
+
+
+def _bits(dtype: np.dtype) -> str:
+    return f"DType.uint{8 * dtype.itemsize}"
+
+
+def _gather(b: Builder, out: ArrayType, x: Value, index: Value) -> Value:
+    axis, result = len(index.shape) - 1, b.allocate(out.shape, out.dtype)
+    arguments = [index.shape[axis], b.dense(x), b.dense(index), result]
+    _along(b, f"gather[{_bits(x.dtype)}]", x.shape, axis, arguments, index.shape, out.size, 1)
+    return result
+
+
+def _scatter(b: Builder, out: ArrayType, x: Value, index: Value, updates: Value, op: str) -> Value:
+    if op != "set":
+        x, updates = widened(x), widened(updates)
+    axis, result = len(index.shape) - 1, b.allocate(x.shape, x.dtype)
+    b.run(Loop(x.shape, {result: x}))
+    dtype = _bits(x.dtype) if op == "set" else stored_dtype(x.dtype)
+    combine = "maximum" if out.dtype.kind == "b" and op == "add" else _COMBINE[op]
+    arguments = [index.shape[axis], result, b.dense(index), b.dense(updates)]
+    kernel, size = f'scatter[{dtype}, "{combine}"]', math.prod(updates.shape)
+    _along(b, kernel, x.shape, axis, arguments, x.shape[:axis], size, 1)
+    return convert(result, out.dtype)
+
+
+def _cumsum(b: Builder, out: ArrayType, x: Value, axis: int, reverse: bool) -> Value:
+    x = b.dense(widened(x))
+    result, inner = b.allocate(x.shape, x.dtype), math.prod(x.shape[axis + 1 :])
+    lanes = 1 if inner == 1 else _CUMSUM_LANES
+    kernel = f"cumsum[{stored_dtype(x.dtype)}, {lanes}]"
+    counts = [*x.shape[:axis], Quotient(inner, lanes)]
+    _along(b, kernel, x.shape, axis, [int(reverse), x, result], counts, out.size, 4 / lanes)
+    return convert(result, out.dtype)
+
+
+def _rows(b: Builder, x: Value, axis: int) -> tuple[View, list[int]]:
+    order = [i for i in range(len(x.shape)) if i != axis] + [axis]
+    return b.dense(widened(transposed(x, order))), order
+
+
+def _position(largest: bool) -> Callable[..., Value]:
+    def rule(b: Builder, out: ArrayType, x: Value, axis: int) -> Value:
+        (rows, _), result = _rows(b, x, axis), b.allocate(out.shape, INDEX)
+        kernel, size = f"position[{stored_dtype(rows.dtype)}, {largest}]", math.prod(x.shape)
+        _along(b, kernel, rows.shape, len(out.shape), [rows, result], out.shape, size, 2)
+        return result
+
+    return rule
+
+
+def _argsort(b: Builder, out: ArrayType, x: Value, axis: int) -> Value:
+    rows, order = _rows(b, x, axis)
+    result, spare = b.allocate(rows.shape, INDEX), b.allocate(rows.shape, INDEX)
+    kernel, last = f"argsort[{stored_dtype(rows.dtype)}]", len(order) - 1
+    _along(b, kernel, rows.shape, last, [rows, result, spare], rows.shape[:last], out.size, 100)
+    return transposed(result, [order.index(i) for i in range(len(order))])
+
+
+def _threefry(b: Builder, out: ArrayType, *words: Value) -> list[Value]:
+    pair = formulas.formula("threefry({0}, {1}, {2}, {3})", out.dtype, *words, cost=45)
+    return [formulas.formula(f"{{0}}[{i}]", out.dtype, pair) for i in range(2)]
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "broadcast": broadcast,
+    "reshape": reshape,
+    "transpose": lambda b, out, x, axes: transposed(x, axes),
+    "slice": _slice,
+    "flip": _flip,
+    "pad": _pad,
+    "concatenate": _concatenate,
+    "windows": _windows,
+    "overlap_add": _overlap_add,
+    "iota": lambda b, out, size: dense(None, INDEX, (size,)),
+    "dim_value": lambda b, out, size: dense(None, INDEX, (), size),
+    "transfer": lambda b, out, x, device: x,
+    "reduce_sum": _reduction("add"),
+    "reduce_prod": _reduction("mul"),
+    "reduce_max": _reduction("maximum"),
+    "reduce_min": _reduction("minimum"),
+    "argmax": _position(largest=True),
+    "argmin": _position(largest=False),
+    "argsort": _argsort,
+    "cumsum": _cumsum,
+    "gather": _gather,
+    "scatter": _scatter,
+    "threefry": _threefry,
+}

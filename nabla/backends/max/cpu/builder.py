@@ -1,0 +1,187 @@
+"""Decides what reaches memory, and fuses the loops that write it.
+
+An elementwise result stays a Formula until something needs it in memory. Its loop then stays open,
+outside the schedule, and joins any later loop that reads it element for element. It is closed when
+anything else reads it. An open loop reads only what is scheduled, so joining makes no cycle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nabla.backends.max.cpu import formulas
+from nabla.backends.max.cpu.loops import Loop, write_kernel
+from nabla.backends.max.cpu.schedule import ZERO, Schedule, Step, views_of
+from nabla.backends.max.cpu.views import (
+    Buffer,
+    Formula,
+    Shape,
+    Value,
+    View,
+    dense,
+    rearrange,
+    views_in,
+)
+from nabla.backends.max.sizes import typical
+
+_MOST_TERMS = 96  # in one formula
+_MOST_FUSED_TERMS = 256  # in one loop
+_CHEAP = 4  # cycles per vector that are better spent again than on a trip through memory
+
+
+class Builder:
+    def __init__(self, registers: int) -> None:
+        self.registers = registers
+        self.steps: list[Step | Loop] = []
+        self.open: dict[Buffer | None, Loop] = {}
+        self.stored: dict[Value, View] = {}
+        self.scope = object()
+        self.constants: list[np.ndarray] = []
+
+    def allocate(self, shape: Shape, dtype: np.dtype) -> View:
+        return dense(Buffer(math.prod(shape) * dtype.itemsize, self.scope), dtype, shape)
+
+    def pointer(self, *targets: Buffer | None) -> Buffer:
+        """A buffer whose address is a new register."""
+        self.registers += 1
+        return Buffer(register=self.registers - 1, targets=[b for b in targets if b])
+
+    def constant(self, value: Any) -> Value:
+        array = np.array(value, order="C")
+        if not array.shape:
+            return formulas.constant(array, array.dtype)
+        self.constants.append(array)
+        address = dense(Buffer(register=ZERO), formulas.UINT8, (), array.ctypes.data)
+        return dense(Buffer(home=address), array.dtype, array.shape)
+
+    def latest(self, value: Value) -> Value:
+        """A formula that has been stored is read, not computed again."""
+        return self.stored.get(value, value) if isinstance(value, Formula) else value
+
+    def settle(self, value: Value, uses: int) -> Value:
+        """Stores a new result if leaving it as a formula would cost more."""
+        if isinstance(value, View):
+            return value
+        if value.terms > _MOST_TERMS or (value.own_cost > _CHEAP and _repeated_axes(value)):
+            return self.view(value)
+        if uses > 1:
+            size = math.prod(map(typical, value.shape))
+            full = {view for view in views_in(value) if view.footprint >= size}
+            if value.cost > _CHEAP or len(full) > 1:
+                return self.view(value)
+        return value
+
+    def view(self, value: Value) -> View:
+        """The value in memory, with any strides."""
+        if isinstance(value, View) and value.buffer:
+            return value
+        if value not in self.stored and (repeated := _repeated_axes(value)):
+            shape = tuple(1 if i in repeated else n for i, n in enumerate(value.shape))
+            once = rearrange(value, shape, lambda view: view.window((), shape))
+            self.stored[value] = self.dense(once).broadcast(value.shape, range(len(shape)))
+        return self.stored.get(value) or self.dense(value)
+
+    def dense(self, value: Value) -> View:
+        """The value in memory, in row-major order."""
+        for known in (value, self.stored.get(value)):
+            if isinstance(known, View) and known.is_dense:
+                return known
+        view = self.stored[value] = self.allocate(value.shape, value.dtype)
+        self.write(view, value)
+        return view
+
+    def write(self, view: View, value: Value) -> None:
+        """Fills a buffer that nothing else writes, whenever that is convenient."""
+        if 0 not in view.shape:
+            loop = self._join(Loop(view.shape, {view: value}))
+            self.open.update((stored.buffer, loop) for stored in loop.stores)
+
+    def place(self, view: View, value: Value) -> None:
+        """Like `write` for a dense view, but a fresh buffer moves there instead of being copied."""
+        value = self.latest(value)
+        if isinstance(value, View) and value.is_dense and (buffer := value.buffer):
+            whole = buffer.size == math.prod(value.shape) * value.dtype.itemsize
+            if whole and buffer.scope is self.scope and not buffer.home:
+                buffer.home = view
+                return
+        self.write(view, value)
+
+    def run(self, loop: Loop) -> None:
+        """Schedules a loop now, after every earlier write to what it stores."""
+        if 0 not in loop.shape:
+            self._close(view.buffer for view in loop.stores)
+            if loop.overlapping:
+                self._close(view.buffer for view in loop.loads())
+            self.steps.append(self._join(loop))
+
+    def emit(self, step: Step) -> None:
+        self._close(view.buffer for view in views_of(step))
+        self.steps.append(step)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """For steps that may run many times or not at all. Enter it before the jump or label."""
+        self._close(list(self.open))
+        outer = self.scope, self.stored
+        self.scope, self.stored = object(), {}
+        yield
+        self._close(list(self.open))
+        self.scope, self.stored = outer
+
+    def finish(self) -> Schedule:
+        """Writes the kernels, leaving out the stores that only their own loop reads."""
+        self._close(list(self.open))
+        read: set[Buffer | None] = set()
+        for step in self.steps:
+            views = step.loads() if isinstance(step, Loop) else views_of(step)
+            read.update(view.buffer for view in views)
+
+        def is_needed(buffer: Buffer | None) -> bool:
+            return buffer in read or bool(buffer and (buffer.home or buffer.register is not None))
+
+        steps: list[Step] = []
+        for step in self.steps:
+            if not isinstance(step, Loop):
+                steps.append(step)
+            elif (needed := [v for v in step.stores if is_needed(v.buffer)]) or step.reduction:
+                steps.append(write_kernel(step, needed))
+        return Schedule(steps, self.registers, self.constants)
+
+    def _join(self, loop: Loop) -> Loop:
+        """Takes the open loops that `loop` reads into it, or closes those that cannot join."""
+        loads = loop.loads()
+        for view in loads:
+            if view.buffer in self.open and view not in self.open[view.buffer].stores:
+                self._close([view.buffer])
+        loop.terms = sum(x.terms if isinstance(x, Formula) else 1 for x in loop.values())
+        for view in loads:
+            if other := self.open.get(view.buffer):
+                if loop.terms + other.terms > _MOST_FUSED_TERMS:
+                    self._close([view.buffer])
+                else:
+                    self._forget(other)
+                    loop.stores = other.stores | loop.stores
+                    loop.terms += other.terms
+        return loop
+
+    def _close(self, buffers: Iterable[Buffer | None]) -> None:
+        for buffer in buffers:
+            if loop := self.open.get(buffer):
+                self._forget(loop)
+                self.steps.append(loop)
+
+    def _forget(self, loop: Loop) -> None:
+        for view in loop.stores:
+            self.open.pop(view.buffer, None)
+
+
+def _repeated_axes(value: Value) -> Sequence[int]:
+    """The axes along which a value does not change."""
+    views = list(views_in(value))
+    axes = (i for i, n in enumerate(value.shape) if n not in (0, 1))
+    return [i for i in axes if all(view.strides[i] == 0 for view in views)]

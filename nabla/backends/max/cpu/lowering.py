@@ -1,0 +1,204 @@
+"""Lowers a Program, with its control flow and its calls to the host, to one schedule."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nabla.backends.max.cpu import arrays, contraction, formulas
+from nabla.backends.max.cpu.builder import Builder
+from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
+from nabla.backends.max.cpu.views import Buffer, Value, View, dense, views_in
+from nabla.backends.max.sizes import Size
+from nabla.errors import BackendError
+from nabla.interpreters.flags import cut
+from nabla.interpreters.lower import expansion, lower
+from nabla.ir import ArrayType, Atom, Equation, Primitive, Program
+from nabla.primitives.shape import INDEX
+
+# Gives the function `(bindings, arrays) -> arrays` for an equation that leaves the schedule.
+Outside = Callable[[Equation], Callable[..., Sequence[Any]]]
+RULES: dict[str, Callable[..., Any]] = arrays.RULES | {"dot": contraction.dot}
+_SPECIAL = ("barrier", "check", "cond", "mojo", "scan", "while")
+
+
+def can_lower(primitive: Primitive) -> bool:
+    known = primitive.name in (*RULES, *formulas.NAMES, *_SPECIAL)
+    return known or primitive.host or primitive.expand is not None
+
+
+class Lowering(Builder):
+    """The registers of the call's arrays hold the inputs and then the outputs."""
+
+    def __init__(self, program: Program, outside: Outside) -> None:
+        types = program.in_types + program.out_types
+        super().__init__(FIRST_ARRAY + len(types))
+        self.outside = outside
+        views = [
+            dense(Buffer(register=FIRST_ARRAY + i), t.dtype, t.shape) for i, t in enumerate(types)
+        ]
+        self.walk_into(program, *cut(views, len(program.inputs)))
+        self.schedule: Schedule = self.finish()
+
+    def walk(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        uses: Counter[Atom] = Counter(program.outputs)
+        for equation in program.equations:
+            uses.update(set(equation.inputs))
+
+        def emit(equation: Equation, operands: list[Value]) -> list[Value]:
+            results = self.results(equation, [self.latest(x) for x in operands])
+            return [self.settle(x, uses[v]) for x, v in zip(results, equation.outputs)]
+
+        return lower(program, args, emit, lambda literal: self.constant(literal.value))
+
+    def walk_into(self, program: Program, args: Sequence[Value], homes: Sequence[View]) -> None:
+        for home, value in zip(homes, self.walk(program, args), strict=True):
+            self.place(home, value)
+
+    def results(self, equation: Equation, xs: list[Value]) -> Sequence[Value]:
+        primitive, params = equation.primitive, equation.params
+        name, types = primitive.name, [v.type for v in equation.outputs]
+        if primitive.host or name == "mojo":
+            return self.host(equation, xs)
+        if name == "barrier":
+            return xs
+        if name == "check":
+            return self.check(equation, *xs)
+        if name in ("cond", "scan", "while"):
+            rule: Any = {"cond": self.cond, "scan": self.scan, "while": self.while_}[name]
+            return rule(types, xs, **params)
+        if all(0 in t.shape for t in types) and not equation.effects:
+            return self.allocate_all(types)
+        if name in formulas.NAMES:
+            return [formulas.apply(name, types[0].dtype, *xs, **params)]
+        if name in RULES:
+            out = RULES[name](self, types[0], *xs, **params)
+            return out if primitive.multiple_results else [out]
+        if primitive.expand is None:
+            raise BackendError(f"{name} (at {equation.line}) has no lowering for MAX")
+        return self.walk(expansion(equation), xs)
+
+    def allocate_all(self, types: Sequence[ArrayType]) -> list[View]:
+        return [self.allocate(t.shape, t.dtype) for t in types]
+
+    def host(self, equation: Equation, xs: Sequence[Value]) -> list[View]:
+        results = self.allocate_all([v.type for v in equation.outputs])
+        self.emit(Host(self.outside(equation), [self.dense(x) for x in xs], results))
+        return results
+
+    def fetch(self, scalar: Value) -> int:
+        """The register that an integer or a bool is loaded into."""
+        register = self.pointer().register
+        assert register is not None
+        self.emit(Move(register, self.dense(formulas.convert(scalar, INDEX)), loads=True))
+        return register
+
+    def point(self, pointer: Buffer, source: View | Size) -> None:
+        assert pointer.register is not None
+        self.emit(Move(pointer.register, source))
+
+    def check(self, equation: Equation, ok: Value, value: Value) -> list[Value]:
+        """Only a check that fails leaves the graph, and the host then raises its error."""
+        every_axis = tuple(range(len(ok.shape)))
+        holds = self.fetch(arrays.reduce(self, formulas.widened(ok), "minimum", every_axis))
+        end = Label()
+        with self.block():
+            self.emit(Branch(end, holds, 0))
+            self.host(equation, [ok, value])
+        self.emit(end)
+        return []
+
+    def cond(
+        self, types: list[ArrayType], xs: list[Value], branches: Sequence[Program]
+    ) -> list[View]:
+        index, results, end = self.fetch(xs[0]), self.allocate_all(types), Label()
+        args = [self.invariant(x) for x in xs[1:]]
+        for number, branch in enumerate(branches):
+            following = Label()
+            with self.block():
+                if number < len(branches) - 1:
+                    self.emit(Branch(following, index, number))
+                self.walk_into(branch, args, results)
+            self.emit(Branch(end))
+            self.emit(following)
+        self.emit(end)
+        return results
+
+    def invariant(self, x: Value) -> Value:
+        """Computed before the block that reads it, unless it is a constant."""
+        return self.view(x) if any(views_in(x)) else x
+
+    def carry(self, initial: Value) -> tuple[View, View]:
+        """The views that a step reads and writes. `swap` exchanges the buffers behind them."""
+        buffers = [self.allocate(initial.shape, initial.dtype) for _ in range(2)]
+        self.write(buffers[0], initial)
+        pointers = [self.pointer(*(view.buffer for view in buffers)) for _ in buffers]
+        for pointer, view in zip(pointers, buffers):
+            self.point(pointer, view)
+        now, following = (replace(buffers[0], buffer=pointer) for pointer in pointers)
+        return now, following
+
+    def swap(self, carries: Sequence[tuple[View, View]]) -> None:
+        spare = self.pointer()
+        for now, following in carries:
+            assert now.buffer and following.buffer
+            self.point(spare, now)
+            self.point(now.buffer, following)
+            self.point(following.buffer, replace(now, buffer=spare))
+
+    def cursor(self, stack: View, reverse: bool) -> tuple[View, View]:
+        """A step's slice of `stack`, and the slice after it."""
+        pointer, step = self.pointer(stack.buffer), stack.strides[0]
+        self.point(pointer, stack.window((stack.shape[0] - 1 if reverse else 0,), stack.shape))
+        current = View(pointer, stack.dtype, stack.shape[1:], stack.strides[1:])
+        return current, replace(current, offset=-step if reverse else step)
+
+    def scan(
+        self,
+        types: list[ArrayType],
+        xs: list[Value],
+        body: Program,
+        consts: int,
+        carries: int,
+        length: Size,
+        reverse: bool,
+    ) -> list[View]:
+        fixed, initial, stacks = cut(xs, consts, carries)
+        fixed, pairs = [self.invariant(x) for x in fixed], [self.carry(x) for x in initial]
+        results = self.allocate_all(types[carries:])
+        reads = [self.cursor(self.view(x), reverse) for x in stacks]
+        writes = [self.cursor(y, reverse) for y in results]
+        count, top, test = self.pointer(), Label(), Label()
+        self.point(count, 0)
+        with self.block():
+            self.emit(Branch(test))
+            self.emit(top)
+            args = [*fixed, *(now for now, _ in pairs + reads)]
+            self.walk_into(body, args, [new for _, new in pairs] + [now for now, _ in writes])
+        self.swap(pairs)
+        for current, following in reads + writes:
+            assert current.buffer
+            self.point(current.buffer, following)
+        self.point(count, dense(count, formulas.UINT8, (), 1))
+        self.emit(test)
+        assert count.register is not None
+        self.emit(Branch(top, count.register, length))
+        return [now for now, _ in pairs] + results
+
+    def while_(
+        self, types: list[ArrayType], xs: list[Value], test: Program, body: Program, consts: int
+    ) -> list[View]:
+        fixed, pairs = [self.invariant(x) for x in xs[:consts]], [*map(self.carry, xs[consts:])]
+        carried, top, decide = [now for now, _ in pairs], Label(), Label()
+        with self.block():
+            self.emit(Branch(decide))
+            self.emit(top)
+            self.walk_into(body, [*fixed, *carried], [new for _, new in pairs])
+        self.swap(pairs)
+        with self.block():
+            self.emit(decide)
+            goes_on = self.fetch(*self.walk(test, [*fixed, *carried]))
+        self.emit(Branch(top, goes_on, 0))
+        return carried

@@ -1,0 +1,110 @@
+"""Accelerators, and the copies between their memory and the host's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nabla.backends.max import runtime
+from nabla.errors import BackendError
+from nabla.ir import CPU, ArrayType, Device, DeviceArray, Raw, type_of
+
+__all__ = ["MaxArray", "accelerator_count", "download", "upload"]
+
+
+def accelerator_count() -> int:
+    try:
+        return int(runtime.core.driver.accelerator_count())
+    except Exception as error:
+        raise BackendError(f"MAX could not count the accelerators: {error}") from error
+
+
+def require(device: Device) -> None:
+    if device != CPU and not 0 <= device.id < (count := accelerator_count()):
+        raise BackendError(f"{device} was asked for, but MAX finds {count} GPUs on this machine")
+
+
+class MaxArray(DeviceArray):
+    """A MAX buffer on a GPU."""
+
+    def to_host(self) -> np.ndarray:
+        return from_buffer(self.buffer, self.dtype)
+
+    @classmethod
+    def from_host(cls, array: np.ndarray, device: Device) -> DeviceArray:
+        return upload(array, device)
+
+
+def upload(array: Raw, device: Device) -> DeviceArray:
+    require(device)
+    return MaxArray(to_buffer(array, device), ArrayType(array.shape, array.dtype, device))
+
+
+def download(x: Raw) -> np.ndarray:
+    return x.to_host() if isinstance(x, DeviceArray) else np.asarray(x)
+
+
+def moved(x: Raw, device: Device) -> Raw:
+    if type_of(x).device == device:
+        return x
+    return download(x) if device == CPU else upload(x, device)
+
+
+def empty(array_type: ArrayType) -> DeviceArray:
+    with runtime.reporting(f"allocate {array_type}"):
+        return MaxArray(_allocate(*array_type), array_type)
+
+
+def set_row(stack: DeviceArray, i: int, row: Raw) -> None:
+    """Overwrites `stack[i]`, in an array that nobody else holds yet."""
+    if size := math.prod(row.shape):
+        source = to_buffer(row, stack.type.device)
+        with runtime.reporting("copy on a device"):
+            flat = stack.buffer._view(source.dtype, (stack.shape[0] * size,))
+            flat[i * size : (i + 1) * size]._inplace_copy_from(source._view(source.dtype, (size,)))
+
+
+def architecture(device: Device) -> tuple[str, str]:
+    require(device)
+    with runtime.reporting(f"query {device}"):
+        return runtime.handle(device).api, runtime.handle(device).architecture_name
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Any:
+    return runtime.core.driver.Buffer(
+        runtime.core.dtype.DType[dtype.name], shape, runtime.handle(device)
+    )
+
+
+def to_buffer(x: Raw, device: Device) -> Any:
+    """A MAX buffer on `device` with the value of `x`. A host array is always copied."""
+    if isinstance(x, DeviceArray) and x.type.device == device:
+        return x.buffer
+    array = download(x)
+    with runtime.reporting(f"copy an array to {device}"):
+        # MAX's kernels assume its own alignment, which NumPy's memory need not have.
+        buffer = _allocate(array.shape, array.dtype, CPU)
+        if array.size:
+            _as_array(buffer, array.dtype)[...] = array
+        if device == CPU:
+            return buffer
+        copy = buffer.to(runtime.handle(device))
+        copy.device.synchronize()
+        return copy
+
+
+def from_buffer(buffer: Any, dtype: np.dtype) -> np.ndarray:
+    """A fresh array with the value of a MAX buffer on any device."""
+    if 0 in buffer.shape:
+        return np.empty(buffer.shape, dtype)
+    with runtime.reporting("copy an array to the host"):
+        on_host = buffer if buffer.is_host else buffer.to(runtime.handle(CPU))
+        buffer.device.synchronize()
+        return _as_array(on_host, dtype).copy()
+
+
+def _as_array(buffer: Any, dtype: np.dtype) -> np.ndarray:
+    """A view that lasts as long as the host buffer does. DLPack would not carry bfloat16."""
+    return runtime.array_at(buffer._data_ptr(), buffer.shape, dtype)

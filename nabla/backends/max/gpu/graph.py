@@ -1,0 +1,285 @@
+"""Writes equations as ops of one MAX graph on one device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nabla.backends.max.cpu import formulas
+from nabla.backends.max.gpu import elementwise
+from nabla.backends.max.job import Job, Node, Recipe
+from nabla.ir import CPU, ArrayType, Device, Dim, Equation, Shape, Size, is_float
+from nabla.primitives.shape import INDEX, accumulator
+
+Axes = Sequence[int]
+BOOL, INT32 = np.dtype(bool), np.dtype("int32")
+_MOST_AXES = 8
+_REDUCTIONS = {"reduce_sum": "sum", "reduce_prod": "prod", "reduce_max": "max", "reduce_min": "min"}
+
+
+def supports(equation: Equation) -> bool:
+    """Whether a graph can hold the equation. The rest run on the host."""
+    name, params = equation.primitive.name, equation.params
+    types = [a.type for a in (*equation.inputs, *equation.outputs)]
+    if any(0 in t.shape or len(t.shape) > _MOST_AXES for t in types):
+        return False
+    if name == "scatter":
+        # MAX's scatter does not say which of several writes to one place wins.
+        return params["op"] == "add" and types[0].dtype != BOOL
+    if name == "dot":
+        return is_float(types[0].dtype)
+    if name in formulas.NAMES:
+        dtypes = [t.dtype for t in types[:-1]]
+        own = elementwise.builtin(name, dtypes[0])
+        return bool(own or elementwise.kernel(name, types[-1].dtype, dtypes, **params))
+    return name in RULES or name in _REDUCTIONS or name == "threefry"
+
+
+class Graph:
+    def __init__(self, job: Job, recipe: Recipe, device: Device) -> None:
+        self.job, self.recipe, self.device = job, recipe, device
+
+    def emit(self, equation: Equation, xs: list[Node]) -> list[Node]:
+        name, params, out = equation.primitive.name, equation.params, equation.outputs[0].type
+        if name == "threefry":
+            return [self.apply(name, out.dtype, *xs, word=word) for word in range(2)]
+        if name in formulas.NAMES:
+            return [self.apply(name, out.dtype, *xs, **params)]
+        if name in _REDUCTIONS:
+            return [self.reduce(_REDUCTIONS[name], xs[0], **params)]
+        return [RULES[name](self, *xs, **params)]
+
+    def op(self, function: str, shape: Shape, kind: np.dtype, *args: Any, **kwargs: Any) -> Node:
+        out = ArrayType(tuple(shape), kind, self.device)
+        return self.recipe.add([out], function, *args, **kwargs)[0]
+
+    def constant(self, value: Any) -> Node:
+        array = np.asarray(value)
+        # DLPack, which carries a constant to MAX, has no bfloat16.
+        wide = array.astype(accumulator(array.dtype)).reshape(-1)
+        node = self.op("constant", wide.shape, wide.dtype, wide, device=self.device)
+        return self.reshape(self.cast(node, array.dtype), array.shape)
+
+    def like(self, x: Node, value: Any) -> Node:
+        return self.broadcast(self.constant(np.array(value, x.type.dtype)), x.type.shape, ())
+
+    def cast(self, x: Node, dtype: np.dtype) -> Node:
+        return x if x.type.dtype == dtype else self.op("cast", x.type.shape, dtype, x, dtype)
+
+    def widened(self, x: Node) -> Node:
+        return self.cast(x, INT32 if x.type.dtype == BOOL else accumulator(x.type.dtype))
+
+    def apply(self, name: str, result: np.dtype, *xs: Node, **params: Any) -> Node:
+        shape, dtype, _ = xs[0].type
+        if function := elementwise.builtin(name, dtype):
+            return self.op(function, shape, result, *xs)
+        if name == "select":
+            return self.op("where", shape, result, *xs)
+        if name == "convert" and (is_float(result) or not is_float(dtype)) and result != BOOL:
+            return self.cast(xs[0], result)
+        if name in ("lt", "le") and dtype != BOOL:
+            return self.op("greater" if name == "lt" else "greater_equal", shape, BOOL, *xs[::-1])
+        if name == "ne" and dtype != BOOL:
+            return self.apply("not", BOOL, self.apply("eq", BOOL, *xs))
+        if name in ("maximum", "minimum") and dtype != BOOL:
+            wins = self.apply("lt", BOOL, *(xs[::-1] if name == "maximum" else xs))
+            if is_float(dtype):
+                wins = self.apply("or", BOOL, wins, self.is_nan(xs[0]))
+            return self.apply("select", result, wins, *xs)
+        source = elementwise.kernel(name, result, [x.type.dtype for x in xs], **params)
+        assert source
+        flat = ArrayType((math.prod(shape),), result, self.device)
+        operands = [self.reshape(x, flat.shape) for x in xs]
+        custom = self.job.add_custom_op(source), self.device, operands, [flat]
+        return self.reshape(self.op("custom", flat.shape, result, *custom), shape)
+
+    def is_nan(self, x: Node) -> Node:
+        return self.op("is_nan", x.type.shape, BOOL, x)
+
+    def reshape(self, x: Node, shape: Shape) -> Node:
+        return (
+            x if x.type.shape == tuple(shape) else self.op("reshape", shape, x.type.dtype, x, shape)
+        )
+
+    def transpose(self, x: Node, axes: Axes) -> Node:
+        if list(axes) == sorted(axes):
+            return x
+        return self.op("permute", tuple(x.type.shape[i] for i in axes), x.type.dtype, x, axes)
+
+    def broadcast(self, x: Node, shape: Shape, axes: Axes) -> Node:
+        x = self.reshape(x, tuple(n if i in axes else 1 for i, n in enumerate(shape)))
+        return (
+            x if x.type.shape == shape else self.op("broadcast_to", shape, x.type.dtype, x, shape)
+        )
+
+    def dim_value(self, size: Size) -> Node:
+        if type(size) is not Dim:
+            return self.constant(np.int64(size))
+        (sizes,) = self.recipe.add([ArrayType((1,), INDEX, CPU)], "shape_to_tensor", [size])
+        return self.reshape(self.op("transfer_to", (1,), INDEX, sizes, self.device), ())
+
+    def iota(self, size: Size) -> Node:
+        return self.op("range", (size,), INDEX, 0, size, 1, size, dtype=INDEX, device=self.device)
+
+    def ramp(self, start: Size, count: Size, step: int) -> Node:
+        """start, start + step, and so on."""
+        index = self.iota(count)
+        scaled = self.apply("mul", INDEX, index, self.like(index, step))
+        return self.apply("add", INDEX, scaled, self.broadcast(self.dim_value(start), (count,), ()))
+
+    def rows(self, x: Node, axis: int) -> Node:
+        """With the axes before `axis` merged, and those after it."""
+        shape = x.type.shape
+        return self.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
+
+    def take(self, x: Node, index: Node, axis: int) -> Node:
+        (m,), shape, rows = index.type.shape, x.type.shape, self.rows(x, axis)
+        outer, _, inner = rows.type.shape
+        taken = self.op("gather", (outer, m, inner), x.type.dtype, rows, index, 1)
+        return self.reshape(taken, (*shape[:axis], m, *shape[axis + 1 :]))
+
+    def slice(self, x: Node, start: Shape, shape: Shape, step: Axes) -> Node:
+        for axis, (first, count, stride) in enumerate(zip(start, shape, step)):
+            before = x.type.shape
+            if count == before[axis]:
+                continue
+            if stride == 1 and not any(type(n) is Dim for n in (first, count, before[axis])):
+                region = [slice(None)] * axis + [slice(first, first + count)]
+                after = (*before[:axis], count, *before[axis + 1 :])
+                x = self.op("slice_tensor", after, x.type.dtype, x, region)
+            else:
+                x = self.take(x, self.ramp(first, count, stride), axis)
+        return x
+
+    def flip(self, x: Node, axes: Axes) -> Node:
+        for axis in axes:
+            x = self.take(x, self.ramp(x.type.shape[axis] - 1, x.type.shape[axis], -1), axis)
+        return x
+
+    def concatenate(self, *xs: Node, axis: int) -> Node:
+        shape, length = xs[0].type.shape, sum(x.type.shape[axis] for x in xs)
+        shape = (*shape[:axis], length, *shape[axis + 1 :])
+        return self.op("concat", shape, xs[0].type.dtype, xs, axis) if len(xs) > 1 else xs[0]
+
+    def pad(self, x: Node, start: Shape, shape: Shape, step: Axes) -> Node:
+        zero = self.constant(np.zeros((), x.type.dtype))
+
+        def among_zeros(x: Node, axis: int, low: Size, high: Size) -> Node:
+            shape = x.type.shape
+            zeros = lambda n: [self.broadcast(zero, (*shape[:axis], n, *shape[axis + 1 :]), ())]
+            parts = [*(zeros(low) if low != 0 else []), x, *(zeros(high) if high != 0 else [])]
+            return self.concatenate(*parts, axis=axis)
+
+        for axis, (first, length, stride) in enumerate(zip(start, shape, step)):
+            lead, count, rest = x.type.shape[:axis], x.type.shape[axis], x.type.shape[axis + 1 :]
+            if stride > 1:
+                x = among_zeros(self.reshape(x, (*lead, count, 1, *rest)), axis + 1, 0, stride - 1)
+                x = self.reshape(x, (*lead, count * stride, *rest))
+                count = (count - 1) * stride + 1
+                x = self.slice(x, (0,) * len(shape), (*lead, count, *rest), (1,) * len(shape))
+            x = among_zeros(x, axis, first, length - first - count)
+        return x
+
+    def taps(self, count: Size, size: int, stride: int, dilation: int) -> Node:
+        starts = self.broadcast(self.ramp(0, count, stride), (count, size), (0,))
+        offsets = self.broadcast(self.ramp(0, size, dilation), (count, size), (1,))
+        return self.reshape(self.apply("add", INDEX, starts, offsets), (count * size,))
+
+    def windows(self, x: Node, axis: int, size: int, stride: int, dilation: int) -> Node:
+        shape = x.type.shape
+        count = (shape[axis] - (size - 1) * dilation - 1) // stride + 1
+        taken = self.take(x, self.taps(count, size, stride, dilation), axis)
+        return self.reshape(taken, (*shape[:axis], count, size, *shape[axis + 1 :]))
+
+    def overlap_add(self, x: Node, axis: int, length: Size, stride: int, dilation: int) -> Node:
+        lead, (count, size, *rest) = x.type.shape[:axis], x.type.shape[axis:]
+        index = self.taps(count, size, stride, dilation)
+        index = self.broadcast(index, (*lead, count * size), (axis,))
+        zeros = self.broadcast(
+            self.constant(np.zeros((), x.type.dtype)), (*lead, length, *rest), ()
+        )
+        return self.scatter(zeros, index, x, "add")
+
+    def flat_index(self, x: Node, index: Node) -> tuple[Node, Node]:
+        """`x` as a matrix, and the row of it that each index means."""
+        axis = len(index.type.shape) - 1
+        (outer, n, inner), m = self.rows(x, axis).type.shape, index.type.shape[axis]
+        starts = self.broadcast(self.iota(outer), (outer, m), (0,))
+        starts = self.apply("mul", INDEX, starts, self.broadcast(self.dim_value(n), (outer, m), ()))
+        rows = self.apply("add", INDEX, starts, self.reshape(index, (outer, m)))
+        return self.reshape(x, (outer * n, inner)), self.reshape(rows, (outer * m,))
+
+    def gather(self, x: Node, index: Node) -> Node:
+        shape = index.type.shape + x.type.shape[len(index.type.shape) :]
+        return self.reshape(self.take(*self.flat_index(x, index), 0), shape)
+
+    def scatter(self, x: Node, index: Node, updates: Node, op: str) -> Node:
+        matrix, rows = self.flat_index(self.widened(x), index)
+        (count,), (shape, dtype, _) = rows.type.shape, matrix.type
+        updates, rows = self.reshape(updates, (count, shape[1])), self.reshape(rows, (count, 1))
+        sums = self.op("scatter_nd_add", shape, dtype, matrix, self.widened(updates), rows)
+        return self.cast(self.reshape(sums, x.type.shape), x.type.dtype)
+
+    def reduce(self, function: str, x: Node, axes: Axes) -> Node:
+        shape, dtype, _ = x.type
+        kept = [i for i in range(len(shape)) if i not in axes]
+        out = tuple(shape[i] for i in kept)
+        matrix = (math.prod(out), math.prod(shape[i] for i in axes))
+        rows = self.widened(self.reshape(self.transpose(x, [*kept, *axes]), matrix))
+        total = self.op(function, (matrix[0], 1), rows.type.dtype, rows, axis=1)
+        total = self.apply("convert", dtype, self.reshape(total, out))
+        if function in ("max", "min") and is_float(dtype):
+            holes = self.reduce("max", self.is_nan(x), axes)
+            return self.apply("select", dtype, holes, self.like(total, np.nan), total)
+        return total
+
+    def position(self, function: str, x: Node, axis: int) -> Node:
+        shape = x.type.shape
+        kept = [i for i in range(len(shape)) if i != axis]
+        best = self.broadcast(self.reduce(function, x, (axis,)), shape, kept)
+        hits = self.apply("eq", BOOL, x, best)
+        if is_float(x.type.dtype):
+            hits = self.apply("or", BOOL, hits, self.is_nan(x))
+        index = self.broadcast(self.iota(shape[axis]), shape, (axis,))
+        index = self.apply("select", INDEX, hits, index, self.like(index, np.iinfo(INDEX).max))
+        return self.reduce("min", index, (axis,))
+
+    def cumsum(self, x: Node, axis: int, reverse: bool) -> Node:
+        rows = self.widened(self.rows(x, axis))
+        sums = self.op("cumsum", *rows.type[:2], rows, 1, reverse=reverse)
+        return self.apply("convert", x.type.dtype, self.reshape(sums, x.type.shape))
+
+    def dot(self, x: Node, y: Node, labels: Sequence[Axes]) -> Node:
+        left, right, result = labels
+        sizes = dict(zip([*left, *right], x.type.shape + y.type.shape))
+        batch = [k for k in result if k in left and k in right]
+        rows, columns = ([k for k in result if k not in other] for other in (right, left))
+        summed = [k for k in left if k not in result]
+
+        def merged(*groups: Axes) -> Shape:
+            return tuple(math.prod(sizes[k] for k in group) for group in groups)[not batch :]
+
+        def matrices(operand: Node, names: Axes, *groups: Axes) -> Node:
+            axes = [names.index(k) for group in groups for k in group]
+            return self.reshape(self.transpose(operand, axes), merged(*groups))
+
+        a, b = matrices(x, left, batch, rows, summed), matrices(y, right, batch, summed, columns)
+        product = self.op("matmul", merged(batch, rows, columns), x.type.dtype, a, b)
+        made = batch + rows + columns
+        product = self.reshape(product, tuple(sizes[k] for k in made))
+        return self.transpose(product, [made.index(k) for k in result])
+
+
+RULES: dict[str, Callable[..., Node]] = {
+    name: getattr(Graph, name)
+    for name in (
+        "broadcast reshape transpose slice flip pad concatenate windows overlap_add iota dim_value "
+        "gather scatter cumsum dot"
+    ).split()
+} | {
+    "argmax": lambda graph, x, axis: graph.position("max", x, axis),
+    "argmin": lambda graph, x, axis: graph.position("min", x, axis),
+}

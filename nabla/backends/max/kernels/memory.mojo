@@ -1,0 +1,84 @@
+"""Vector loads and stores at byte addresses, of which only the first `n` lanes may exist."""
+
+from std.math import iota
+from std.memory import bitcast
+from std.sys import size_of
+from std.sys.intrinsics import gather, masked_load, masked_store
+
+comptime Address[d: DType] = Pointer[Scalar[d], MutUntrackedOrigin]
+comptime Words = Pointer[Int, MutUntrackedOrigin]
+comptime Mask[w: SIMDLength] = SIMD[DType.bool, w]
+
+
+@inline(.always)
+def word(address: Int, i: Int = 0) -> Int:
+    return Words(unsafe_from_address=address)[unsafe_offset=i]
+
+
+@inline(.always)
+def set_word(address: Int, i: Int, value: Int):
+    Words(unsafe_from_address=address)[unsafe_offset=i] = value
+
+
+@inline(.always)
+def first[w: SIMDLength](n: Int) -> Mask[w]:
+    """The first `n` lanes, for `n` at most `w`."""
+    return iota[DType.int32, w]().lt(Int32(n))
+
+
+@inline(.always)
+def load[d: DType, w: SIMDLength](address: Int) -> SIMD[d, w]:
+    return Address[d](unsafe_from_address=address).unsafe_load[width=w, alignment=1]()
+
+
+@inline(.always)
+def store[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w]):
+    Address[d](unsafe_from_address=address).unsafe_store[alignment=1](0, x)
+
+
+@inline(.always)
+def load_first[d: DType, w: SIMDLength](address: Int, n: Int) -> SIMD[d, w]:
+    if n >= w:
+        return load[d, w](address)
+    return masked_load[w](Address[d](unsafe_from_address=address), first[w](n), SIMD[d, w](0))
+
+
+@inline(.always)
+def store_first[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w], n: Int):
+    if n >= w:
+        store(address, x)
+    else:
+        masked_store(x, Address[d](unsafe_from_address=address), first[w](n))
+
+
+@inline(.always)
+def splat[d: DType, w: SIMDLength](address: Int) -> SIMD[d, w]:
+    return SIMD[d, w](load[d, 1](address))
+
+
+@inline(.always)
+def load_strided[d: DType, w: SIMDLength](address: Int, step: Int, n: Int) -> SIMD[d, w]:
+    comptime if size_of[d]() >= 4:
+        var addresses = ramp[DType.int, w](address, step)
+        return gather(addresses, first[w](n), SIMD[d, w](0))
+    else:
+        var x = SIMD[d, w](0)
+        for lane in range(n):
+            x[lane] = load[d, 1](address + lane * step)
+        return x
+
+
+@inline(.always)
+def store_strided[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w], step: Int, n: Int):
+    for lane in range(n):
+        store(address + lane * step, x[lane])
+
+
+@inline(.always)
+def ramp[d: DType, w: SIMDLength](start: Int, step: Int) -> SIMD[d, w]:
+    return iota[d, w]() * Scalar[d](step) + Scalar[d](start)
+
+
+@inline(.always)
+def from_bits[d: DType, u: DType, w: SIMDLength](bits: Scalar[u]) -> SIMD[d, w]:
+    return SIMD[d, w](bitcast[d, 1](bits))

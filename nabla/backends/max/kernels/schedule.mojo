@@ -1,0 +1,182 @@
+"""Runs a schedule of kernel calls and jumps, sharing the large calls among MAX's threads.
+
+`schedule.py` writes the schedule and the frame, and describes both.
+"""
+
+from max.gpu.host import DeviceContext
+from std.atomic import Atomic
+from std.ffi import external_call
+from std.sys import CompilationTarget, llvm_intrinsic
+
+from .memory import Address, load, set_word, word
+from .program import dispatch
+
+comptime MOVE = -1
+comptime LOAD = -2
+comptime BRANCH = -3
+comptime STOP = -4
+comptime BIND = -5
+comptime PAUSED = -2
+comptime MISMATCH = -3
+
+# The workspace starts with a block for each thread: its count of unclaimed tasks, then its scratch.
+comptime BLOCK = 1 << 20
+comptime SCRATCH = 1 << 16
+# The first block also holds what the team shares, each counter on a cache line of its own.
+comptime ARRIVALS = 128
+comptime EPOCH = 256
+comptime DONE = 384
+comptime JOB = 512
+comptime ARGUMENTS = 1024
+
+
+@inline(.always)
+def read(address: Int) -> Int:
+    return Int(Atomic[Int64].load(Address[DType.int64](unsafe_from_address=address)))
+
+
+@inline(.always)
+def write(address: Int, value: Int):
+    Atomic[Int64].store(Address[DType.int64](unsafe_from_address=address), Int64(value))
+
+
+@inline(.always)
+def increase(address: Int, by: Int) -> Int:
+    var counter = Address[DType.int64](unsafe_from_address=address)
+    return Int(Atomic[Int64].fetch_add(counter, Int64(by)))
+
+
+@inline(.always)
+def wait(spins: Int):
+    if spins > 20_000:
+        _ = external_call["usleep", Int32](Int32(50))
+    elif spins > 200:
+        _ = external_call["sched_yield", Int32]()
+    else:
+        comptime if CompilationTarget.is_x86():
+            llvm_intrinsic["llvm.x86.sse2.pause", NoneType]()
+
+
+@inline(.never)
+def work(team: Int, me: Int, threads: Int):
+    """Runs this thread's share of the tasks, whose data its cache holds, then helps the others."""
+    for turn in range(threads):
+        var owner = (me + turn) % threads
+        while read(team + owner * BLOCK) > 0:
+            var left = increase(team + owner * BLOCK, -1)
+            if left > 0:
+                var (extent, tasks) = (word(team + JOB, 1), word(team + JOB, 2))
+                var task = (owner + 1) * tasks // threads - left
+                var (low, high) = (task * extent // tasks, (task + 1) * extent // tasks)
+                var scratch = team + me * BLOCK + SCRATCH
+                dispatch(word(team + JOB), team + ARGUMENTS, low, high, scratch)
+                _ = increase(team + DONE, 1)
+
+
+def share(team: Int, threads: Int, kernel: Int, extent: Int, tasks: Int):
+    """Finishes a call even if no other thread turns up."""
+    set_word(team + JOB, 0, kernel)
+    set_word(team + JOB, 1, extent)
+    set_word(team + JOB, 2, tasks)
+    write(team + DONE, 0)
+    for i in range(threads):
+        write(team + i * BLOCK, (i + 1) * tasks // threads - i * tasks // threads)
+    _ = increase(team + EPOCH, 1)
+    work(team, 0, threads)
+    var spins = 0
+    while read(team + DONE) < tasks:
+        wait(spins)
+        spins += 1
+
+
+def assist(team: Int, me: Int, threads: Int):
+    var (seen, spins) = (0, 0)
+    while seen >= 0:
+        var epoch = read(team + EPOCH)
+        if epoch == seen:
+            wait(spins)
+            spins += 1
+        else:
+            (seen, spins) = (epoch, 0)
+            work(team, me, threads)
+
+
+def bind(arrays: Int, registers: Int, at: Int) -> Bool:
+    """Reads the data pointers of a tuple of NumPy arrays, if they are laid out as promised."""
+    var (count, array_type, header) = (word(at, 1), word(at, 2), word(at, 3))
+    var expected = at + 32
+    for i in range(count):
+        var array = word(arrays, i)
+        if word(array + header, -1) != array_type:
+            return False
+        # The fields of NumPy's C struct: data, rank, shape, strides, base, dtype, flags.
+        var fields = array + header
+        var rank = Int(load[DType.int32, 1](fields + 8))
+        comptime contiguous_and_aligned = 0x101
+        if load[DType.int32, 1](fields + 48) & contiguous_and_aligned != contiguous_and_aligned:
+            return False
+        if word(fields, 5) != word(expected, 0) or rank != word(expected, 1):
+            return False
+        for axis in range(rank):
+            if word(word(fields, 2), axis) != word(expected, 2 + axis):
+                return False
+        expected += 8 * (2 + rank)
+        set_word(registers, 2 + i, word(fields))
+    return True
+
+
+@inline(.never)
+def lead(frame: Int, threads: Int) -> Int:
+    """Follows the schedule from where the frame says, and returns why it stopped."""
+    var (at, registers, team) = (word(frame, 0), word(frame, 3), word(frame, 4))
+    var jumps = 0
+    while True:
+        var (code, x, y, z) = (word(at, 0), word(at, 1), word(at, 2), word(at, 3))
+        if code >= 0:
+            for i in range(z):
+                var value = word(registers, word(at, 4 + 2 * i)) + word(at, 5 + 2 * i)
+                set_word(team + ARGUMENTS, i, value)
+            if y > 1 and threads > 1:
+                share(team, threads, code, x, y)
+            elif x > 0:
+                dispatch(code, team + ARGUMENTS, 0, x, team + SCRATCH)
+            at += 16 * z
+        elif code == MOVE:
+            set_word(registers, x, word(registers, y) + z)
+        elif code == LOAD:
+            set_word(registers, x, word(word(registers, y) + z))
+        elif code == BRANCH:
+            if word(registers, x) != y:
+                at += 8 * z
+                jumps += 1
+        elif code == BIND:
+            if not bind(word(frame, 5), registers, word(frame, 6)):
+                return MISMATCH
+        at += 32
+        # A long loop returns now and then, so that Python can handle an interrupt.
+        if code == STOP or jumps == 4096:
+            set_word(frame, 0, at)
+            return x if code == STOP else PAUSED
+
+
+def run(frame: Int, ctx: DeviceContext) raises:
+    var (threads, team) = (word(frame, 2), word(frame, 4))
+    if threads == 1:
+        set_word(frame, 1, lead(frame, 1))
+        return
+    write(team + ARRIVALS, 0)
+    write(team + EPOCH, 0)
+    for i in range(threads):
+        write(team + i * BLOCK, 0)
+
+    def member(index: Int) {imm}:
+        # The first to arrive leads, so that no order of starting can deadlock.
+        var me = increase(team + ARRIVALS, 1)
+        if me == 0:
+            set_word(frame, 1, lead(frame, threads))
+            write(team + EPOCH, -1)
+        else:
+            assist(team, me, threads)
+
+    ctx.enqueue_cpu_range(member, threads)
+    ctx.synchronize()

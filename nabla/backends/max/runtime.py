@@ -1,0 +1,103 @@
+"""Loads compiled graphs. It uses only `max._core`, which imports ten times sooner than the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nabla.errors import BackendError
+from nabla.ir import CPU, Device
+
+os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "0")
+try:
+    import max._core as core
+except ImportError as error:
+    raise BackendError(f"MAX cannot be imported ({error}); reinstall the `max` package") from error
+
+Execute = Callable[[list[Any]], list[Any]]
+VERSION: str = core.__version__
+_lock = threading.Lock()
+_owner: int | None = None  # the process that started MAX's threads
+_is_orphan = False
+
+
+def _after_fork() -> None:
+    global _is_orphan
+    _is_orphan = _owner is not None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Guards any use of MAX's runtime, and turns its errors into BackendError."""
+    global _owner
+    _refuse_orphan()
+    _owner = os.getpid()
+    try:
+        yield
+    except (BackendError, MemoryError):
+        raise
+    except Exception as error:
+        raise BackendError(f"MAX could not {action}: {error}") from error
+
+
+def _refuse_orphan() -> None:
+    if _is_orphan:
+        raise BackendError(
+            "MAX's threads do not survive a fork, so this child process cannot run on MAX; start "
+            'it with the "spawn" method, or use backend="numpy"'
+        )
+
+
+@functools.cache
+def handle(device: Device) -> Any:
+    with reporting(f"open {device}"):
+        return core.driver.CPU() if device == CPU else core.driver.Accelerator(device.id)
+
+
+@functools.cache
+def _session(devices: tuple[Device, ...]) -> Any:
+    return core.engine.InferenceSession([*map(handle, devices), handle(CPU)], [], 0)
+
+
+def host_buffer(array: np.ndarray) -> Any:
+    """A MAX buffer over the memory of a writable, contiguous array."""
+    with reporting("read an array"):
+        return core.driver.Buffer._from_dlpack(array)
+
+
+def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A view of memory that the caller keeps alive."""
+    size = math.prod(shape) * dtype.itemsize
+    interface = {"version": 3, "typestr": "u1", "shape": (size,), "data": (address, False)}
+    return np.ndarray(shape, dtype, np.asarray(SimpleNamespace(__array_interface__=interface)))
+
+
+def load(artifact: bytes, accelerators: tuple[Device, ...]) -> dict[str, Execute]:
+    """For each graph of an artifact, by name, the function that runs it on a list of buffers."""
+    with reporting("load a compiled graph"), _lock:
+        session = _session(accelerators)
+        models = session._load_all(session._wrap_compiled(core.engine.read(artifact)), {})
+    return {model.name: _guarded(model._execute_device_tensors) for model in models}
+
+
+def _guarded(execute: Execute) -> Execute:
+    def guarded(buffers: list[Any]) -> list[Any]:
+        if _is_orphan:
+            _refuse_orphan()
+        try:
+            return execute(buffers)
+        except Exception as error:
+            raise BackendError(f"MAX could not run the graph: {error}") from error
+
+    return guarded

@@ -1,0 +1,87 @@
+"""Every elementwise lowering, on edge values and a sweep of ordinary ones."""
+
+import numpy as np
+import pytest
+from max_cases import BF16, F16, F32, F64, Cases, edges, pairs, rng
+
+from nabla import primitives as p
+from nabla.ir.types import DTYPES
+
+pytestmark = pytest.mark.max
+cases = Cases()
+EXACT = "neg abs sign floor ceil round sqrt relu".split()
+ROUNDED = "exp expm1 log log1p sin cos tan tanh asin acos sinh cosh asinh acosh atanh erf".split()
+COMPARISONS = "eq ne lt le".split()
+
+
+def sweep(dtype):
+    sizes = np.exp(rng.uniform(-12, 7, 3000)) * rng.choice([-1, 1], 3000)
+    near_one = 1 - np.exp(rng.uniform(-36, 0, 500))
+    return np.concatenate([edges(dtype), sizes.astype(dtype), near_one.astype(dtype)])
+
+
+def in_float64(function):
+    return lambda *xs: function(*(x.astype(F64) for x in xs)).astype(xs[0].dtype)
+
+
+def together(names):
+    """Cases that share their operands and a kernel; a failure shows in the order of `names`."""
+    return lambda *xs: [getattr(p, name)(*xs) for name in names]
+
+
+for dtype in (F32, F64):
+    x, (a, b) = sweep(dtype), pairs(dtype)
+    for name in EXACT:
+        cases.add(f"{name}-{dtype}", getattr(p, name), x, zero_signs=name != "relu")
+    for name in [*ROUNDED, "erf_inv"]:
+        op = getattr(p, name)
+        cases.add(
+            f"{name}-{dtype}", op, x, judge=in_float64(op), ulps=4, zero_signs=name != "erf_inv"
+        )
+    # The judge gives zero where these are subnormal.
+    tiny = float(np.finfo(dtype).tiny)
+    cases.add(f"logistic-{dtype}", p.logistic, x, ulps=4, floor=tiny * 1e16)
+    cases.add(f"erfc-{dtype}", p.erfc, x, ulps=4 if dtype == F32 else 600, floor=tiny * 1e16)
+    moderate = x[~(abs(x) > 1e3) & ~((abs(x) < 1e-30) & (x != 0))]
+    cases.add(f"lgamma-{dtype}", p.lgamma, moderate, ulps=32, floor=1)
+    for n in (0, 1, 2):
+        op = lambda x, n=n: p.polygamma(x, n=n)
+        cases.add(f"polygamma{n}-{dtype}", op, moderate, judge=in_float64(op), ulps=256, floor=10)
+    for name in ["add", "sub", "mul", "div", "rem", "floor_div", "nextafter", *COMPARISONS]:
+        cases.add(f"{name}-{dtype}", getattr(p, name), a, b)
+    cases.add(f"extrema-{dtype}", together(["maximum", "minimum"]), a, b, zero_signs=False)
+    for name in ("pow", "atan2", "logaddexp"):
+        cases.add(f"{name}-{dtype}", getattr(p, name), a, b, ulps=4, floor=name == "logaddexp")
+    cases.add(f"integer_pow-{dtype}", lambda x: [p.integer_pow(x, n=n) for n in (-2, 0, 5)], x)
+    cases.add(f"select-{dtype}", lambda x, y: p.select(p.lt(x, y), x, y), a, b)
+
+for dtype in (F16, BF16):
+    x, (a, b) = sweep(dtype), pairs(dtype)
+    cases.add(f"unary-{dtype}", together(["neg", "abs", "round", "exp", "tanh"]), x, ulps=1)
+    cases.add(f"binary-{dtype}", together(["add", "mul", "div", "rem", "lt", "ne"]), a, b)
+    cases.add(f"nextafter-{dtype}", p.nextafter, a, b, zero_signs=False)
+
+for dtype in map(np.dtype, ("int8", "uint16", "int32", "uint64", "int64")):
+    names = "add sub mul rem floor_div maximum minimum and_ or_ xor shift_left shift_right"
+    for name in ("rem", "floor_div"):
+        cases.add(f"{name}-{dtype}", getattr(p, name), *pairs(dtype))
+    rest = [name for name in names.split() if name not in ("rem", "floor_div")] + COMPARISONS
+    cases.add(f"binary-{dtype}", together(rest), *pairs(dtype))
+    cases.add(f"unary-{dtype}", together(["neg", "abs", "sign", "not_"]), edges(dtype))
+
+cases.add(
+    "bool", together(["and_", "or_", "xor", "maximum", "minimum", *COMPARISONS]), *pairs(bool)
+)
+cases.add("not-bool", lambda x, y: p.select(x, p.not_(y), p.like(y, True)), *pairs(bool))
+for source in (F64, F32, BF16, np.dtype("int64"), np.dtype("uint8"), np.dtype(bool)):
+    convert = lambda x: [p.convert(x, dtype=dtype) for dtype in sorted(DTYPES, key=str)]
+    cases.add(f"convert-{source}", convert, edges(source))
+cases.add("bitcast", lambda x: p.bitcast(x, dtype=np.dtype("int32")), edges(F32))
+cases.add("threefry", p.threefry, *rng.integers(0, 2**32, (4, 37), np.uint32))
+for value in (np.nan, -0.0, -np.inf, 0.1):
+    cases.add(f"literal-{value}", lambda x, v=value: p.mul(x, p.like(x, v)), edges(F64))
+
+
+@pytest.mark.parametrize("name", cases)
+def test_agrees_with_eval(name):
+    cases.check(name)
