@@ -1,8 +1,30 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import errors
+from . import errors, random
 from .ops.contraction import matmul
+from .ops.convolution import (
+    avg_pool1d,
+    avg_pool2d,
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    max_pool1d,
+    max_pool2d,
+)
 from .ops.creation import asarray, from_dlpack, full, ones, zeros
+from .ops.devices import (
+    CPU,
+    Accelerator,
+    accelerator,
+    accelerator_count,
+    cpu,
+    default_device,
+    device,
+    gpu,
+    to_device,
+    transfer_to,
+)
 from .ops.dtypes import DType
 from .ops.elementwise import (
     abs,
@@ -24,6 +46,21 @@ from .ops.elementwise import (
 from .ops.reduction import all, any, max, mean, min, sum
 from .ops.shaping import concatenate, reshape, stack
 from .ops.tensor import Tensor
+from .random.keyless import normal, seed, uniform
+from .random.seeded import (
+    glorot_normal,
+    glorot_uniform,
+    he_normal,
+    he_uniform,
+    lecun_normal,
+    lecun_uniform,
+    rand,
+    rand_like,
+    randn,
+    randn_like,
+    xavier_normal,
+    xavier_uniform,
+)
 from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
 from .transforms.jacobian import hessian, jacfwd, jacrev
 from .transforms.tree import (
@@ -40,4 +77,5 @@ from .transforms.vmap import vmap
 __version__ = "0.1.0"
 
 Array = Tensor
+gaussian = normal
 reduce_sum = sum
