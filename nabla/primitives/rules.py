@@ -54,7 +54,7 @@ def linear(name: str, type_rule: Rule, eval: Rule, transpose: Rule, shift: Rule)
         eval,
         jvp=lambda out, xs, dxs, **params: op(dxs[0], **params),
         transpose=lambda ct, x, **params: [transpose(ct, x.shape, **params)],
-        batch=lambda axis, xs, _, **params: op(xs[0], **params | shift(axis.size, **params)),
+        batch=lambda over, xs, _, **params: op(xs[0], **params | shift(over.size, **params)),
         masking="move",
     )
     return op

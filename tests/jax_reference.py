@@ -1,0 +1,13 @@
+"""Runs a function in JAX, for tests that take JAX's answer as the right one."""
+
+import jax
+import numpy as np
+
+# Each function runs once, so optimising it would only cost time.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
+def from_jax(function, *args, x64=True):
+    """The result as NumPy arrays, from one `jax.jit`."""
+    with jax.enable_x64(x64):
+        return jax.tree.map(np.asarray, jax.jit(function, compiler_options=_QUICK)(*args))
