@@ -1,6 +1,6 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import errors, random
+from . import debug, errors, random
 from .ops.contraction import matmul
 from .ops.convolution import (
     avg_pool1d,
@@ -62,7 +62,11 @@ from .random.seeded import (
     xavier_uniform,
 )
 from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
+from .transforms.compile import CompilationStats, CompiledFunction, compile, disable_jit, jit
+from .transforms.control_flow import checkpoint, cond, fori_loop, scan, switch, while_loop
+from .transforms.custom import custom_jvp, custom_vjp
 from .transforms.jacobian import hessian, jacfwd, jacrev
+from .transforms.tracing import trace
 from .transforms.tree import (
     PyTreeDef,
     register_pytree_node,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from ..interpreters.batch import Axis, batch_program
 from ..interpreters.core import Op
 from ..interpreters.eval import eval_program
@@ -12,9 +14,12 @@ from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Masked, is_linear, transpose
-from ..ir import ArrayType, Program, Raw, type_of
+from ..interpreters.transpose import Linear, Masked, is_linear, transpose
+from ..ir import ArrayType, Program, Raw
+from ..ir.specialize import substitute
 from .scan import require_types
+
+Sizes = tuple[tuple[str, int], ...]
 
 
 class Callee(Protocol):
@@ -27,11 +32,6 @@ class Callee(Protocol):
 
     def sibling(self, program: Program) -> Callee:
         """Another Program, to be run in the same way."""
-
-
-def _signature(name: str, args: Sequence[ArrayType], program: Program) -> list[ArrayType]:
-    require_types(name, args, program.in_types)
-    return program.out_types
 
 
 def _derive(callee: Callee, key: Hashable, make: Callable[[], Sequence[Any]]) -> Any:
@@ -58,65 +58,92 @@ def _cotangents(layout: Sequence[int], arrays: Sequence[Raw]) -> list[Any]:
 def _backwards(program: Program, args: Sequence[Any], cts: Sequence[Any]) -> tuple[Program, Any]:
     """A Program from the known operands and `_arrays(cts)` to arrays of the returned layout."""
     linear = [is_linear(x) for x in args]
+    wanted = [Linear(t, x.wants_mask) for t, x in chosen(linear, zip(program.in_types, args))]
+    types = others(linear, program.in_types)
+    for t, count in zip(program.out_types, _layout(cts)):
+        types += [t, t._replace(dtype=np.dtype(bool))][:count]
     layout: list[int] = []
 
     def run(*xs: Raw) -> list[Raw]:
         known, arrays = cut(xs, linear.count(False))
-        operands = merge(linear, chosen(linear, args), known)
-        results = transpose(program, operands, _cotangents(_layout(cts), arrays))
+        results = transpose(
+            program, merge(linear, wanted, known), _cotangents(_layout(cts), arrays)
+        )
         layout.extend(_layout(results))
         return _arrays(results)
 
-    return stage_closed(run, [type_of(x) for x in _backward_operands(args, cts)]), layout
+    return stage_closed(run, types), layout
 
 
 def _backward_operands(args: Sequence[Any], cts: Sequence[Any]) -> list[Raw]:
     return [x for x in args if not is_linear(x)] + _arrays(cts)
 
 
-def _call_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], callee: Callee) -> Any:
+def _call_type(*args: ArrayType, callee: Callee, sizes: Sizes = ()) -> Sequence[ArrayType]:
+    types = tuple(callee.program.in_types), tuple(callee.program.out_types)
+    ins, outs = substitute(types, dict(sizes)) if sizes else types
+    require_types("call", args, ins)
+    return outs
+
+
+def _call_eval(*args: Raw, callee: Callee, sizes: Sizes = ()) -> Sequence[Raw]:
+    return callee(*args, *[np.zeros(n, bool) for _, n in sizes])
+
+
+def _call_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], callee: Callee, **p: Sizes) -> Any:
     nonzero = tuple(t is not None for t in tangents)
     new, returned = _derive(callee, ("jvp", nonzero), lambda: jvp_program(callee.program, nonzero))
-    outs, douts = cut(call(*primals, *chosen(nonzero, tangents), callee=new), len(returned))
+    outs, douts = cut(call(*primals, *chosen(nonzero, tangents), callee=new, **p), len(returned))
     return outs, merge(returned, douts)
 
 
-def _call_partial_eval(trace: PartialTrace, args: Sequence[Raw], callee: Callee) -> list[Raw]:
+def _call_partial_eval(
+    trace: PartialTrace, args: Sequence[Raw], callee: Callee, **p: Sizes
+) -> list[Raw]:
     unknown = tuple(trace.owns(x) for x in args)
     first, second, out_unknown, forwarded = _derive(
         callee, ("split", unknown), lambda: split_program(callee.program, unknown)
     )
     known = others(unknown, args)
-    outs, residuals = cut(call(*known, callee=first), out_unknown.count(False))
+    outs, residuals = cut(call(*known, callee=first, **p), out_unknown.count(False))
     later = [known[i] for i in forwarded] + residuals + chosen(unknown, args)
-    return merge(out_unknown, trace.record(call, later, {"callee": second}), outs)
+    return merge(out_unknown, trace.record(call, later, {"callee": second, **p}), outs)
 
 
-def _call_transpose(cts: Sequence[Any], *args: Any, callee: Callee) -> list[Any]:
+def _call_transpose(cts: Sequence[Any], *args: Any, callee: Callee, **p: Sizes) -> list[Any]:
     key = "transpose", _layout(cts), tuple(x.wants_mask if is_linear(x) else None for x in args)
     new, layout = _derive(callee, key, lambda: _backwards(callee.program, args, cts))
-    return _cotangents(layout, call(*_backward_operands(args, cts), callee=new))
+    return _cotangents(layout, call(*_backward_operands(args, cts), callee=new, **p))
 
 
-def _call_batch(axis: Axis, args: Sequence[Raw], batched: Flags, callee: Callee) -> Any:
+def _call_batch(axis: Axis, args: Sequence[Raw], batched: Flags, callee: Callee, **p: Sizes) -> Any:
     key = "batch", axis, tuple(batched)
     new, returned = _derive(callee, key, lambda: batch_program(callee.program, axis, batched))
-    return call(*args, callee=new), returned
+    return call(*args, callee=new, **p), returned
 
 
+# `sizes` gives the values of the callee's symbols, if it has any. The callee then takes a witness
+# of each size after its arguments, since those of a transposed Program may not show it.
 call: Op = Op(
     "call",
-    lambda *args, callee: _signature("call", args, callee.program),
-    lambda *args, callee: callee(*args),
+    _call_type,
+    _call_eval,
     jvp=_call_jvp,
     partial_eval=_call_partial_eval,
     transpose=_call_transpose,
     batch=_call_batch,
-    expand=lambda *args, callee: eval_program(callee.program, args),
+    expand=lambda *args, callee, sizes=(): eval_program(
+        substitute(callee.program, dict(sizes)), args
+    ),
     multiple_results=True,
     masking="own",
 )
 call.takes_buffers = True
+
+
+def _checkpoint_type(*args: ArrayType, body: Program, again: bool) -> list[ArrayType]:
+    require_types("checkpoint", args, body.in_types)
+    return body.out_types
 
 
 def _checkpoint_jvp(
@@ -155,7 +182,7 @@ def _checkpoint_batch(axis: Axis, args: list[Raw], batched: Flags, body: Program
 # `again` marks the recomputation, which a barrier keeps apart from the first computation.
 checkpoint: Op = Op(
     "checkpoint",
-    lambda *args, body, again: _signature("checkpoint", args, body),
+    _checkpoint_type,
     lambda *args, body, again: eval_program(body, args),
     jvp=_checkpoint_jvp,
     partial_eval=_checkpoint_partial_eval,

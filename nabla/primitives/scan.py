@@ -39,22 +39,27 @@ def _type(
 
 
 def run_scan(
-    step: Any, args: Sequence[Raw], ys: Sequence[Raw], consts: int, carries: int, steps: range
+    step: Any,
+    args: Sequence[Raw],
+    body: Program,
+    consts: int,
+    carries: int,
+    length: int,
+    reverse: bool,
 ) -> list[Raw]:
-    """The loop itself; `step` takes a list of operands, and `ys` are the arrays to fill."""
+    """The loop itself, around a function that runs the body."""
     fixed, carry, xs = cut(args, consts, carries)
-    for i in steps:
-        outs = step([*fixed, *carry, *[x[i] for x in xs]])
+    ys = [np.empty((length, *t.shape), t.dtype) for t in body.out_types[carries:]]
+    for i in range(length)[:: -1 if reverse else 1]:
+        outs = step(*fixed, *carry, *[x[i] for x in xs])
         carry = outs[:carries]
         for y, value in zip(ys, outs[carries:]):
             y[i] = value
     return [*carry, *ys]
 
 
-def _eval(*args: Raw, body: Program, consts: int, carries: int, length: int, reverse: bool) -> Any:
-    ys = [np.empty((length, *t.shape), t.dtype) for t in body.out_types[carries:]]
-    steps = range(length)[:: -1 if reverse else 1]
-    return run_scan(lambda xs: eval_program(body, xs), args, ys, consts, carries, steps)
+def _eval(*args: Raw, **params: Any) -> list[Raw]:
+    return run_scan(lambda *xs: eval_program(params["body"], xs), args, **params)
 
 
 def _interleave(items: Sequence[Any], *counts: int) -> list[Any]:

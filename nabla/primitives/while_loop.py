@@ -33,15 +33,17 @@ def _type(*args: ArrayType, test: Program, body: Program, consts: int) -> list[A
 
 
 def run_while(test: Callable, step: Callable, args: Sequence[Raw], consts: int) -> list[Raw]:
-    """The loop itself; `test` and `step` take a list of operands."""
+    """The loop itself, around functions that run the test and the body."""
     fixed, carry = cut(args, consts)
-    while test(fixed + carry)[0]:
-        carry = list(step(fixed + carry))
+    while test(*fixed, *carry)[0]:
+        carry = list(step(*fixed, *carry))
     return carry
 
 
 def _eval(*args: Raw, test: Program, body: Program, consts: int) -> list[Raw]:
-    return run_while(lambda x: eval_program(test, x), lambda x: eval_program(body, x), args, consts)
+    return run_while(
+        lambda *x: eval_program(test, x), lambda *x: eval_program(body, x), args, consts
+    )
 
 
 def _jvp(primals: list[Raw], tangents: list[Raw], test: Program, body: Program, consts: int) -> Any:

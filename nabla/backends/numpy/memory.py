@@ -1,0 +1,66 @@
+"""Decides where each result is written: over an operand, in scratch memory, or in a new array.
+
+Scratch memory is kept from call to call, since fresh pages cost more than a pass over them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...ir import Atom, Program
+from .rules import Step
+
+SCRATCH_SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
+SCRATCH_LIMIT = 1 << 27
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    last: int  # the last equation that reads it, through any view
+    offset: int | None = None  # in the scratch memory
+
+
+def plan(program: Program, steps: Sequence[Step]) -> tuple[list[Any], int]:
+    """For each equation an operand to overwrite, a scratch offset or None; and the scratch size."""
+    end = len(steps)
+    last = {a: i for i, equation in enumerate(program.equations) for a in equation.inputs}
+    last.update(dict.fromkeys(program.outputs, end))
+    owner: dict[Atom, Buffer] = {}  # the variables that are a whole buffer of this call's own
+    shares: dict[Atom, set[Buffer]] = {}  # the buffers that a variable may be a view of
+    targets: list[Any] = []
+    for i, (equation, step) in enumerate(zip(program.equations, steps)):
+        target: Any = None
+        for v in equation.outputs:
+            if step.aliases:
+                shares[v] = {b for a in equation.inputs for b in shares.get(a, ()) if b.last >= i}
+            elif v.type.shape:
+                spent = (a for a in equation.inputs if a in owner and owner[a].last == i)
+                target = (
+                    next((a for a in spent if a.type == v.type), None) if step.in_place else None
+                )
+                owner[v] = (
+                    owner[target] if target else Buffer(v.type.size * v.type.dtype.itemsize, i)
+                )
+                shares[v] = {owner[v]}
+                target = target or (owner[v] if step.takes_out else None)
+            for buffer in shares.get(v, ()):
+                buffer.last = max(buffer.last, last.get(v, i))
+        targets.append(target)
+
+    live: list[Any] = []
+    total = 0
+    for i, buffer in enumerate(targets):
+        if type(buffer) is Buffer:
+            if buffer.last < end and buffer.size in SCRATCH_SIZES:
+                live = sorted((b for b in live if b.last >= i), key=lambda b: b.offset)
+                offset = 0
+                for other in live:
+                    if offset + buffer.size <= other.offset:
+                        break
+                    offset = -(-(other.offset + other.size) // 64) * 64
+                if offset + buffer.size <= SCRATCH_LIMIT:
+                    buffer.offset, total = offset, max(total, offset + buffer.size)
+                    live.append(buffer)
+            targets[i] = buffer.offset
+    return targets, total

@@ -1,0 +1,183 @@
+"""How each equation runs on NumPy. A primitive with no row here runs its own `eval`."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import primitives as p
+from ...ir import Equation, Primitive, Program
+from ...primitives.contraction import as_matmul
+from ...primitives.rules import without
+from ...primitives.scan import run_scan
+from ...primitives.while_loop import run_while
+
+Generate = Callable[[Program], Callable[..., Any]]
+Splat = Callable[[Any], Any]  # the scalar that fills an atom, or None
+
+
+class Step(NamedTuple):
+    function: Callable[..., Any]
+    aliases: bool = True  # the result may be a view of an operand; otherwise it is a new array
+    takes_out: bool = False
+    in_place: bool = False  # `out` may be an operand
+    broadcasts: bool = False  # operands may have size 1 in place of an axis that they repeat along
+
+
+def _elementwise(function: Callable[..., Any], in_place: bool = True) -> Step:
+    return Step(function, aliases=False, takes_out=True, in_place=in_place, broadcasts=True)
+
+
+_BLAS = (np.dtype("float32"), np.dtype("float64"))
+_SMALL = 1024  # below this many elements, one NumPy call beats any cleverness
+
+
+def _relu(equation: Equation, splat: Splat) -> Step:
+    t = equation.outputs[0].type
+    # NumPy's vector loop wants two arrays; against a scalar it goes element by element.
+    zero = np.zeros(t.shape[-1:] if t.shape and 16 <= t.shape[-1] <= 1 << 16 else (), t.dtype)
+    return _elementwise(lambda x, out=None: np.maximum(x, zero, out=out))
+
+
+def _logistic(equation: Equation, splat: Splat) -> Step | None:
+    t = equation.outputs[0].type
+    one = t.dtype.type(1)
+
+    def logistic(x: Any, out: Any = None) -> Any:
+        out = np.negative(x, out=out)
+        return np.divide(one, np.add(np.exp(out, out=out), one, out=out), out=out)
+
+    return _elementwise(logistic) if t.shape and t.dtype in _BLAS else None
+
+
+def _select(equation: Equation, splat: Splat) -> Step:
+    """`np.where` branches on every element; against zeros, multiplying the bits does not."""
+    t = equation.outputs[0].type
+    zeros = [(v := splat(a)) is not None and not any(v.tobytes()) for a in equation.inputs[1:]]
+    if t.size < _SMALL or not any(zeros):
+        return Step(np.where, aliases=False, broadcasts=True)
+    bits = np.dtype(f"i{t.dtype.itemsize}")
+
+    def masked(pred: Any, x: Any, y: Any, out: Any = None) -> Any:
+        keep, value = (pred, x) if zeros[1] else (~pred, y)
+        out = None if out is None else out.view(bits)
+        return np.multiply(value.view(bits), keep, out=out, dtype=bits).view(t.dtype)
+
+    return _elementwise(masked)
+
+
+def _sum(equation: Equation, splat: Splat) -> Step | None:
+    """NumPy sums a short axis, or one before a short axis, slowly. BLAS does not."""
+    t, axes = equation.inputs[0].type, equation.params["axes"]
+    if t.dtype not in _BLAS:
+        return None
+    shape, n = equation.outputs[0].type.shape, math.prod(t.shape[a] for a in axes)
+    rank, width = len(t.shape), math.prod(shape)
+    first = axes == tuple(range(len(axes)))
+    if (
+        t.size < _SMALL
+        or width == 1
+        or not (first or (axes == tuple(range(len(shape), rank)) and n <= 256))
+    ):
+        return Step(lambda x: np.add.reduce(x, axes), aliases=False)
+    ones = np.ones(n, t.dtype)
+
+    def total(x: Any) -> Any:
+        if not x.flags.c_contiguous:
+            return np.add.reduce(x, axes)
+        return (ones @ x.reshape(n, width) if first else x.reshape(width, n) @ ones).reshape(shape)
+
+    return Step(total, aliases=False)
+
+
+def _extremum(equation: Equation, splat: Splat) -> Step | None:
+    """Over a few slices, combining them in turn is many times quicker than a reduction."""
+    t, axes = equation.inputs[0].type, equation.params["axes"]
+    sizes, rank = [t.shape[a] for a in axes], len(t.shape)
+    if t.size < _SMALL or not 1 < math.prod(sizes) <= 16:
+        return None
+    ufunc = np.maximum if equation.primitive is p.reduce_max else np.minimum
+    order, places = axes + without(range(rank), axes), list(np.ndindex(*sizes))
+
+    def extremum(x: Any) -> Any:
+        x = x.transpose(order)
+        out = ufunc(x[places[0]], x[places[1]])
+        for place in places[2:]:
+            ufunc(out, x[place], out=out)
+        return out
+
+    return Step(extremum, aliases=False)
+
+
+def _dot(equation: Equation, splat: Splat) -> Step | None:
+    x, y = (a.type for a in equation.inputs)
+    if x.dtype not in _BLAS:
+        return None
+    left, right, out = labels = equation.params["labels"]
+    general = as_matmul(x.shape, y.shape, labels)
+    if (
+        [len(k) for k in labels] != [2, 2, 2]
+        or len({*left, *right}) != 3
+        or {*left} & {*right} & {*out}
+        or 1 in x.shape + y.shape
+    ):
+        return Step(general, aliases=False)
+    swap = out[0] not in left
+    rows, columns = (right, left) if swap else (left, right)
+    flip_a, flip_b = rows[0] != out[0], columns[1] != out[1]
+
+    def product(x: Any, y: Any, out: Any = None) -> Any:
+        if not (x.flags.forc and y.flags.forc):
+            return general(x, y)
+        a, b = (y, x) if swap else (x, y)
+        return np.matmul(a.T if flip_a else a, b.T if flip_b else b, out=out)
+
+    return Step(product, aliases=False, takes_out=True)
+
+
+def _slice(equation: Equation, splat: Splat) -> Step:
+    triples = zip(*(equation.params[key] for key in ("start", "shape", "step")))
+    return Step(operator.itemgetter(tuple(slice(a, a + n * k, k) for a, n, k in triples)))
+
+
+_RULES: dict[Primitive, Callable[[Equation, Splat], Step | None]] = {
+    p.relu: _relu,
+    p.logistic: _logistic,
+    p.select: _select,
+    p.reduce_sum: _sum,
+    p.reduce_max: _extremum,
+    p.reduce_min: _extremum,
+    p.dot: _dot,
+    p.slice: _slice,
+    p.reshape: lambda e, _: Step(operator.methodcaller("reshape", e.params["shape"])),
+    p.transpose: lambda e, _: Step(operator.methodcaller("transpose", e.params["axes"])),
+}
+_FRESH = {p.pad, p.concatenate, p.gather, p.scatter, p.overlap_add, p.convert}
+
+
+def _control_flow(equation: Equation, generate: Generate) -> Callable[..., Any] | None:
+    primitive, params = equation.primitive, equation.params
+    if primitive is p.cond:
+        branches = [generate(branch) for branch in params["branches"]]
+        return lambda index, *args: branches[int(index)](*args)
+    if primitive is p.while_:
+        test, step = generate(params["test"]), generate(params["body"])
+        return lambda *args: run_while(test, step, args, params["consts"])
+    if primitive is p.scan:
+        body = generate(params["body"])
+        return lambda *args: run_scan(body, args, **params)
+    return None
+
+
+def step_for(equation: Equation, splat: Splat, generate: Generate) -> Step:
+    primitive = equation.primitive
+    if (rule := _RULES.get(primitive)) and (step := rule(equation, splat)):
+        return step
+    if function := _control_flow(equation, generate):
+        return Step(function)
+    if isinstance(primitive.eval, np.ufunc):
+        return _elementwise(primitive.eval)
+    return Step(functools.partial(primitive.eval, **equation.params), primitive not in _FRESH)

@@ -1,0 +1,437 @@
+"""`compile`: traces a function once for each signature, and runs the Program from then on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from ..backends.executable import BACKENDS, Executable
+from ..errors import ConcretizationError, warn
+from ..interpreters.core import state
+from ..ir import ArrayType, Dim, Program, Raw, Specialize, Var, symbol
+from ..ir.specialize import symbol_places
+from ..ops.handle import is_array, is_tensor
+from ..ops.scope import scopes
+from .bindings import Binding, find_bindings
+from .boundary import argument_paths, hide_frames, label, parameter_names
+from .dispatch import MISS, Serve, serve_eagerly, serve_traced
+from .tracing import DynamicDims, Leaf, Traced, classify, trace_function
+from .tree import PyTreeDef, same_static, tree_flatten
+
+P, R = ParamSpec("P"), TypeVar("R")
+RETRACES_BEFORE_WARNING = 8
+
+
+class _Switch(threading.local):
+    off = os.environ.get("NABLA_DISABLE_JIT", "0") not in ("", "0")
+
+
+_switch = _Switch()
+_everyone: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def disable_jit(disable: bool = True) -> Iterator[None]:
+    """Runs compiled functions as plain Python in this block. NABLA_DISABLE_JIT=1 does so everywhere."""
+    before, _switch.off = _switch.off, disable
+    try:
+        yield
+    finally:
+        _switch.off = before
+
+
+def clear_caches() -> None:
+    """Makes every compiled function trace again. The disk cache is left alone."""
+    for function in list(_everyone):
+        function.clear_cache()
+
+
+@dataclass(repr=False)
+class CompilationStats:
+    """Calls that reused a trace, that made one, and that had to run eagerly."""
+
+    hits: int = 0
+    misses: int = 0
+    fallbacks: int = 0
+    cache_size: int = 0
+    total_compile_time_ms: float = 0.0  # of the calls that made a trace
+    total_cached_exec_time_ms: float = 0.0
+
+    @property
+    def hit_rate(self) -> float:
+        """A percentage."""
+        return 100 * self.hits / max(self.hits + self.misses + self.fallbacks, 1)
+
+    def __repr__(self) -> str:
+        return (
+            f"CompilationStats(hits={self.hits}, misses={self.misses}, "
+            f"fallbacks={self.fallbacks}, hit_rate={self.hit_rate:.1f}%)"
+        )
+
+
+class Symbolic:
+    """The callee of a Program with symbolic sizes: it takes a witness of each after its inputs."""
+
+    def __init__(
+        self, program: Program, symbols: Sequence[Dim], make: Callable[[Program], Any]
+    ) -> None:
+        self.program, self.symbols = program, symbols
+        self.derived: dict[Hashable, Any] = {}
+        witnesses = [Var(ArrayType((size,), np.dtype(bool))) for size in symbols]
+        self.executable = make(
+            Program(program.inputs + witnesses, program.equations, program.outputs)
+        )
+
+    def __call__(self, *args: Raw) -> Sequence[Raw]:
+        return self.executable(*args)
+
+    def sibling(self, program: Program) -> Symbolic:
+        return Symbolic(program, self.symbols, self.executable.sibling)
+
+
+class Entry(NamedTuple):
+    serve: Serve
+    executable: Executable | None  # None if this signature runs eagerly
+    arguments: PyTreeDef
+    leaves: Sequence[Leaf]
+    bindings: Sequence[Binding]
+    traced: Traced | None = None
+
+
+class CompiledFunction(Generic[P, R]):
+    """What `compile` returns."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(
+        self,
+        fun: Callable[P, R],
+        static_argnums: int | Iterable[int] = (),
+        static_argnames: str | Iterable[str] = (),
+        backend: str | None = None,
+        fullgraph: bool = False,
+        dynamic_dims: DynamicDims | None = None,
+        max_cache_size: int = 64,
+        show_graph: bool = False,
+    ) -> None:
+        self._name = label("compile", fun)
+        functools.update_wrapper(self, fun, updated=())
+        self._backend = backend or os.environ.get("NABLA_BACKEND") or "auto"
+        if self._backend not in BACKENDS:
+            raise ValueError(
+                f"{self._name}: the backend must be one of {BACKENDS}, not {self._backend!r}"
+            )
+        if max_cache_size < 1:
+            raise ValueError(f"{self._name}: max_cache_size must be at least 1")
+        for size in (size for axes in (dynamic_dims or {}).values() for size in axes.values()):
+            if not (isinstance(size, str) and size.isascii() and size.isidentifier()):
+                raise ValueError(
+                    f"{self._name}: a dynamic size needs a name like 'batch', not {size!r}"
+                )
+        self._static_argnums = (
+            [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+        )
+        self._static_argnames = (
+            [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
+        )
+        self._check_static()
+        self._fullgraph = fullgraph or self._backend == "max"
+        self._dynamic_dims, self._capacity, self._show_graph = (
+            dynamic_dims,
+            max_cache_size,
+            show_graph,
+        )
+        self._lock = threading.RLock()
+        self._needed: set[str] = set()  # the paths of arguments, and the symbols, that tracing read
+        self.clear_cache()
+        _everyone.add(self)
+
+    def _check_static(self) -> None:
+        try:
+            parameters = inspect.signature(self.__wrapped__).parameters
+        except (TypeError, ValueError):
+            return
+        if all(q.kind not in (q.VAR_POSITIONAL, q.VAR_KEYWORD) for q in parameters.values()):
+            wrong: list[Any] = [n for n in self._static_argnames if n not in parameters]
+            wrong += [
+                i for i in self._static_argnums if not -len(parameters) <= i < len(parameters)
+            ]
+            if wrong:
+                raise ValueError(f"{self._name} has no argument {wrong[0]!r} to make static")
+            self._static_argnames += [list(parameters)[i] for i in self._static_argnums]
+            self._static_argnums = []
+
+    def clear_cache(self) -> None:
+        """Forgets every trace, and resets `stats`."""
+        self._entries: list[Entry] = []  # the most recently used first; replaced, never changed
+        self.stats = CompilationStats()
+
+    def _latest(self) -> Executable | None:
+        executable = self._entries[0].executable if self._entries else None
+        return executable and (executable.family.latest or executable)
+
+    @property
+    def backend(self) -> str | None:
+        """What served the last call: "numpy", "max" or "eager"; None before the first."""
+        latest = self._latest()
+        return latest.backend if latest else "eager" if self._entries else None
+
+    @property
+    def reason(self) -> str:
+        """Why that backend served it."""
+        if latest := self._latest():
+            return latest.reason
+        return "it branches on a tensor's value" if self._entries else "it has not been called"
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Blocks until the backend of every signature so far is settled, and says whether it is."""
+        end = None if timeout is None else time.monotonic() + timeout
+        waits = [e.executable.wait for e in self._entries if e.executable]
+        return all([wait(end and max(end - time.monotonic(), 0)) for wait in waits])
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<{self._name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            if scopes.capture or _switch.off or state.observer:
+                return self.__wrapped__(
+                    *args, **kwargs
+                )  # inside another, it joins that one's Program
+            start, stats, entries = time.perf_counter(), self.stats, self._entries
+            for entry in entries:
+                try:
+                    result = entry.serve(args, kwargs)
+                except Specialize as request:
+                    self._forget(entry, request)
+                    break
+                if result is not MISS:
+                    if entry is not entries[0]:
+                        self._remember(entry)
+                    if entry.executable:
+                        stats.hits += 1
+                        stats.total_cached_exec_time_ms += 1e3 * (time.perf_counter() - start)
+                    return result
+            result = self._first_call(args, kwargs)
+            stats.total_compile_time_ms += 1e3 * (time.perf_counter() - start)
+            return result
+        except Exception as error:
+            hide_frames(error)
+            raise
+
+    def _remember(self, entry: Entry) -> None:
+        with self._lock:
+            self._entries = [entry, *(e for e in self._entries if e is not entry)][: self._capacity]
+            self.stats.cache_size = len(self._entries)
+
+    def _forget(self, entry: Entry, request: Specialize) -> None:
+        """A transform of the Program needs a symbolic size, so that size has to become static."""
+        if request.names <= self._needed:
+            raise request
+        self._needed |= request.names
+        self._entries = [e for e in self._entries if e is not entry]
+
+    def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        while True:
+            entry = self._make_entry(args, kwargs)
+            try:
+                result = entry.serve(args, kwargs)
+            except Specialize as request:
+                self._forget(entry, request)
+                continue
+            if result is MISS:
+                raise RuntimeError(
+                    f"{self._name}: an argument changed while the function was traced. A registered "
+                    "pytree's static data must compare equal from one flattening to the next."
+                )
+            self._warn_of_retracing(entry)
+            self._entries = [e for e in self._entries if all(b.holds() for b in e.bindings)]
+            self._remember(entry)
+            return result
+
+    def _declared_static(
+        self, arguments: PyTreeDef, leaves: Sequence[Any], paths: Sequence[str]
+    ) -> set[Any]:
+        positional, keywords = arguments.children
+        count = len(positional.children)
+        names = parameter_names(self.__wrapped__, count) + list(keywords.static)
+        chosen = {
+            *self._static_argnames,
+            *(names[i % count] for i in self._static_argnums if -count <= i < count),
+        }
+        owners = [
+            n
+            for n, c in zip(names, [*positional.children, *keywords.children])
+            for _ in range(c.num_leaves)
+        ]
+        for owner, leaf, path in zip(owners, leaves, paths):
+            if is_array(leaf) and owner in chosen:
+                raise TypeError(f"{self._name}: {path} is an array, so it cannot be static")
+            if not is_array(leaf) and type(leaf).__hash__ is None:
+                raise TypeError(
+                    f"{self._name}: {path} is a {type(leaf).__name__}, which is neither an array, a "
+                    "pytree nor hashable. Use a dict or a dataclass, or nb.register_pytree_node."
+                )
+        return {i for i, owner in enumerate(owners) if owner in chosen}
+
+    def _trace(
+        self, arguments: PyTreeDef, values: Sequence[Any]
+    ) -> tuple[Traced | Exception, list[Leaf]]:
+        """Traces with as little as possible static, adding what the function turns out to need."""
+        fun, name = self.__wrapped__, self._name
+        paths = argument_paths(fun, *arguments.children)
+        static = self._declared_static(arguments, values, paths)
+        spelled = lambda key: key if isinstance(key, str) else f"argument {paths[key]}"
+        static |= self._needed | {
+            i for i, x in enumerate(values) if spelled(i) in self._needed and not is_array(x)
+        }
+        while True:
+            leaves = classify(values, static, self._dynamic_dims, name)
+            try:
+                traced = trace_function(fun, arguments, leaves, name)
+            except Specialize as request:
+                if request.names <= static:
+                    raise RuntimeError(
+                        f"{name}: a symbolic size escaped from another trace"
+                    ) from None
+                static |= request.names
+                self._needed.update(map(spelled, request.names))
+                continue
+            except ConcretizationError as error:
+                return error, leaves
+            except Exception:
+                # It may be the stand-ins that it tripped on; if not, it now fails with real values.
+                varying: set[Any] = {i for i, leaf in enumerate(leaves) if leaf.kind == "number"}
+                varying.update(
+                    symbol_places([leaf.value for leaf in leaves if leaf.kind == "array"])
+                )
+                if not varying:
+                    raise
+                static |= varying
+                continue
+            if not (aliased := _aliased(traced, values) - static):
+                return traced, leaves
+            static |= aliased
+
+    def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
+        values, arguments = tree_flatten((args, kwargs))
+        traced, leaves = self._trace(arguments, values)
+        bindings = find_bindings(self.__wrapped__, *values)
+        if isinstance(traced, Exception):
+            if self._fullgraph:
+                raise traced
+            run = functools.partial(self._fall_back, _describe(traced))
+            return Entry(
+                serve_eagerly(arguments, leaves, bindings, run), None, arguments, leaves, bindings
+            )
+        self.stats.misses += 1
+        if self._show_graph:
+            print(traced.program)
+        make = functools.partial(Executable, backend=self._backend, name=self._name)
+        symbols = [symbol(size) for size in symbol_places(traced.program.in_types)]
+        callee: Any = Symbolic(traced.program, symbols, make) if symbols else make(traced.program)
+        serve = serve_traced(traced, bindings, callee, symbols)
+        return Entry(
+            serve, callee.executable if symbols else callee, arguments, leaves, bindings, traced
+        )
+
+    def _fall_back(self, cause: str, args: Any, kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        self.stats.fallbacks += 1
+        if self.stats.fallbacks == 1:
+            warn(f"{self._name} runs eagerly. {cause}")
+        return result
+
+    def _warn_of_retracing(self, new: Entry) -> None:
+        if self.stats.misses == RETRACES_BEFORE_WARNING and new.executable and self._entries:
+            warn(
+                f"{self._name} has been traced {self.stats.misses} times, this time because "
+                f"{_difference(self.__wrapped__, self._entries[0], new)}"
+            )
+
+
+def _aliased(traced: Traced, values: Sequence[Any]) -> set[int]:
+    """The arguments that are a written handle under a second name. They are to be captured instead."""
+    written = {id(values[t] if type(t) is int else t) for t in traced.writes}
+    outer = {id(feed.source) for feed in traced.feeds} | {id(t) for t in traced.writes}
+    ids = [id(x) for x in values]
+    return {
+        i
+        for i, key in enumerate(ids)
+        if key in written and is_tensor(values[i]) and (key in outer or ids.count(key) > 1)
+    }
+
+
+def _describe(error: Exception) -> str:
+    hide_frames(error)
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    return (
+        f"At {entry.tb_frame.f_code.co_filename}:{entry.tb_lineno}, {error}"
+        if entry
+        else str(error)
+    )
+
+
+def _difference(fun: Any, old: Entry, new: Entry) -> str:
+    paths = [argument_paths(fun, *entry.arguments.children) for entry in (old, new)]
+    if old.arguments != new.arguments:
+        changed = sorted(set(paths[0]) ^ set(paths[1]))
+        return f"the structure of its arguments changed{f' at {changed[0]}' if changed else ''}."
+    for path, (was, a), (kind, b) in zip(paths[1], old.leaves, new.leaves):
+        if was == kind == "array" and a != b:
+            return f"{path} changed from {a} to {b}. Pad it, or name the axis in dynamic_dims."
+        if was != kind or (
+            type(a) is not type(b)
+            if kind == "number"
+            else kind == "static" and not same_static(a, b)
+        ):
+            return (
+                f"{path} changed from {a!r:.60} to {b!r:.60}. It is part of the signature, since it is "
+                "no array and the function uses it in Python."
+            )
+    names = [binding.name for binding in old.bindings if not binding.holds()]
+    return f"{names[0] if names else 'a tensor that it captures'} was changed. Pass that as an argument."
+
+
+@overload
+def compile(fun: Callable[P, R], /, **options: Any) -> CompiledFunction[P, R]: ...
+@overload
+def compile(**options: Any) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
+def compile(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Traces `fun` once for each signature, and runs it as one Program. `jit` is the same.
+
+    The signature is the arguments' structure, each array's shape, dtype and device, and the value
+    of every other leaf but ints and floats, which are run-time inputs unless Python needs them.
+
+    Options:
+        backend: "auto" answers from NumPy at once and moves to MAX when that is ready and faster;
+            "max" waits for MAX, and runs there or raises; "numpy" never starts it. The default is
+            the variable NABLA_BACKEND, or "auto".
+        static_argnums, static_argnames: arguments whose numbers always join the signature.
+        dynamic_dims: `{i: {axis: "name"}}` lets that axis of the i-th array leaf vary freely.
+        fullgraph: raise, instead of running eagerly, if Python branches on a tensor's value.
+        max_cache_size: how many signatures to keep (64).
+        show_graph: print each new Program.
+    """
+    if fun is None:
+        return functools.partial(CompiledFunction, **options)
+    return CompiledFunction(fun, **options)
+
+
+jit = compile
