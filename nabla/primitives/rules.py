@@ -60,7 +60,7 @@ def linear(name: str, type_rule: Rule, eval: Rule, transpose: Rule, shift: Rule)
     return op
 
 
-def next_axis(size: object, axis: int, **_: object) -> dict[str, int]:
+def next_axis(size: object, /, axis: int, **_: object) -> dict[str, int]:
     return {"axis": axis + 1}
 
 
