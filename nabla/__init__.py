@@ -1,6 +1,6 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import debug, errors, random
+from . import debug, errors, linalg, random
 from .ops.contraction import matmul
 from .ops.convolution import (
     avg_pool1d,
@@ -46,6 +46,28 @@ from .ops.elementwise import (
 from .ops.reduction import all, any, max, mean, min, sum
 from .ops.shaping import concatenate, reshape, stack
 from .ops.tensor import Tensor
+from .parallel import (
+    DeviceMesh,
+    P,
+    PartitionSpec,
+    Sharded,
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    load_sharded,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    process_count,
+    process_index,
+    psum,
+    reduce_scatter,
+    shard,
+    shard_map,
+    unshard,
+)
 from .random.keyless import normal, seed, uniform
 from .random.seeded import (
     glorot_normal,
@@ -64,8 +86,18 @@ from .random.seeded import (
 from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
 from .transforms.compile import CompilationStats, CompiledFunction, compile, disable_jit, jit
 from .transforms.control_flow import checkpoint, cond, fori_loop, scan, switch, while_loop
+from .transforms.curvature import (
+    Curvature,
+    gauss_newton_operator,
+    gauss_newton_product,
+    hessian_operator,
+    hessian_product,
+    laplacian,
+)
 from .transforms.custom import custom_jvp, custom_vjp
 from .transforms.jacobian import hessian, jacfwd, jacrev
+from .transforms.ravel import ravel
+from .transforms.sparse import SparseMatrix, hessian_diagonal, sparse_hessian, sparse_jacobian
 from .transforms.tracing import trace
 from .transforms.tree import (
     PyTreeDef,

@@ -116,6 +116,7 @@ class State(threading.local):
     axes: dict[str, Trace] = {}  # the batch traces that have a name; replaced, never changed
     line: Line | None = None  # set while a Program is replayed, to the equation's own line
     derivative = False  # whether a derivative rule is running
+    transposing = False  # whether that is the backward rule of a `custom_vjp`
     observer: Callable[..., None] | None = None  # sees each evaluated primitive and its result
     revived: frozenset[int] = frozenset()  # ids of finished tracers that a custom rule closes over
 
@@ -163,6 +164,7 @@ class Basics:
     either: Callable[[Raw, Raw], Raw]
     one_outside: Callable[[Raw, Raw], Raw]  # (mask, x) -> x where the mask holds, 1 elsewhere
     as_dtype: Callable[[Raw, np.dtype], Raw]
+    count_once: Callable[..., list[Raw]]  # see `primitives.collectives`
 
 
 def instantiate(x: Raw | None, type: ArrayType) -> Raw:

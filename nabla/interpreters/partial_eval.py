@@ -30,6 +30,7 @@ class Linearized(NamedTuple):
     program: Program  # (residuals, a tangent for each primal) -> the nonzero tangents of `outs`
     residuals: list[Raw]
     nonzero: list[bool]
+    primals: Sequence[Raw] = ()
 
 
 def linearize(fun: FlatFunction, primals: Sequence[Raw], name: str = "linearize") -> Linearized:
@@ -39,7 +40,7 @@ def linearize(fun: FlatFunction, primals: Sequence[Raw], name: str = "linearize"
         outs, douts = jvp(fun, primals, tangents, name)
         # A tangent that is known without the input tangents is a linear function of nothing.
         nonzero = [trace.owns(t) for t in douts]
-        return Linearized(outs, *trace.finish(chosen(nonzero, douts)), nonzero)
+        return Linearized(outs, *trace.finish(chosen(nonzero, douts)), nonzero, primals)
 
 
 class Split(NamedTuple):

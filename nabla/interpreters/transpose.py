@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import NotDifferentiableError
-from ..ir import ArrayType, Equation, Literal, Program, Raw, Var
+from ..ir import ArrayType, Equation, Literal, Program, Raw, Var, is_float
 from .core import Basics, instantiate, state
 from .eval import eval_program
 from .flags import chosen, merge, others
@@ -148,8 +148,26 @@ def transpose(program: Program, args: Sequence[Any], cotangents: Sequence[Any]) 
 
 def pull_back(linearized: Linearized, cotangents: Sequence[Raw | None]) -> list[Raw]:
     """The cotangent of each primal, given one for each output."""
-    _, program, residuals, nonzero = linearized
+    _, program, residuals, nonzero, primals = linearized
+    shared = [name for name in state.axes if f"collective:{name}" in program.effects]
+    if shared and primals and not state.transposing:
+        return _pull_back_once(linearized, cotangents, shared)
     inputs: list[Var] = program.inputs[len(residuals) :]
     args = residuals + [Linear(v.type) for v in inputs]
     results = backward_pass(program, args, chosen(nonzero, cotangents))[len(residuals) :]
     return [instantiate(unmasked(ct), v.type) for ct, v in zip(results, inputs)]
+
+
+def _pull_back_once(linearized: Linearized, cts: Sequence[Any], axes: list[str]) -> list[Raw]:
+    """`pull_back` through collectives, which lets a mesh count a replicated output only once."""
+    outs, primals = linearized.outs, linearized.primals
+    ends = [x for out, ct in zip(outs, cts) if ct is not None for x in (out, ct)]
+
+    def marked(step: str, x: Raw, *witnesses: Raw) -> Raw:
+        for name in axes if x is not None and is_float(x.dtype) else ():
+            (x,) = Basics.count_once(x, *witnesses, over=name, step=step)
+        return x
+
+    shares = [marked("share", ct, ct, out) for ct, out in zip(cts, outs)]
+    results = pull_back(linearized._replace(primals=()), shares)
+    return [marked("sum", ct, primal, *ends) for ct, primal in zip(results, primals)]

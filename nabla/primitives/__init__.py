@@ -1,5 +1,7 @@
 """The primitives, one family to a file, each with all of its rules. They apply to raw values."""
 
+from . import collectives
+from . import linalg
 from .call import barrier, call, checkpoint
 from .cond import cond
 from .contraction import dot

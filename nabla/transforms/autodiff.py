@@ -161,7 +161,8 @@ def jvp(
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and a function that gives `J @ tangents` without running `fun` again."""
     flat = Differentiated(label("linearize", fun), fun, primals, has_aux=has_aux)
-    outs, program, residuals, nonzero = partial_eval.linearize(flat, flat.inputs.values, flat.name)
+    linear = partial_eval.linearize(flat, flat.inputs.values, flat.name)
+    outs, program, residuals, nonzero, _ = linear
     program = program.pruned()
 
     @entry_point

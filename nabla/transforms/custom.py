@@ -96,7 +96,7 @@ class _Call:
     def bind(self) -> list[Raw]:
         types = self.inputs.types
         body, captured = stage(self.body, types, self.name)
-        depth, capture = _depth.rules, scopes.capture
+        depth, capture, axes = _depth.rules, scopes.capture, state.axes
         rule: Program | Exception
         try:
             with _setting(_depth, rules=depth + 1):
@@ -115,7 +115,7 @@ class _Call:
             if depth == 0:
                 return _taking(slots, traced, rule, closed)
             with _setting(_depth, rules=1), _setting(scopes, capture=capture):
-                with _setting(state, revived=traced):
+                with _setting(state, revived=traced, axes=axes):
                     return _taking(slots, traced, *stage(self.rule, types * 2, self.name))
 
         statics = [*others(self.inputs.selected, self.inputs.leaves), *self.fixed]
@@ -280,7 +280,8 @@ class custom_vjp(_Custom[P, R]):
 
         def backward(*xs: Raw) -> list[Raw]:
             kept, cotangents = cut(xs, len(saved.values))
-            result = bwd(*call.constants(), saved.rebuild(kept), outputs.rebuild(cotangents))
+            with _setting(state, transposing=True):
+                result = bwd(*call.constants(), saved.rebuild(kept), outputs.rebuild(cotangents))
             if not isinstance(result, (tuple, list)) or len(result) != len(inputs.treedef.children):
                 raise TypeError(
                     f"{self.name}: bwd must return a tuple with one entry for each of the "

@@ -37,6 +37,10 @@ _SHARED = {
 }  # fmt: skip
 
 
+def _named_axes() -> list[Any]:
+    return [trace.axis for trace in state.axes.values()]  # type: ignore[attr-defined]
+
+
 class Writer:
     def __init__(self) -> None:
         self.lines = ["def serve(args, kwargs):", " traced = False"]
@@ -146,6 +150,10 @@ class Writer:
         self, arguments: PyTreeDef, leaves: Sequence[Leaf]
     ) -> tuple[list[str], list[str]]:
         """The names of all the leaves, and of the raw values of the arrays among them."""
+        axes = _named_axes()  # a collective has the size of its axis built in
+        self.miss_if(
+            f"{self.constant(_named_axes)}() != {self.constant(axes)}" if axes else "state.axes"
+        )
         nodes = self.take_apart("args", arguments.children[0])
         if arguments.children[1].children:
             nodes += self.take_apart("kwargs", arguments.children[1])

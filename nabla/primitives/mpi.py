@@ -1,0 +1,232 @@
+"""The MPI calls behind the collectives, on host arrays. Only this file imports mpi4py.
+
+A *group* is `(mesh shape, dimensions)`: the ranks whose coordinates on the mesh differ from this
+rank's in those dimensions alone, in row-major order of the dimensions as listed.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import itertools
+import math
+import os
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import BackendError
+from .shape import accumulator
+
+Group = tuple[tuple[int, ...], tuple[int, ...]]
+
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_FAREWELL = -1  # the signature that a rank announces when its program ends
+_SPIN_SECONDS = 0.02  # a rank that has waited this long for the others starts to sleep
+_communicators: dict[tuple[int, ...], Any] = {}
+
+
+class _Local(threading.local):
+    rehearsing = False
+
+
+_local = _Local()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Lets this thread run collectives alone, as if every rank held the same operands."""
+    outer, _local.rehearsing = _local.rehearsing, True
+    try:
+        yield
+    finally:
+        _local.rehearsing = outer
+
+
+@functools.cache
+def _library() -> Any:
+    """mpi4py's MPI module if this process is one of several ranks, and otherwise None."""
+    launched = max(int(os.environ.get(name) or 1) for name in _SIZE_VARIABLES)
+    if launched == 1 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
+        return None
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise BackendError(
+            "this process was started by an MPI launcher, but mpi4py is missing; install nabla[mpi]"
+        ) from error
+    if MPI.COMM_WORLD.size < launched:
+        raise BackendError(
+            f"the launcher started {launched} ranks, but MPI sees {MPI.COMM_WORLD.size}. Use the "
+            "mpiexec of the MPI library that mpi4py loads."
+        )
+    if MPI.COMM_WORLD.size == 1:
+        return None
+    sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
+    atexit.register(_say_farewell)
+    return MPI
+
+
+def process_count() -> int:
+    """How many ranks the MPI job has; 1 outside a job."""
+    return _library().COMM_WORLD.size if _library() else 1
+
+
+def process_index() -> int:
+    """This process's rank in the MPI job; 0 outside a job."""
+    return _library().COMM_WORLD.rank if _library() else 0
+
+
+def _report_and_abort(report: Any, *error: Any) -> None:
+    """Left alone, a failed rank would wait in MPI_Finalize for ranks that wait for it."""
+    try:
+        print(f"Rank {process_index()} of {process_count()} failed:", file=sys.stderr)
+        report(*error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
+    finally:
+        _library().COMM_WORLD.Abort(1)
+
+
+def _say_farewell() -> None:
+    """Tells ranks that wait in a collective, or will, that this one is not coming."""
+    if not _library().Is_finalized():
+        for request, _ in [_announce(comm, _FAREWELL) for comm in _communicators.values()]:
+            _wait(request, patient=True)
+
+
+def size(group: Group) -> int:
+    return math.prod(group[0][d] for d in group[1])
+
+
+@functools.cache
+def _members(group: Group) -> tuple[int, ...]:
+    shape, dims = group
+    if math.prod(shape) != process_count():
+        raise BackendError(
+            f"this program was traced for {math.prod(shape)} MPI ranks, but runs on "
+            f"{process_count()}"
+        )
+    place = np.array(np.unravel_index(process_index(), shape))
+    ranks = []
+    for coordinates in itertools.product(*(range(shape[d]) for d in dims)):
+        place[list(dims)] = coordinates
+        ranks.append(int(np.ravel_multi_index(tuple(place), shape)))
+    return tuple(ranks)
+
+
+def index(group: Group) -> int:
+    """This rank's position in the group."""
+    return 0 if _local.rehearsing else _members(group).index(process_index())
+
+
+def connect(group: Group) -> Any:
+    """The group's own communicator, so that a user's MPI calls never meet ours."""
+    if (members := _members(group)) not in _communicators:
+        world = _library().COMM_WORLD
+        _communicators[members] = world.Create_group(world.group.Incl(members))
+    return _communicators[members]
+
+
+def _wait(request: Any, patient: bool = False) -> None:
+    """MPI's own wait spins, and would take the core from a rank that still has work to do."""
+    start = time.perf_counter()
+    while not request.Test():
+        if patient and time.perf_counter() - start > _SPIN_SECONDS:
+            time.sleep(0.0002)
+        else:
+            os.sched_yield()
+
+
+def _announce(comm: Any, signature: int) -> tuple[Any, np.ndarray]:
+    """Starts to find the greatest signature in the group, and the least one negated."""
+    bounds = np.array([signature, -signature], np.int64)
+    return comm.Iallreduce(_library().IN_PLACE, bounds, _library().MAX), bounds
+
+
+def _meet(group: Group, name: str, x: np.ndarray, detail: object = None) -> Any:
+    """Waits for the group, and makes sure that all of it is about to make the same call."""
+    comm, call = connect(group), f"{name} of {x.dtype.str}{x.shape} {detail}"
+    request, bounds = _announce(comm, zlib.crc32(call.encode()))
+    _wait(request, patient=True)
+    if -bounds[1] == _FAREWELL:
+        raise RuntimeError(f"{name}: another rank ended its program before this collective")
+    if bounds[0] != -bounds[1]:
+        raise RuntimeError(
+            f"{name}: the ranks disagree. This one passes {x.dtype}{list(x.shape)}, and another "
+            "has other shapes or is at another collective; all must make the same calls in order."
+        )
+    return comm
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    """Contiguous bytes, which MPI moves whatever the dtype; a view if `x` is contiguous."""
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def all_reduce(xs: Sequence[np.ndarray], group: Group) -> list[np.ndarray]:
+    """The sums over the group. Arrays of one dtype travel in one buffer."""
+    sums = list(xs)
+    for dtype in dict.fromkeys(accumulator(x.dtype) for x in xs):
+        chosen = [i for i, x in enumerate(xs) if accumulator(x.dtype) == dtype]
+        ends = list(itertools.accumulate(xs[i].size for i in chosen))
+        buffer = np.empty(ends[-1], dtype)
+        for i, end in zip(chosen, ends):
+            sums[i] = buffer[end - xs[i].size : end].reshape(xs[i].shape)
+            sums[i][...] = xs[i]
+        if _local.rehearsing:
+            buffer *= size(group)
+        else:
+            comm = _meet(group, "psum", buffer, [xs[i].shape for i in chosen])
+            _wait(comm.Iallreduce(_library().IN_PLACE, buffer))
+    return [total.astype(x.dtype, copy=False) for total, x in zip(sums, xs)]
+
+
+def all_gather(x: np.ndarray, group: Group) -> np.ndarray:
+    """Every rank's array, along a new first axis."""
+    rows = np.empty((size(group), *x.shape), x.dtype)
+    if _local.rehearsing:
+        rows[...] = x
+    else:
+        _wait(_meet(group, "all_gather", x).Iallgather(_bytes(x), _bytes(rows)))
+    return rows
+
+
+def reduce_scatter(rows: np.ndarray, group: Group) -> np.ndarray:
+    """The sum of the rows that the ranks hold for this one."""
+    sent = np.ascontiguousarray(rows, accumulator(rows.dtype))
+    total = np.empty(rows.shape[1:], sent.dtype)
+    if _local.rehearsing:
+        total[...] = sent[0] * size(group)
+    else:
+        _wait(_meet(group, "reduce_scatter", rows).Ireduce_scatter_block(sent, total))
+    return total.astype(rows.dtype, copy=False)
+
+
+def all_to_all(rows: np.ndarray, group: Group) -> np.ndarray:
+    """Sends row i to rank i; row i of the result came from rank i."""
+    received = np.empty(rows.shape, rows.dtype)
+    if _local.rehearsing:
+        received[...] = rows
+    else:
+        _wait(_meet(group, "all_to_all", rows).Ialltoall(_bytes(rows), _bytes(received)))
+    return received
+
+
+def permute(x: np.ndarray, group: Group, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Sends along (source, destination) pairs; a rank that is sent nothing gets zeros."""
+    if _local.rehearsing:
+        return np.array(x)
+    comm, received = _meet(group, "ppermute", x, pairs), np.zeros(x.shape, x.dtype)
+    requests = [comm.Irecv(_bytes(received), s) for s, d in pairs if d == comm.rank]
+    requests += [comm.Isend(_bytes(x), d) for s, d in pairs if s == comm.rank]
+    for request in requests:
+        _wait(request)
+    return received
