@@ -1,67 +1,89 @@
-"""Jacobians and Hessians: a derivative, batched over the rows of an identity matrix."""
+"""Jacobians and Hessians: a derivative, batched over the rows of an identity matrix.
+
+While a Program is being staged there is time to look at the derivative first. If its matrix is
+sparse, a few sums of those rows are enough.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, ParamSpec
 
 from .. import primitives as p
-from ..interpreters.batch import Axis, batch
-from ..interpreters.core import instantiate
+from ..interpreters.batch import Axis
+from ..interpreters.core import instantiate, state
 from ..interpreters.flags import cut
 from ..interpreters.jvp import jvp
 from ..interpreters.partial_eval import linearize
-from ..interpreters.stage import FlatFunction
+from ..interpreters.stage import FlatFunction, StageTrace, stage
 from ..interpreters.transpose import pull_back
 from ..ir import ArrayType, Raw
 from ..ops.handle import wrap
 from .autodiff import Argnums, Differentiated
 from .boundary import label, transformed
-from .vmap import map_in_chunks
+from .matrix import LinearMap, dense_block, over_range, seed, starts_of
 
 P = ParamSpec("P")
+MIN_PASSES = 32  # with fewer, looking for a pattern costs more than it can save
 
 
-def _over_basis(
-    fun: FlatFunction, types: Sequence[ArrayType], chunk_size: int | None, name: str
-) -> tuple[list[Raw], list[bool], Axis]:
-    """Applies `fun` to each unit vector of the space of these types; says which outputs vary."""
-    starts = list(accumulate((t.size for t in types), initial=0))
-    axis = Axis(starts[-1])
-    if axis.size == 1:
+def _blocks(
+    fun: FlatFunction,
+    types: Sequence[ArrayType],
+    count: Callable[[], int],
+    forward: bool,
+    chunk_size: int | None,
+    name: str,
+) -> tuple[list[list[Raw]], list[Raw]]:
+    """The matrix of `fun`, by its first `count()` outputs and then its inputs, and the other outputs.
+
+    In each block the input's axes come last if `forward`, and otherwise first.
+    """
+    size = starts_of(types)[-1]
+    if isinstance(state.dynamic, StageTrace) and type(size) is int and size >= MIN_PASSES:
+        fun = linear = LinearMap(*stage(fun, types, name), count(), name)
+        if plan := linear.cheaper_plan():
+            entries, rest = plan.evaluate(chunk_size)
+            return [
+                [
+                    dense_block(e, out, t) if forward else dense_block(e.transposed(), t, out)
+                    for e, t in zip(row, types)
+                ]
+                for row, out in zip(entries, linear.out_types)
+            ], rest
+    if size == 1:
         outs = list(fun(*(p.full(t.shape, 1, t.dtype) for t in types)))
-        return outs, [False] * len(outs), axis
-
-    def at_unit_vector(i: Raw) -> Sequence[Raw]:
-        def part(type: ArrayType, start: Any) -> Raw:
-            here = p.repeat(p.sub(i, p.size_value(start)), type.size)
-            return p.reshaped(
-                p.as_dtype(p.eq(here, p.iota(size=type.size)), type.dtype), type.shape
-            )
-
-        return fun(*map(part, types, starts))
-
-    rows = [p.iota(size=axis.size)]
-    if chunk_size is None:
-        return *batch(at_unit_vector, axis, rows, [True]), axis
-    return *map_in_chunks(at_unit_vector, rows, chunk_size, name), axis
+        batched = [False] * len(outs)
+    else:
+        outs, batched = over_range(lambda i: fun(*seed(i, types)), size, chunk_size, name)
+    products, rest = cut(outs, count())
+    return [_split_rows(x, types, forward) for x in Axis(size).spread(products, batched)], rest
 
 
-def split_rows(x: Raw, types: Sequence[ArrayType], last: bool) -> list[Raw]:
+def _split_rows(x: Raw, types: Sequence[ArrayType], last: bool) -> list[Raw]:
     """Cuts the first axis into one block for each type, whose shape goes first or last."""
     blocks, rest = [], x.shape[1:]
-    for type, start in zip(types, accumulate((t.size for t in types), initial=0)):
+    for type, start in zip(types, starts_of(types)):
         block = p.slice_axis(x, 0, start, type.size)
         block = p.move_axis(block, 0, len(rest)) if last else block
         blocks.append(p.reshaped(block, rest + type.shape if last else type.shape + rest))
     return blocks
 
 
-def assemble(flat: Differentiated, blocks: Sequence[Sequence[Raw]], aux: Sequence[Raw]) -> Any:
+def _assemble(flat: Differentiated, blocks: Sequence[Sequence[Raw]], aux: Sequence[Raw]) -> Any:
     """The output's structure, holding at each leaf the input's; `blocks` go by output, then input."""
     result = flat.outputs.fill(flat.inputs.fill(map(wrap, row)) for row in blocks)
     return (result, flat.aux.rebuild(aux)) if flat.has_aux else result
+
+
+def push_forward(flat: Differentiated, primals: Sequence[Raw]) -> FlatFunction:
+    """From the tangents of the inputs to those of the outputs, and then the auxiliary values."""
+
+    def column(*tangents: Raw) -> list[Raw]:
+        outs, douts = jvp(flat, primals, tangents, flat.name)
+        return [*map(instantiate, douts, flat.outputs.types), *outs[flat.count :]]
+
+    return column
 
 
 def jacfwd(
@@ -74,22 +96,16 @@ def jacfwd(
     """The Jacobian by forward mode, one pass for each input element; best when it is tall.
 
     For each output and each input leaf, the block has the shape `output.shape + input.shape`.
-    With `chunk_size`, only that many passes are in memory at a time.
+    With `chunk_size`, only that many passes are in memory at a time. Under `compile`, a sparse
+    Jacobian takes only as many passes as its pattern needs.
     """
     name = label("jacfwd", fun)
 
     @transformed(fun)
     def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
         flat = Differentiated(name, fun, args, kwargs, argnums, has_aux)
-
-        def column(*tangents: Raw) -> list[Raw]:
-            outs, douts = jvp(flat, flat.inputs.values, tangents, name)
-            return [*map(instantiate, douts, flat.outputs.types), *outs[flat.count :]]
-
-        outs, batched, axis = _over_basis(column, flat.inputs.types, chunk_size, name)
-        columns, aux = cut(outs, flat.count)
-        blocks = [split_rows(x, flat.inputs.types, True) for x in axis.spread(columns, batched)]
-        return assemble(flat, blocks, aux)
+        column, types = push_forward(flat, flat.inputs.values), flat.inputs.types
+        return _assemble(flat, *_blocks(column, types, lambda: flat.count, True, chunk_size, name))
 
     return jacobian
 
@@ -113,9 +129,8 @@ def jacrev(
         linear = linearize(flat, flat.inputs.values, name)
         types, aux = flat.outputs.types, linear.outs[flat.count :]
         row = lambda *cotangents: pull_back(linear, [*cotangents, *[None] * len(aux)])
-        outs, batched, axis = _over_basis(row, types, chunk_size, name)
-        by_input = [split_rows(x, types, False) for x in axis.spread(outs, batched)]
-        return assemble(flat, [[own[i] for own in by_input] for i in range(len(types))], aux)
+        by_input, _ = _blocks(row, types, lambda: len(flat.inputs.values), False, chunk_size, name)
+        return _assemble(flat, [[own[i] for own in by_input] for i in range(len(types))], aux)
 
     return jacobian
 

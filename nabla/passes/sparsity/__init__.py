@@ -1,0 +1,16 @@
+"""Which entries of a linear Program's matrix can be non-zero, and how to get them in few passes."""
+
+from .coloring import color_columns, long_rows
+from .dependence import constants_behind, find_pattern, symbolic_sizes, work
+from .sets import OverBudget, Pattern
+
+__all__ = [
+    "OverBudget",
+    "Pattern",
+    "color_columns",
+    "constants_behind",
+    "find_pattern",
+    "long_rows",
+    "symbolic_sizes",
+    "work",
+]

@@ -1,0 +1,218 @@
+"""The matrix of a linear function: from every unit vector, or from a few sums of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import primitives as p
+from ..errors import NotDifferentiableError
+from ..interpreters.batch import Axis, batch
+from ..interpreters.core import instantiate
+from ..interpreters.eval import eval_program
+from ..interpreters.flags import cut
+from ..interpreters.stage import FlatFunction, stage_closed
+from ..interpreters.transpose import Linear, transpose, unmasked
+from ..ir import ArrayType, Program, Raw, is_float
+from ..passes import sparsity
+from ..passes.sparsity import Pattern
+from .vmap import map_in_chunks
+
+# Detection handles an entry in the time of about 20 element writes. It may take a fixed allowance,
+# which is small beside tracing, and a share of one dense evaluation.
+ALLOWANCE, SHARE, STEP_COST = 60_000, 1 / 200, 1000
+MAX_ENTRIES = 50_000_000  # handled when a pattern is demanded, beyond a multiple of one pass
+
+
+def starts_of(types: Sequence[ArrayType]) -> list[Any]:
+    """Where each array begins when all are laid end to end, and then the total size."""
+    return list(accumulate((t.size for t in types), initial=0))
+
+
+def seed(i: Raw, types: Sequence[ArrayType], colors: np.ndarray | None = None) -> list[Raw]:
+    """Ones at the elements of colour `i`; by default each element has a colour of its own."""
+    parts = []
+    for type, start in zip(types, starts_of(types)):
+        if colors is None:
+            hit = p.eq(p.repeat(p.sub(i, p.size_value(start)), type.size), p.iota(size=type.size))
+        else:
+            hit = p.eq(p.repeat(i, type.size), colors[start : start + type.size])
+        parts.append(p.reshaped(p.as_dtype(hit, type.dtype), type.shape))
+    return parts
+
+
+def over_range(
+    fun: FlatFunction, count: Any, chunk_size: int | None, name: str
+) -> tuple[list[Raw], list[bool]]:
+    """`fun(i)` for each `i` below `count`, and which of its outputs vary."""
+    if chunk_size is None:
+        return batch(fun, Axis(count), [p.iota(size=count)], [True])
+    return map_in_chunks(fun, [p.iota(size=count)], chunk_size, name)
+
+
+def join(arrays: Sequence[Raw]) -> Raw:
+    """The elements of all, as one vector."""
+    vectors = [p.reshaped(x, (math.prod(x.shape),)) for x in arrays]
+    return vectors[0] if len(vectors) == 1 else p.concatenate(*vectors, axis=0)
+
+
+class Entries(NamedTuple):
+    """Entries of one block of a matrix, numbered within the block."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: Raw
+
+    def transposed(self) -> Entries:
+        return Entries(self.columns, self.rows, self.values)
+
+
+class LinearMap:
+    """A staged function, whose first `count` outputs are linear in its last inputs.
+
+    Before those it takes what it `captured`, and then the `point` at which it is a derivative. Its
+    matrix has a row for each element of those outputs, and a column for each of those inputs.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        captured: list[Raw],
+        count: int,
+        name: str,
+        point: Sequence[Raw] = (),
+    ) -> None:
+        self.program, self.captured, self.name = program, captured, name
+        self.fixed = [*captured, *point]
+        self.linear = program.pruned(program.outputs[:count], effects=False)
+        self.in_types, self.out_types = program.in_types[len(self.fixed) :], self.linear.out_types
+
+    def __call__(self, *args: Raw) -> list[Raw]:
+        return eval_program(self.program, [*self.fixed, *args])
+
+    @property
+    def work(self) -> int:
+        return sparsity.work(self.linear, len(self.fixed))
+
+    def _pattern(self, budget: float, step_cost: float) -> Pattern:
+        constants = sparsity.constants_behind(self.captured, budget)
+        constants += [None] * (len(self.fixed) - len(constants))
+        return sparsity.find_pattern(self.linear, constants, budget, step_cost)
+
+    def _is_collective(self) -> bool:
+        """Participants may hold different constants, yet must make the same number of passes."""
+        return any(effect.startswith(("collective:", "mpi")) for effect in self.program.effects)
+
+    def cheaper_plan(self) -> Plan | None:
+        """A plan, if one is found quickly and beats a pass for every column."""
+        if self._is_collective() or sparsity.symbolic_sizes(self.linear):
+            return None
+        width, work = starts_of(self.in_types)[-1], self.work
+        try:
+            pattern = self._pattern(ALLOWANCE + SHARE * width * work, STEP_COST)
+        except sparsity.OverBudget:
+            return None
+        if 2 * len(pattern.rows) > width * pattern.shape[0]:
+            return None
+        plan = Plan(self, pattern)
+        saved = width - plan.passes
+        return plan if saved >= plan.passes and saved * work > 8 * len(pattern.rows) else None
+
+    def plan(self) -> Plan:
+        """A plan at almost any cost. Symbolic sizes become static."""
+        if self._is_collective():
+            raise ValueError(f"{self.name}: the function uses a collective; use jacfwd or hessian")
+        for size in sparsity.symbolic_sizes(self.linear):
+            int(size)
+        budget = MAX_ENTRIES + 64 * self.work
+        try:
+            return Plan(self, self._pattern(budget, 0))
+        except sparsity.OverBudget:
+            raise ValueError(
+                f"{self.name}: the matrix is not sparse, as far as its operations show: finding "
+                f"its pattern takes more than {budget:,} entries. Indices and masks narrow it only "
+                "if they are constant, as NumPy arrays that the function closes over are. For a "
+                "dense matrix use jacfwd or hessian with chunk_size, or products with it."
+            ) from None
+
+    def transposed(self) -> LinearMap | None:
+        if not all(is_float(t.dtype) for t in self.in_types + self.out_types):
+            return None
+
+        def backwards(*args: Raw) -> list[Raw]:
+            fixed, cotangents = cut(args, len(self.fixed))
+            results = transpose(self.linear, [*fixed, *map(Linear, self.in_types)], cotangents)
+            return list(map(instantiate, map(unmasked, results[len(fixed) :]), self.in_types))
+
+        try:
+            types = self.linear.in_types[: len(self.fixed)] + self.out_types
+            program = stage_closed(backwards, types).pruned(effects=False)
+        except NotDifferentiableError:  # as through a while loop
+            return None
+        return LinearMap(program, self.fixed, len(self.in_types), self.name)
+
+
+class Plan:
+    """How to get the entries of a pattern: a pass for each colour, and one back for each long row."""
+
+    def __init__(self, map: LinearMap, pattern: Pattern) -> None:
+        self.map, self.pattern = map, pattern
+        long = sparsity.long_rows(pattern)
+        self.backwards = map.transposed() if len(long) else None
+        self.long = long if self.backwards else long[:0]
+        self.row_colors = np.full(pattern.shape[0], -1)
+        self.row_colors[self.long] = np.arange(len(self.long))
+        self.is_long = self.row_colors[pattern.rows] >= 0
+        self.colors = sparsity.color_columns(pattern.only(~self.is_long))
+        self.count = int(self.colors.max(initial=0)) + 1
+        self.passes = self.count + len(self.long)
+
+    def _products(
+        self, map: LinearMap, colors: np.ndarray, count: int, chunk_size: int | None
+    ) -> tuple[list[Raw], list[Raw]]:
+        """Each output's products, end to end, and the further outputs."""
+        fun = lambda i: map(*seed(i, map.in_types, colors))
+        outs, batched = over_range(fun, count, chunk_size, map.name)
+        products, rest = cut(outs, len(map.out_types))
+        return [join([x]) for x in Axis(count).spread(products, batched)], rest
+
+    def evaluate(self, chunk_size: int | None) -> tuple[list[list[Entries]], list[Raw]]:
+        """The entries of each block, by output and then by input, and the further outputs."""
+        map, rows, columns = self.map, self.pattern.rows, self.pattern.columns
+        products, rest = self._products(map, self.colors, self.count, chunk_size)
+        if self.backwards:
+            back, _ = self._products(self.backwards, self.row_colors, len(self.long), chunk_size)
+        tops, lefts = starts_of(map.out_types), starts_of(map.in_types)
+        width = len(map.in_types)
+        block = (np.searchsorted(tops, rows, "right") - 1) * width
+        block += np.searchsorted(lefts, columns, "right") - 1
+        keys = 2 * block + self.is_long
+        counts = np.bincount(keys, minlength=2 * width * len(products))
+        groups = iter(np.split(np.argsort(keys, kind="stable"), counts.cumsum()))
+
+        def entries(i: int, j: int) -> Entries:
+            short, long, out = next(groups), next(groups), map.out_types[i]
+            places = self.colors[columns[short]] * out.size + rows[short] - tops[i]
+            values = p.gather(products[i], places)
+            if len(long):
+                places = (
+                    self.row_colors[rows[long]] * map.in_types[j].size + columns[long] - lefts[j]
+                )
+                values = join([values, p.as_dtype(p.gather(back[j], places), out.dtype)])
+            both = np.concatenate([short, long])
+            return Entries(rows[both] - tops[i], columns[both] - lefts[j], values)
+
+        return [[entries(i, j) for j in range(width)] for i in range(len(products))], rest
+
+
+def dense_block(entries: Entries, rows: ArrayType, columns: ArrayType) -> Raw:
+    """The array of shape `rows.shape + columns.shape` that is zero but for these entries."""
+    flat = p.full((rows.size * columns.size,), 0, entries.values.dtype)
+    if len(entries.rows):
+        places = entries.rows * columns.size + entries.columns
+        flat = p.scatter(flat, places, entries.values, op="add")
+    return p.reshaped(flat, rows.shape + columns.shape)

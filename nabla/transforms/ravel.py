@@ -1,0 +1,63 @@
+"""A pytree as one vector, and back."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import primitives as p
+from ..ir import Raw
+from ..ops.dtypes import DType
+from ..ops.handle import is_array, promote, unwrap, wrap
+from ..ops.tensor import Tensor
+from .autodiff import is_differentiable
+from .boundary import Flat, entry_point
+from .matrix import join, starts_of
+
+
+def common(values: Sequence[Raw]) -> Raw:
+    """The elements of all as one vector, of the dtype in which they meet."""
+    return join(promote(*map(wrap, values))) if values else p.full((0,), 0, DType.float32)
+
+
+def pieces(flat: Flat, vector: Raw) -> list[Raw]:
+    """Undoes `common(flat.values)`."""
+    types = flat.types
+    parts = (p.slice_axis(vector, 0, start, t.size) for t, start in zip(types, starts_of(types)))
+    return [p.as_dtype(p.reshaped(x, t.shape), t.dtype) for x, t in zip(parts, types)]
+
+
+@entry_point
+def ravel(tree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
+    """The floating-point leaves of a pytree as one vector, and a function that undoes this.
+
+    The order is that of `tree_leaves`, each leaf row by row. Other leaves are kept aside and put
+    back, so a tree and its gradient give matching vectors. Each leaf gets its own dtype back.
+    """
+    flat = Flat(tree, is_differentiable)
+    vector = common(flat.values)
+    shape = vector.shape
+
+    @entry_point
+    def unravel(x: Any) -> Any:
+        if (value := unwrap(x)).shape != shape:
+            raise ValueError(f"unravel: expected a vector of shape {shape}, but got {value.shape}")
+        return flat.rebuild(pieces(flat, value))
+
+    return wrap(vector), unravel
+
+
+def scalar_only(name: str, fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """`fun`, refusing a result of several elements, which `grad` would sum."""
+
+    @functools.wraps(fun, updated=())
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = fun(*args, **kwargs)
+        out = result[0] if has_aux and isinstance(result, (tuple, list)) and result else result
+        if is_array(out) and math.prod(out.shape) != 1:
+            raise TypeError(f"{name}: the function must return a scalar, not shape {out.shape}")
+        return result
+
+    return checked
