@@ -98,6 +98,7 @@ from .transforms.custom import custom_jvp, custom_vjp
 from .transforms.jacobian import hessian, jacfwd, jacrev
 from .transforms.ravel import ravel
 from .transforms.sparse import SparseMatrix, hessian_diagonal, sparse_hessian, sparse_jacobian
+from .transforms.profile import profile
 from .transforms.tracing import trace
 from .transforms.tree import (
     PyTreeDef,

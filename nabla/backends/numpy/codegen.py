@@ -14,6 +14,7 @@ from ...ir import Atom, Equation, Literal, Program, Raw, Var
 from .memory import plan
 from .rules import Step, step_for
 
+Hook = Callable[[Equation, Step], Callable[..., Any]]
 CONSTANT_BUDGET = 1 << 22  # bytes of input-independent results that are computed only once
 
 
@@ -43,7 +44,7 @@ def _splat(atom: Atom) -> Any:
     return None
 
 
-def _steps(program: Program) -> tuple[Program, list[Step]]:
+def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Step]]:
     """A step for each equation. One that broadcasts by itself reads past the broadcasts."""
     thin: dict[Atom, Atom] = {}
     equations: list[Equation] = []
@@ -51,7 +52,7 @@ def _steps(program: Program) -> tuple[Program, list[Step]]:
 
     def add(equation: Equation) -> None:
         equations.append(equation)
-        steps[id(equation)] = step_for(equation, _splat, generate)
+        steps[id(equation)] = step_for(equation, _splat, lambda body: generate(body, hook))
 
     def narrow(atom: Atom) -> Atom:
         return (
@@ -83,11 +84,9 @@ def _steps(program: Program) -> tuple[Program, list[Step]]:
     return program, [steps[id(equation)] for equation in program.equations]
 
 
-def generate(
-    program: Program, hook: Callable[[Equation, Step], Any] | None = None
-) -> Callable[..., list[Raw]]:
+def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[Raw]]:
     """`hook` may give another function to call for each step, as the profiler does."""
-    program, steps = _steps(_fold(program))
+    program, steps = _steps(_fold(program), hook)
     targets, scratch_size = plan(program, steps)
     space: dict[str, Any] = {}
     names: dict[Atom, str] = {}
