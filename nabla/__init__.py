@@ -1,6 +1,7 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import debug, errors, linalg, random
+from . import debug, errors, linalg, nn, random
+from .checkpoints import load_checkpoint, save_checkpoint
 from .ops.contraction import matmul
 from .ops.convolution import (
     avg_pool1d,
@@ -43,6 +44,7 @@ from .ops.elementwise import (
     tanh,
     where,
 )
+from .ops.imperative import Tape, backward, no_grad
 from .ops.reduction import all, any, max, mean, min, sum
 from .ops.shaping import concatenate, reshape, stack
 from .ops.tensor import Tensor

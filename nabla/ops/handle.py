@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.core import QUIET, Tracer, concrete
+from ..interpreters.record import Recorded, overwritten, plain
 from ..ir import Dim, Raw, Shape
 from ..ir.types import BFLOAT16, FLOATS, INTEGERS
 from . import tensor
@@ -218,6 +219,8 @@ def assign(handle: tensor.Tensor, value: Raw) -> None:
     scope = scopes.innermost
     if scope and handle._born < scope.start:
         scope.write(handle, value)
+    elif type(handle._value) is Recorded:
+        handle._value = overwritten(handle._value, value, handle)
     else:
         handle._value = value
 
@@ -227,7 +230,7 @@ def printable(array: np.ndarray) -> np.ndarray:
 
 
 def is_traced(x: tensor.Tensor) -> bool:
-    return isinstance(x._value, Tracer)
+    return isinstance(plain(x._value), Tracer)
 
 
 def is_array_like(x: Any) -> bool:

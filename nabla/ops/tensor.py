@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import ConcretizationError
 from ..ir import ArrayType, Device, Raw, Shape, type_of
 from ..ir.types import INTEGERS
+from .imperative import Imperative
 from .scope import Clock
 
 _PRINT_OPTIONS: dict[str, Any] = {
@@ -23,7 +24,7 @@ _PRINT_OPTIONS: dict[str, Any] = {
 }
 
 
-class Tensor:
+class Tensor(Imperative):
     """An n-dimensional array. Its value never changes; `x[i] = v` points this handle at a new one."""
 
     __slots__ = ("__weakref__", "_born", "_value")
@@ -118,7 +119,7 @@ class Tensor:
         return h.wrap(h.unwrap(self))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.__copy__()
+        return self.detach().requires_grad_() if self.requires_grad else self.__copy__()
 
     def __repr__(self) -> str:
         try:

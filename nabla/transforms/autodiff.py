@@ -12,12 +12,13 @@ from ..interpreters import jvp as forward
 from ..interpreters import partial_eval
 from ..interpreters.core import instantiate
 from ..interpreters.eval import eval_program
-from ..interpreters.flags import merge
+from ..interpreters.flags import chosen, merge
 from ..interpreters.transpose import pull_back
 from ..ir import Raw, is_float
 from ..ops.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
 from ..ops.scope import Scope
 from .boundary import Flat, entry_point, label, positions, transformed
+from .roles import FROZEN, leaf_roles, released
 from .tree import LEAF, tree_map
 
 P = ParamSpec("P")
@@ -51,6 +52,8 @@ class Differentiated:
         self.single = argnums is not None and not isinstance(argnums, Sequence)
         picked = tuple([args[i] for i in self.places])
         self.inputs = Flat(picked[0] if self.single else picked, is_differentiable)
+        self.inputs.values = released(self.inputs.values)
+        self.roles = chosen(self.inputs.selected, leaf_roles(self.inputs.treedef))
         if not self.inputs.values and self.inputs.leaves:
             found = {str(getattr(x, "dtype", type(x).__name__)) for x in self.inputs.leaves}
             raise TypeError(
@@ -59,6 +62,9 @@ class Differentiated:
             )
 
     def __call__(self, *values: Raw) -> list[Raw]:
+        if FROZEN in self.roles:
+            pairs = zip(values, self.roles)
+            values = tuple([p.stop_gradient(x) if role == FROZEN else x for x, role in pairs])
         args, picked = self.args.copy(), self.inputs.rebuild(values)
         for i, arg in zip(self.places, [picked] if self.single else picked):
             args[i] = arg

@@ -22,6 +22,7 @@ from ..ops.scope import Clock
 from ..ops.stream import current_stream
 from ..ops.tensor import Tensor
 from .bindings import UNBOUND, Binding
+from .roles import leaf_roles, unrecorded_call
 from .tracing import Leaf, Traced
 from .tree import LEAF, PyTreeDef, same_static
 
@@ -194,6 +195,10 @@ def serve_traced(
     w.check_bindings(bindings)
     for handle, value in traced.peeked.items():
         w.miss_if(f"{w.constant(handle)}._value is not {w.constant(value)}")
+    for guard in traced.guards:
+        w.miss_if(f"not {w.constant(guard)}()")
+    if any(leaf_roles(traced.results.treedef)):  # it returns a module: a functional training step
+        w.space["call"] = unrecorded_call
     targets = [nodes[t] if type(t) is int else w.constant(t) for t in traced.writes]
     if targets:  # the trace is right only if no handle that it writes goes by two names
         known = {node for node, leaf in zip(nodes, traced.leaves) if leaf.kind == "array"}

@@ -25,6 +25,7 @@ from .boundary import Flat, argument_paths, entry_point, label
 from .tree import PyTreeDef, tree_flatten
 
 DynamicDims = Mapping[int, Mapping[int, str]]
+Guard = Callable[[], bool]  # whether a captured object is still as it was when traced
 
 
 class Feed(NamedTuple):
@@ -67,6 +68,8 @@ class Capture(Scope):
         self.written: dict[Tensor, Raw] = {}
         self.peeked: dict[Tensor, Raw] = {}
         self.steps: dict[Any, Step] = {}
+        self.guards: list[Callable[[], Guard]] = []  # each is made when tracing is over
+        self.guarded: set[int] = set()  # the ids of the objects that they cover
 
     def feed(self, kind: str, source: Any, type: ArrayType) -> Raw:
         key = kind, id(source), type
@@ -139,6 +142,7 @@ class Traced:
     writes: list[Tensor | int]  # a captured handle, or the position of an argument's leaf
     peeked: dict[Tensor, Raw]
     draws: int  # how far one call advances the random stream
+    guards: Sequence[Guard] = ()
 
 
 def classify(
@@ -215,6 +219,7 @@ def trace_function(
         list(writes),
         capture.peeked,
         capture.stream.count,
+        [make() for make in capture.guards],
     )
 
 

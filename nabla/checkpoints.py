@@ -1,0 +1,216 @@
+"""Checkpoints: any pytree in one safetensors file.
+
+Each array is stored under its path in the tree. One metadata entry holds the rest as JSON: the
+format's version, the Python leaves, a CRC-32 of each array, and one of the entry itself.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import FormatError
+from .ir import ArrayType
+from .ops.devices import place
+from .ops.handle import is_array, is_tensor, unwrap, value_of, wrap
+from .ops.imperative import make_leaf, own_leaf, refuse_under_transforms
+from .transforms.tree import PyTreeDef, tree_flatten
+
+__all__ = ["load_checkpoint", "save_checkpoint"]
+
+VERSION = 1
+_ENTRY = "nabla.checkpoint"
+_PYTHON = (bool, int, float, str)
+
+
+def _paths(name: str, treedef: PyTreeDef) -> list[str]:
+    paths = treedef.paths("tree")
+    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+        raise ValueError(f"{name}: two leaves have the path {repeated[0]}; give them distinct keys")
+    return paths
+
+
+def _is_stored_as_array(name: str, path: str, leaf: Any) -> bool:
+    if is_array(leaf) or isinstance(leaf, np.generic):
+        return True
+    if type(leaf) in _PYTHON:
+        return False
+    raise TypeError(
+        f"{name}: {path} is a {type(leaf).__name__}, but a checkpoint holds only tensors, arrays, "
+        "numbers, bools and strings. For an optimizer, use its state_dict()."
+    )
+
+
+def _host(name: str, path: str, leaf: Any) -> np.ndarray:
+    try:
+        tensor = leaf if is_tensor(leaf) else wrap(unwrap(leaf))
+    except TypeError as error:
+        raise TypeError(f"{name}: {path}: {error}") from None
+    return np.asarray(value_of(tensor, name), order="C")
+
+
+def _array_crc(array: np.ndarray) -> int:
+    header = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data, header)
+
+
+def _json_crc(value: Any) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes a pytree to a file. Whatever happens, `path` holds the old file or all of the new.
+
+    Leaves may be tensors, arrays, numbers, bools and strings. To resume the random stream too, put
+    `nb.random.get_state()` in the tree.
+    """
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    name = "save_checkpoint"
+    refuse_under_transforms(name)
+    leaves, treedef = tree_flatten(tree)
+    arrays, values = {}, {}
+    for key, leaf in zip(_paths(name, treedef), leaves):
+        if _is_stored_as_array(name, key, leaf):
+            arrays[key] = _host(name, key, leaf)
+        else:
+            values[key] = leaf
+    contents = {"arrays": {key: _array_crc(x) for key, x in arrays.items()}, "values": values}
+    entry = json.dumps({"version": VERSION, "crc32": _json_crc(contents), "contents": contents})
+
+    target = Path(os.path.realpath(path))
+    if target.is_dir():
+        raise IsADirectoryError(f"{name}: {path} is a folder; name a file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        permissions = (target if target.exists() else partial).stat().st_mode
+        save_file(arrays, partial, {_ENTRY: entry})
+        _flush(partial)
+        partial.chmod(permissions)
+        os.replace(partial, target)
+    except SafetensorError as error:
+        raise OSError(f"{name}: could not write {path}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+    _flush(target.parent)
+
+
+def _contents(path: Any, metadata: dict[str, str] | None) -> dict[str, Any]:
+    if _ENTRY not in (metadata or {}):
+        raise FormatError(
+            f"load_checkpoint: {path} is a safetensors file, but not a Nabla checkpoint; read it "
+            "with safetensors.numpy.load_file"
+        )
+    try:
+        entry = json.loads((metadata or {})[_ENTRY])
+        version = entry["version"]
+        if type(version) is not int or version == VERSION:
+            contents = entry["contents"]
+            intact = (
+                type(version) is int
+                and entry["crc32"] == _json_crc(contents)
+                and type(contents["arrays"]) is dict
+                and all(type(value) in _PYTHON for value in contents["values"].values())
+            )
+            if intact:
+                return contents
+            raise ValueError
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise FormatError(f"load_checkpoint: the metadata of {path} is damaged") from None
+    raise FormatError(
+        f"load_checkpoint: {path} has format version {version}, but this Nabla reads version "
+        f"{VERSION}; load it with the release that wrote it"
+    )
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Every stored leaf by its path, checked against its checksum."""
+    from safetensors import SafetensorError, safe_open
+
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"load_checkpoint: there is no file {path}")
+    try:
+        with safe_open(path, "numpy") as file:
+            contents = _contents(path, file.metadata())
+            if stray := sorted(set(file.keys()) ^ set(contents["arrays"])):
+                raise FormatError(f"load_checkpoint: {path} is damaged in its list of {stray[0]}")
+            stored = dict(contents["values"])
+            for key, crc in contents["arrays"].items():
+                try:
+                    stored[key] = file.get_tensor(key)
+                except (TypeError, AttributeError, ValueError):  # a dtype or rank that NumPy lacks
+                    stored[key] = None
+                if stored[key] is None or _array_crc(stored[key]) != crc:
+                    raise FormatError(f"load_checkpoint: {key} in {path} is damaged")
+    except SafetensorError as error:
+        raise FormatError(
+            f"load_checkpoint: {path} is cut short, damaged or not a safetensors file: {error}"
+        ) from None
+    return stored
+
+
+def _describe(x: Any) -> str:
+    return (
+        f"a Python {type(x).__name__}" if type(x) in _PYTHON else str(ArrayType(x.shape, x.dtype))
+    )
+
+
+def _restored(path: Any, key: str, stored: Any, like: Any) -> Any:
+    name = "load_checkpoint"
+    if _is_stored_as_array(name, key, like):
+        expected = like if is_tensor(like) else _host(name, key, like)
+        fits = type(stored) is np.ndarray and _describe(stored) == _describe(expected)
+    else:
+        expected = like
+        if type(like) in (int, float) and type(stored) is np.ndarray and not stored.shape:
+            return wrap(stored)  # a counter that a loop such as `scan` has turned into a tensor
+        fits = type(stored) is type(like) or {type(stored), type(like)} == {int, float}
+    if not fits:
+        raise ValueError(
+            f"{name}: {key} is {_describe(stored)} in {path}, but {_describe(expected)} in `like`"
+        )
+    if not is_tensor(like):
+        return stored[()] if isinstance(like, np.generic) else stored
+    tensor = wrap(place(stored, like.device))
+    if leaf := own_leaf(like):
+        make_leaf(tensor, leaf.parameter)
+    return tensor
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+
+
+def load_checkpoint(path: str | os.PathLike[str], like: Any) -> Any:
+    """A new pytree with the structure of `like` and the values in the file.
+
+    Each leaf must have the path, shape and dtype that it was saved with, or a ValueError names it.
+    Tensors go to the devices of those in `like`. A damaged file raises `errors.FormatError`.
+    """
+    refuse_under_transforms("load_checkpoint")
+    leaves, treedef = tree_flatten(like)
+    keys, stored = _paths("load_checkpoint", treedef), read_checkpoint(path)
+    missing, extra = [key for key in keys if key not in stored], sorted(stored.keys() - set(keys))
+    if missing or extra:
+        faults = [f"lacks {_some(missing)}"] * bool(missing)
+        faults += [f"holds {_some(extra)}, which `like` lacks"] * bool(extra)
+        raise ValueError(f"load_checkpoint: {path} {'; and it '.join(faults)}")
+    return treedef.unflatten(_restored(path, k, stored[k], x) for k, x in zip(keys, leaves))

@@ -1,0 +1,285 @@
+"""How a module comes apart into tensors and goes together again.
+
+The whole graph of modules and containers is one pytree node, so that an object held in two places
+is still one object afterwards. A compiled training step does this on every call, so a module keeps
+its last flattening, with a snapshot that tells in one pass whether anything was changed since.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
+
+from ..interpreters.record import Recorded, Step, leaf_of
+from ..ops.handle import is_array, is_tensor, wrap
+from ..ops.imperative import Choices, own_leaf
+from ..ops.scope import Clock
+from ..transforms.roles import BUFFER, FROZEN, PARAMETER
+from ..transforms.tree import KINDS, MAX_DEPTH, same_static
+
+Place = tuple[Any, ...]  # an attribute's name, and then a position in each container on the way
+
+
+class Node:
+    """What the layout needs of a module. Its `__dict__` holds only the user's attributes."""
+
+    __slots__ = ("__dict__", "__weakref__", "_born", "_flat", "_marked", "_roles")
+    _born: int
+    _flat: Flattened | None
+    _marked: bool  # whether its parameters have been made leaves since it was built
+    _roles: dict[Place, str]  # replaced, never changed: rebuilt modules share it
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = object.__new__(cls)
+        _born(self, Clock.now)
+        _flat(self, None)
+        _marked(self, False)
+        _roles(self, {})
+        return self
+
+
+# The slots' own setters skip `Module.__setattr__`.
+_born, _flat, _marked, _roles = (
+    vars(Node)[name].__set__ for name in ("_born", "_flat", "_marked", "_roles")
+)
+
+
+class Snapshot:
+    """What some dicts and lists hold, by identity."""
+
+    __slots__ = ("dicts", "items", "lists", "sizes")
+
+    def __init__(self, dicts: list[dict[Any, Any]], lists: list[list[Any]]) -> None:
+        self.dicts, self.lists = dicts, lists
+        self.sizes, self.items = [*map(len, dicts), *map(len, lists)], [*self._items()]
+
+    def _items(self) -> Iterator[Any]:
+        return chain(*self.dicts, *map(dict.values, self.dicts), *self.lists)
+
+    def holds(self) -> bool:
+        sizes = [*map(len, self.dicts), *map(len, self.lists)]
+        return sizes == self.sizes and all(map(is_, self._items(), self.items))
+
+
+class Part(NamedTuple):
+    """One module or container. `items` index the leaves, the constants and the earlier parts."""
+
+    cls: type
+    static: Any  # a module's attribute names, or what a container's kind says
+    items: tuple[int, ...]
+    roles: dict[Place, str] | None  # None for a container
+
+
+class Layout:
+    """All of a module but its tensors: the static data of its pytree node."""
+
+    def __init__(
+        self, paths: list[str], leaf_roles: list[str], constants: list[Any], parts: list[Part]
+    ) -> None:
+        self.paths, self.leaf_roles, self.constants, self.parts = (
+            paths,
+            leaf_roles,
+            constants,
+            parts,
+        )
+        self._token = object()  # shared by layouts that have been found equal
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return False
+        if self._token is not other._token:
+            if not same_static([self.parts, self.constants], [other.parts, other.constants]):
+                return False
+            self._token = other._token = min(self._token, other._token, key=id)
+        return True
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.paths))
+
+    def difference(self, other: Layout) -> str:
+        """Why two layouts with the same leaves are unequal, for an error message."""
+        for path, a, b in zip(self.paths, self.leaf_roles, other.leaf_roles):
+            if a != b:
+                return f"{path} is {a} in one and {b} in the other"
+        for mine, theirs in zip(self._settings(), other._settings()):
+            if not same_static(mine, theirs):
+                return "{} is {!r:.60} in one, and {} is {!r:.60} in the other".format(
+                    *mine, *theirs
+                )
+        return "they hold different modules or containers"
+
+    def _settings(self) -> Iterator[tuple[str, Any]]:
+        for part in self.parts:
+            for name, i in zip(part.static if part.roles is not None else (), part.items):
+                if 0 <= (i := i - len(self.paths)) < len(self.constants):
+                    yield f"{part.cls.__name__}.{name}", self.constants[i]
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        """A module around these leaves. Any history that they have stays behind."""
+        leaves = list(leaves)
+        for i, leaf in enumerate(leaves):
+            if is_tensor(leaf) and type(x := leaf._value) is Recorded and type(x.source) is Step:
+                leaves[i] = wrap(x.value)
+        objects, dicts, lists = leaves + self.constants, [], []  # type: ignore[var-annotated]
+        get, now = objects.__getitem__, Clock.now
+        for cls, static, items, roles in self.parts:
+            if roles is None:
+                built = KINDS[cls].unflatten(static, [*map(get, items)])  # type: ignore[union-attr]
+                _watch(built, dicts, lists)
+            else:
+                built = object.__new__(cls)
+                _born(built, now)
+                _flat(built, None)
+                _marked(built, False)
+                _roles(built, roles)
+                dicts.append(built.__dict__)
+                dicts[-1].update(zip(static, map(get, items)))
+            objects.append(built)
+        _flat(built, Flattened(leaves, self, Snapshot(dicts, lists), Choices.epoch))
+        return built
+
+
+class Flattened(NamedTuple):
+    leaves: list[Any]
+    layout: Layout
+    snapshot: Snapshot
+    epoch: int
+
+
+def _watch(container: Any, dicts: list[Any], lists: list[Any]) -> None:
+    if type(container) is list:
+        lists.append(container)
+    elif isinstance(container, dict):
+        dicts.append(container)
+    elif hasattr(container, "__dict__"):
+        dicts.append(vars(container))
+
+
+def opened(value: Any, depth: int) -> tuple[list[Any], Any, list[str]] | None:
+    """The children of a container that is no module, its static data, and their spellings."""
+    if value is None or issubclass(type(value), Node) or (kind := KINDS[type(value)]) is None:
+        return None
+    if depth > MAX_DEPTH:
+        raise ValueError(f"a module is nested more than {MAX_DEPTH} deep, or contains itself")
+    found, static = kind.flatten(value)
+    children = list(found)
+    names = kind.names(static) if kind.names else [f"[{i}]" for i in range(len(children))]
+    return children, static, list(names)
+
+
+def members(value: Any, place: Place, name: str) -> Iterator[tuple[Place, str, Any]]:
+    """What an attribute holds, through any containers, each with its place and dotted name."""
+    if (container := opened(value, len(place))) is None:
+        yield place, name, value
+    else:
+        for i, (child, spelling) in enumerate(zip(container[0], container[2])):
+            word = spelling[1:] if spelling[0] == "." else spelling[1:-1].strip('"')
+            yield from members(child, (*place, i), f"{name}.{word}")
+
+
+def role_of(tensor: Any, declared: str | None) -> str:
+    """Setting `requires_grad` overrides what a tensor was registered as."""
+    if not is_tensor(tensor):
+        return declared or BUFFER
+    if own_leaf(tensor) or (declared is None and leaf_of(tensor._value)):
+        return PARAMETER
+    if declared != BUFFER and id(tensor) in Choices.declined:
+        return FROZEN
+    return declared or BUFFER
+
+
+class _Walk:
+    """One flattening. A reference is (0, leaf), (1, constant) or (2, part), by number."""
+
+    def __init__(self) -> None:
+        self.leaves: list[Any] = []
+        self.paths: list[str] = []
+        self.roles: list[str] = []
+        self.constants: list[Any] = []
+        self.parts: list[tuple[Any, ...]] = []
+        self.dicts: list[Any] = []
+        self.lists: list[Any] = []
+        self.seen: dict[int, tuple[Any, tuple[int, int]]] = {}
+
+    def module(self, module: Node, path: str, depth: int) -> tuple[int, int]:
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"a module is nested more than {MAX_DEPTH} deep, or contains itself: {path:.80}..."
+            )
+        attributes, roles = vars(module), {}  # type: ignore[var-annotated]
+
+        def group(name: str) -> tuple[int, str]:
+            declared = module._roles.get((name,))
+            if declared or is_tensor(attributes[name]):
+                return int(role_of(attributes[name], declared) == BUFFER), name
+            return 2, name
+
+        found = {
+            name: self.visit(attributes[name], module, (name,), roles, f"{path}.{name}", depth)
+            for name in sorted(attributes, key=group)
+        }
+        self.dicts.append(attributes)
+        self.parts.append((type(module), tuple(attributes), [*map(found.get, attributes)], roles))
+        return 2, len(self.parts) - 1
+
+    def visit(
+        self, value: Any, owner: Node, place: Place, roles: dict[Place, str], path: str, depth: int
+    ) -> tuple[int, int]:
+        declared = owner._roles.get(place)
+        if issubclass(type(value), Node):
+            if id(value) not in self.seen:
+                self.seen[id(value)] = value, self.module(value, path, depth + 1)
+            return self.seen[id(value)][1]
+        if declared or is_tensor(value):
+            if not is_array(value) or id(value) not in self.seen:
+                self.seen[id(value)] = value, (0, len(self.leaves))
+                self.leaves.append(value)
+                self.paths.append(path)
+                self.roles.append(role_of(value, declared))
+                if is_tensor(value) and (leaf := own_leaf(value)):
+                    leaf.parameter = True
+            reference = self.seen[id(value)][1]
+            roles[place] = self.roles[reference[1]]
+            return reference
+        if (container := opened(value, depth)) is None:
+            self.constants.append(value)
+            return 1, len(self.constants) - 1
+        items = [
+            self.visit(child, owner, (*place, i), roles, path + spelling, depth + 1)
+            for i, (child, spelling) in enumerate(zip(container[0], container[2]))
+        ]
+        if type(value) is tuple and all(group == 1 for group, _ in items):
+            self.constants[len(self.constants) - len(items) :] = [value]
+            return 1, len(self.constants) - 1
+        _watch(value, self.dicts, self.lists)
+        self.parts.append((type(value), container[1], items, None))
+        return 2, len(self.parts) - 1
+
+    def finish(self) -> Flattened:
+        starts = 0, len(self.leaves), len(self.leaves) + len(self.constants)
+        parts = [
+            Part(cls, static, tuple([starts[group] + i for group, i in items]), roles)
+            for cls, static, items, roles in self.parts
+        ]
+        layout = Layout(self.paths, self.roles, self.constants, parts)
+        return Flattened(self.leaves, layout, Snapshot(self.dicts, self.lists), Choices.epoch)
+
+
+def flattened(module: Node) -> Flattened:
+    flat = module._flat
+    if flat is None or flat.epoch != Choices.epoch or not flat.snapshot.holds():
+        walk = _Walk()
+        walk.module(module, "", 0)
+        _flat(module, flat := walk.finish())
+    return flat
+
+
+def flatten(module: Node) -> tuple[Any, Any]:
+    return flattened(module)[:2]
+
+
+def guard(module: Node) -> Callable[[], bool]:
+    """A check that a module which a compiled function captures is still as it is now."""
+    return flattened(module).snapshot.holds

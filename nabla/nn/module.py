@@ -1,0 +1,282 @@
+"""`Module`: an object whose attributes are its parameters, buffers, children and settings."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from .. import primitives as p
+from ..interpreters.record import leaf_of, mode, plain
+from ..ir import is_float
+from ..ops.devices import as_device, is_device, place
+from ..ops.dtypes import as_dtype
+from ..ops.handle import ArrayLike, assign, is_tensor, unwrap, wrap
+from ..ops.imperative import Choices, make_leaf
+from ..ops.scope import scopes
+from ..ops.tensor import Tensor
+from ..transforms.roles import BUFFER, FROZEN, PARAMETER
+from ..transforms.tree import register_pytree_node, tree_map
+from .layout import Layout, Node, flatten, flattened, guard, members, role_of
+
+M = TypeVar("M", bound="Module")
+
+
+def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
+    """What every call of a module does first, also when a subclass overrides `__call__`."""
+
+    @functools.wraps(call)
+    def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if capture := scopes.capture:
+            if self._born < capture.start and id(self) not in capture.guarded:
+                capture.guarded.update(map(id, self.modules()))
+                capture.guards.append(functools.partial(guard, self))
+        elif not self._marked and mode.enabled and not scopes.innermost:
+            self._mark()
+        return call(self, *args, **kwargs)
+
+    return __call__
+
+
+class Module(Node):
+    """A layer or a model, and a pytree of its tensors. Subclasses define `forward`.
+
+    An attribute that is a tensor with `requires_grad` is a parameter, and any other tensor is a
+    buffer. Modules and tensors may also be held in lists, tuples and dicts. One that is held in two
+    places stays one. Every other attribute is static: `compile` traces again when it changes.
+    """
+
+    __slots__ = ()
+    training: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls)
+        vars(self)["training"] = True
+        return self
+
+    def __init__(self) -> None:
+        pass
+
+    def __post_init__(self) -> None:
+        """Has nothing to do, since attributes register as they are assigned."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        register_pytree_node(cls, flatten, Layout.build, lambda layout: layout.paths)
+        if "__call__" in vars(cls):
+            cls.__call__ = _entered(vars(cls)["__call__"])  # type: ignore[method-assign]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward or __call__")
+
+    @_entered
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def apply(self: M, /, *args: Any, **kwargs: Any) -> tuple[Any, M]:
+        """Calls a copy of this module, and returns the output and that copy.
+
+        This is how a module that updates its buffers, like `BatchNorm`, goes through a transform.
+        """
+        copy = tree_map(lambda x: wrap(unwrap(x)) if is_tensor(x) else x, self)
+        return copy(*args, **kwargs), copy
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Node.__slots__:
+            raise AttributeError(
+                f"a Module keeps the attribute {name} for itself; use another name"
+            )
+        old = vars(self).get(name)
+        if scopes.capture and is_tensor(old) and is_tensor(value):
+            if self._roles.get((name,)) == BUFFER and old.type.matches(value.type):  # type: ignore[union-attr]
+                return assign(old, unwrap(value))  # type: ignore[arg-type]  # so that it is written back
+        self._register(name, value, None)
+
+    def _register(self, name: str, value: Any, role: str | None) -> None:
+        """Without a `role`, a tensor takes that of the one it replaces."""
+        roles = {at: kept for at, kept in self._roles.items() if at[0] != name}
+        for at, _, item in members(value, (name,), name):
+            if is_tensor(item):
+                roles[at] = role_of(item, role or self._roles.get(at))
+                if roles[at] == PARAMETER and not scopes.capture:
+                    make_leaf(item, parameter=True)
+        object.__setattr__(self, name, value)
+        object.__setattr__(self, "_roles", roles)
+
+    def register_parameter(self, name: str, tensor: ArrayLike) -> None:
+        """Makes a floating-point tensor a parameter. This also works under a transform."""
+        tensor = tensor if is_tensor(tensor) or tensor is None else wrap(unwrap(tensor))
+        if tensor is not None and not is_float(tensor.dtype):
+            raise TypeError(f"the parameter {name} must be floating-point, but is {tensor.type}")
+        self._register(name, tensor, PARAMETER)
+
+    def register_buffer(self, name: str, tensor: ArrayLike) -> None:
+        """Makes a tensor part of the module's state, which optimizers leave alone."""
+        if tensor is not None and (not is_tensor(tensor) or tensor.requires_grad):
+            tensor = wrap(plain(unwrap(tensor)))
+        self._register(name, tensor, BUFFER)
+
+    def _members(self) -> Iterator[tuple[Any, str, Any]]:
+        for name, value in list(vars(self).items()):
+            yield from members(value, (name,), name)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules that this one holds itself, each once."""
+        seen = set()
+        for _, name, item in self._members():
+            if issubclass(type(item), Module) and id(item) not in seen:
+                seen.add(id(item))
+                yield name, item
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each once, with dotted names."""
+        seen, pending = set(), [(prefix, self)]
+        while pending:
+            path, module = pending.pop()
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield path, module
+                below = [(f"{path}.{n}" if path else n, m) for n, m in module.named_children()]
+                pending += reversed(below)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def _named(self, prefix: str, *wanted: str) -> Iterator[tuple[str, Tensor]]:
+        flat = flattened(self)
+        roles = dict(zip(map(id, flat.leaves), flat.layout.leaf_roles))
+        for path, module in self.named_modules(prefix):
+            for _, name, item in module._members():
+                if is_tensor(item) and roles.pop(id(item), None) in wanted:
+                    yield f"{path}.{name}" if path else name, item
+
+    def _mark(self) -> None:
+        """Makes the parameters leaves. Those that a transform gave back are plain until then."""
+        if scopes.innermost:
+            return
+        flat = flattened(self)
+        for x, role in zip(flat.leaves, flat.layout.leaf_roles):
+            if role == PARAMETER and is_tensor(x) and not leaf_of(x._value):
+                make_leaf(x, parameter=True)
+        for module in self.modules():
+            object.__setattr__(module, "_marked", True)
+
+    def named_parameters(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Every parameter once, frozen ones included, in the order of assignment."""
+        self._mark()
+        return self._named(prefix, PARAMETER, FROZEN)
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (x for _, x in self.named_parameters())
+
+    def trainable_parameters(self) -> Iterator[Tensor]:
+        """The parameters that are not frozen."""
+        self._mark()
+        return (x for _, x in self._named("", PARAMETER))
+
+    def named_buffers(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        return self._named(prefix, BUFFER)
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (x for _, x in self.named_buffers())
+
+    def requires_grad_(self: M, value: bool = True) -> M:
+        """Unfreezes or freezes every parameter."""
+        for x in list(self.parameters()):
+            x.requires_grad = value
+        return self
+
+    def freeze(self: M) -> M:
+        """Makes every parameter a constant: its gradient is zero, and optimizers skip it."""
+        return self.requires_grad_(False)
+
+    def unfreeze(self: M) -> M:
+        return self.requires_grad_(True)
+
+    def train(self: M, mode: bool = True) -> M:
+        """Sets `training` here and in every module below."""
+        for module in self.modules():
+            vars(module)["training"] = bool(mode)
+        return self
+
+    def eval(self: M) -> M:
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        """Sets each parameter's `.grad` to None."""
+        for x in self.parameters():
+            x.grad = None
+
+    def backward(
+        self,
+        loss: Tensor,
+        gradient: ArrayLike = None,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        """The same as `loss.backward(...)`."""
+        loss.backward(gradient, retain_graph, create_graph)
+
+    def to(self: M, target: Any) -> M:
+        """Moves every tensor to a device, or converts every float to a dtype, in place."""
+        device, dtype = (as_device(target), None) if is_device(target) else (None, as_dtype(target))
+        if dtype is not None and not is_float(dtype):
+            raise TypeError(f"{type(self).__name__}.to: parameters must stay floats, not {dtype}")
+        for x in filter(is_tensor, flattened(self).leaves):
+            if dtype is None:
+                assign(x, place(plain(unwrap(x)), device))
+            elif is_float(x.dtype):
+                assign(x, p.as_dtype(plain(unwrap(x)), dtype))
+            if leaf := leaf_of(x._value):
+                leaf.grad = None
+        return self
+
+    def _state(self) -> dict[str, Tensor]:
+        return dict([*self._named("", PARAMETER, FROZEN), *self._named("", BUFFER)])
+
+    def state_dict(self) -> OrderedDict[str, Tensor]:
+        """The present values of the parameters and then the buffers, by dotted name."""
+        return OrderedDict((name, wrap(plain(unwrap(x)))) for name, x in self._state().items())
+
+    def load_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
+        """Takes these values in place, in this module's dtypes; on any mismatch, none of them."""
+        own, name = self._state(), f"{type(self).__name__}.load_state_dict"
+        missing, extra = own.keys() - state_dict.keys(), state_dict.keys() - own.keys()
+        if missing or extra:
+            raise ValueError(
+                f"{name}: missing {sorted(missing)}, and unexpected {sorted(map(str, extra))}"
+            )
+        values = [place(plain(unwrap(state_dict[k], x.dtype)), x.device) for k, x in own.items()]
+        for (key, x), value in zip(own.items(), values):
+            if value.shape != x.shape:
+                raise ValueError(f"{name}: {key} has shape {x.shape}, but was given {value.shape}")
+        for x, value in zip(own.values(), values):
+            assign(x, value)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[Any, str]]:
+        found = ((at, x, self._roles.get(at)) for at, _, x in self._members())
+        return vars(self), {at: role_of(x, role) for at, x, role in found if role or is_tensor(x)}
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[Any, str]]) -> None:
+        vars(self).update(state[0])
+        object.__setattr__(self, "_roles", state[1])
+        for at, _, x in self._members():
+            if is_tensor(x) and state[1].get(at) == PARAMETER and id(x) not in Choices.declined:
+                make_leaf(x, parameter=True)
+
+    def extra_repr(self) -> str:
+        """The settings to show in `repr`."""
+        return ""
+
+    def __repr__(self) -> str:
+        flattened(self)  # refuses a module that contains itself
+        lines = [f"({name}): {child!r}" for name, child in self.named_children()]
+        if not lines:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        body = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *lines])), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+
+register_pytree_node(Module, flatten, Layout.build, lambda layout: layout.paths)
