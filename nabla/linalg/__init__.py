@@ -1,0 +1,28 @@
+"""Linear algebra with NumPy's names, over any batch of matrices and under every transform."""
+
+from ..ops.contraction import matmul
+from .factorizations import cholesky, det, eigh, eigvalsh, matrix_rank, qr, slogdet, svd, svdvals
+from .norms import matrix_norm, norm, vector_norm
+from .solvers import inv, lstsq, matrix_power, pinv, solve, solve_triangular
+
+__all__ = [
+    "cholesky",
+    "det",
+    "eigh",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "norm",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+    "vector_norm",
+]

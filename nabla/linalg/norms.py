@@ -1,0 +1,93 @@
+"""Norms of vectors and matrices."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .. import primitives as p
+from ..ir import Raw
+from ..ops.handle import ArrayLike, as_axes, promote, wrap
+from ..ops.tensor import Tensor
+from ..primitives import linalg as la
+from ..primitives.rules import without
+from ..primitives.shape import Axes, accumulator
+from .operands import as_matrices
+
+
+def _extreme(name: str, x: Raw, axes: Axes, largest: bool) -> Raw:
+    if all(x.shape[a] != 0 for a in axes):
+        return (p.reduce_max if largest else p.reduce_min)(x, axes=axes)
+    if not largest:
+        raise ValueError(f"{name}: a norm of negative order needs at least one element")
+    return p.full(without(x.shape, axes), 0, x.dtype)
+
+
+def _of_vectors(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
+    if isinstance(order, str):
+        raise ValueError(f"{name}: the order of a vector's norm must be a number, not {order!r}")
+    axes, order = tuple(sorted(axes)), 2.0 if order is None else float(order)
+    if order == 2:
+        return la.root(p.reduce_sum(p.mul(x, x), axes=axes), order=2.0)
+    if order == 0:
+        return p.reduce_sum(p.as_dtype(p.ne(x, p.like(x, 0)), x.dtype), axes=axes)
+    if math.isinf(order):
+        return _extreme(name, p.abs(x), axes, order > 0)
+    if order == 1:
+        return p.reduce_sum(p.abs(x), axes=axes)
+    return la.root(p.reduce_sum(p.pow(p.abs(x), p.like(x, order)), axes=axes), order=order)
+
+
+def _of_matrices(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
+    if order in (None, "fro"):
+        return _of_vectors(name, x, axes, 2)
+    last = len(x.shape) - 2
+    x = p.transpose(x, axes=(*without(range(len(x.shape)), axes), *axes))
+    if order in ("nuc", 2, -2):
+        (sizes,) = la.svd(x, vectors="none")
+    elif order in (1, -1, math.inf, -math.inf):
+        sizes = p.reduce_sum(p.abs(x), axes=(last if abs(order) == 1 else last + 1,))
+    else:
+        raise ValueError(
+            f'{name}: a matrix has norms of order "fro", "nuc", ±1, ±2 and ±inf, not {order!r}; '
+            "for a norm of its elements use vector_norm"
+        )
+    if order == "nuc":
+        return p.reduce_sum(sizes, axes=(last,))
+    return _extreme(name, sizes, (last,), order > 0)
+
+
+def _norm(name: str, kind: Any, x: Raw, axes: Axes, order: Any, keepdims: bool) -> Tensor:
+    out = p.as_dtype(kind(name, p.as_dtype(x, accumulator(x.dtype)), axes, order), x.dtype)
+    kept = [1 if a in axes else n for a, n in enumerate(x.shape)]
+    return wrap(p.reshaped(out, kept) if keepdims else out)
+
+
+def vector_norm(x: ArrayLike, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    """sum(|x| ** ord) ** (1 / ord) over any axes; ±inf are the extremes, and 0 counts non-zeros."""
+    (value,) = promote(x, inexact=True)
+    axes = as_axes("vector_norm", axis, len(value.shape))
+    return _norm("vector_norm", _of_vectors, value, axes, ord, keepdims)
+
+
+def matrix_norm(x: ArrayLike, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    """A norm over the last two axes, of order "fro", "nuc", ±1, ±2 or ±inf."""
+    value = as_matrices("matrix_norm", x)
+    axes = len(value.shape) - 2, len(value.shape) - 1
+    return _norm("matrix_norm", _of_matrices, value, axes, ord, keepdims)
+
+
+def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """A vector's norm over one axis or a matrix's over two; by default sqrt(sum(x * x)) over all.
+
+    At zero the gradient of that is zero, and its second derivative is NaN.
+    """
+    (value,) = promote(x, inexact=True)
+    axes = as_axes("norm", axis, len(value.shape))
+    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
+        raise ValueError(
+            f"norm: needs one or two axes, but got {axes} of shape {value.shape}; use vector_norm"
+        )
+    return _norm(
+        "norm", _of_matrices if len(axes) == 2 else _of_vectors, value, axes, ord, keepdims
+    )

@@ -1,0 +1,372 @@
+"""Solving and factoring matrices, with LAPACK on the host. Leading axes are a batch.
+
+A matrix on which LAPACK fails, or that is not finite, gives NaN and leaves the others alone.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import NotDifferentiableError
+from ..interpreters.batch import Axis
+from ..interpreters.core import Op
+from ..interpreters.transpose import is_linear, not_linear
+from ..ir import ArrayType, Raw, Shape, is_float, type_of
+from ..ir.primitive import Rule
+from . import shape as s
+from .contraction import dot
+from .elementwise import add, div, elementwise, eq, le, lt, mul, neg, select, stop_gradient, sub
+from .reduction import reduce_prod
+from .rules import partials, require
+from .shape import accumulator, like, reduce_sum
+from .transcendental import pow, sqrt
+
+
+def mt(a: Raw) -> Raw:
+    """The transpose of each matrix."""
+    return s.move_axis(a, len(a.shape) - 1, len(a.shape) - 2)
+
+
+def mm(a: Raw, b: Raw) -> Raw:
+    *batch, i, j, k = range(len(a.shape) + 1)
+    return dot(a, b, labels=((*batch, i, j), (*batch, j, k), (*batch, i, k)))
+
+
+def positions(shape: Shape) -> list[Raw]:
+    """The row and the column of each element."""
+    axes = len(shape) - 2, len(shape) - 1
+    return [s.broadcast(s.iota(size=shape[a]), shape=shape, axes=(a,)) for a in axes]
+
+
+def identity(a: Raw) -> Raw:
+    return select(eq(*positions(a.shape)), like(a, 1), like(a, 0))
+
+
+def triangle(a: Raw, lower: bool, compare: Op = le) -> Raw:
+    """One triangle among zeros; with `lt`, less the diagonal."""
+    row, column = positions(a.shape)
+    return select(compare(column, row) if lower else compare(row, column), a, like(a, 0))
+
+
+def _rows(v: Raw, a: Raw) -> Raw:
+    """The matrix, shaped like `a`, in which every row is `v`."""
+    return s.unreduce(v, a.shape, (len(a.shape) - 2,))
+
+
+def _column_sums(a: Raw) -> Raw:
+    return reduce_sum(a, axes=(len(a.shape) - 2,))
+
+
+def _inner(a: Raw, b: Raw) -> Raw:
+    return reduce_sum(mul(a, b), axes=(len(a.shape) - 2, len(a.shape) - 1))
+
+
+def _symmetric(a: Raw) -> Raw:
+    return mul(add(a, mt(a)), like(a, 0.5))
+
+
+def _over_gaps(x: Raw, values: Raw) -> Raw:
+    """x[i, j] / (values[j] - values[i]) off the diagonal, and zero on it."""
+    diagonal, across = eq(*positions(x.shape)), _rows(values, x)
+    return select(
+        diagonal, like(x, 0), div(x, select(diagonal, like(x, 1), sub(across, mt(across))))
+    )
+
+
+def _lapack(
+    name: str, routine: Callable[..., Any], shapes: Rule, square: bool = True, **rules: Any
+) -> Op:
+    """`shapes(m, n, **params)` lists the results' shapes for one m by n matrix."""
+    several = rules.get("multiple_results", False)
+
+    def result_types(a: ArrayType, *rest: ArrayType, **params: Any) -> list[ArrayType]:
+        fits = (
+            len(a.shape) >= 2 and is_float(a.dtype) and (not square or a.shape[-1] == a.shape[-2])
+        )
+        alike = all(b.shape[:-1] == a.shape[:-1] and b.dtype == a.dtype for b in rest)
+        require(fits and alike, name, a, *rest)
+        own = shapes(*(a, *rest)[-1].shape[-2:], **params)
+        return [ArrayType((*a.shape[:-2], *shape), a.dtype) for shape in own]
+
+    def attempt(xs: Sequence[Raw], params: dict[str, Any]) -> Sequence[Raw] | None:
+        try:
+            if np.isfinite(xs[0]).all():  # some routines never return from an infinity
+                out = routine(*xs, **params)
+                return out if isinstance(out, tuple) else [out]
+        except np.linalg.LinAlgError:
+            pass
+        return None
+
+    def eval(*args: Raw, **params: Any) -> Any:
+        xs = [x.astype(accumulator(x.dtype), copy=False) for x in args]
+        if (outs := attempt(xs, params)) is None:
+            types = result_types(*map(type_of, xs), **params)
+            outs = [np.full(t.shape, np.nan, t.dtype) for t in types]
+            for at in np.ndindex(xs[0].shape[:-2]) if xs[0].ndim > 2 else ():
+                for out, value in zip(outs, attempt([x[at] for x in xs], params) or ()):
+                    out[at] = value
+        outs = [x.astype(args[0].dtype, copy=False) for x in outs]
+        return outs if several else outs[0]
+
+    def batch(axis: Axis, args: Sequence[Raw], batched: Sequence[bool], **params: Any) -> Any:
+        out = op(*axis.spread(args, batched), **params)
+        return (out, [True] * len(out)) if several else out
+
+    type_rule = result_types if several else lambda *xs, **params: result_types(*xs, **params)[0]
+    op: Op = Op(name, type_rule, eval, host=True, **{"batch": batch} | rules)
+    return op
+
+
+def _solve_eval(a: Raw, b: Raw, part: str) -> Raw:
+    if part == "all" or not b.size:
+        return np.linalg.solve(a, b) if b.size else b
+    if a.shape[-1] <= 32:  # NumPy loops over a batch quickly, and never pivots an upper triangle
+        order = slice(None, None, -1 if part == "lower" else 1)
+        return np.linalg.solve(np.triu(a[..., order, order]), b[..., order, :])[..., order, :]
+    from scipy.linalg import solve_triangular
+
+    out = np.empty(b.shape, b.dtype)
+    for at in np.ndindex(a.shape[:-2]):
+        out[at] = solve_triangular(a[at], b[at], lower=part == "lower", check_finite=False)
+    return out
+
+
+def _solve_jvp(x: Raw, primals: Sequence[Raw], tangents: Sequence[Raw], part: str) -> Raw:
+    da, db = tangents
+    if da is not None:
+        change = mm(da if part == "all" else triangle(da, part == "lower"), x)
+        db = neg(change) if db is None else sub(db, change)
+    return solve(primals[0], db, part=part)
+
+
+def _solve_transpose(ct: Raw, a: Raw, b: Raw, part: str) -> list[Raw]:
+    if is_linear(a):
+        raise not_linear("solve")
+    return [None, solve(mt(a), ct, part={"lower": "upper", "upper": "lower"}.get(part, part))]
+
+
+def _solve_batch(axis: Axis, args: Sequence[Raw], batched: Sequence[bool], part: str) -> Raw:
+    if batched[0]:
+        return solve(*axis.spread(args, batched), part=part)
+    # All the examples share one matrix, so they are just more columns.
+    a, last = args[0], len(args[0].shape)
+    b = s.move_axis(args[1], 0, last)
+    x = solve(a, s.reshape(b, shape=(*b.shape[:-2], b.shape[-2] * axis.size)), part=part)
+    return s.move_axis(s.reshape(x, shape=b.shape), last, 0)
+
+
+# The x of a @ x = b. `part` says what is read of a: "all", or its "lower" or "upper" triangle.
+solve: Op = _lapack(
+    "solve",
+    _solve_eval,
+    lambda n, k, part: [(n, k)],
+    jvp=_solve_jvp,
+    transpose=_solve_transpose,
+    batch=_solve_batch,
+)
+
+
+def inverse(a: Raw) -> Raw:
+    return solve(a, identity(a), part="all")
+
+
+def _cholesky_jvp(da: Raw, low: Raw, a: Raw) -> Raw:
+    x = solve(low, mt(solve(low, _symmetric(da), part="lower")), part="lower")
+    return mm(low, mul(triangle(x, True), sub(like(x, 1), mul(identity(x), like(x, 0.5)))))
+
+
+# This and `eigh` factor the symmetric part of their operand.
+cholesky: Op = _lapack(
+    "cholesky",
+    lambda a: np.linalg.cholesky(a / 2 + a.mT / 2),
+    lambda m, n: [(n, n)],
+    jvp=partials(_cholesky_jvp),
+)
+
+
+def _eigh_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: bool) -> Any:
+    w, v = eigh(*primals, vectors=True)
+    moved = mm(_symmetric(tangents[0]), v)
+    dw = _column_sums(mul(v, moved))
+    return ([w, v], [dw, mm(v, _over_gaps(mm(mt(v), moved), w))]) if vectors else ([w], [dw])
+
+
+eigh: Op = _lapack(
+    "eigh",
+    lambda a, vectors: (np.linalg.eigh if vectors else np.linalg.eigvalsh)(a / 2 + a.mT / 2),
+    lambda m, n, vectors: [(n,), (n, n)][: 1 + vectors],
+    jvp=_eigh_jvp,
+    multiple_results=True,
+)
+
+
+def _not_unique(name: str, remedy: str) -> NotDifferentiableError:
+    return NotDifferentiableError(
+        f"{name}: the extra vectors of a full factorisation are not unique, and so have no "
+        f"derivative; pass {remedy}"
+    )
+
+
+def _qr_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], full: bool) -> Any:
+    (a,), (da,) = primals, tangents
+    if full and a.shape[-2] > a.shape[-1]:
+        raise _not_unique("qr", 'mode="reduced"')
+    q, r = qr(a, full=full)
+    square, dx = (s.slice_axis(x, len(a.shape) - 1, 0, q.shape[-1]) for x in (r, da))
+    y = mt(solve(mt(square), mt(dx), part="lower"))
+    inside = mm(mt(q), y)
+    below = triangle(inside, True, lt)
+    turn = sub(below, mt(below))
+    return [q, r], [
+        add(y, mm(q, sub(turn, inside))),
+        triangle(sub(mm(mt(q), da), mm(turn, r)), False),
+    ]
+
+
+qr: Op = _lapack(
+    "qr",
+    lambda a, full: np.linalg.qr(a, "complete" if full else "reduced"),
+    lambda m, n, full: [(m, m), (m, n)] if full else [(m, min(m, n)), (min(m, n), n)],
+    square=False,
+    jvp=_qr_jvp,
+    multiple_results=True,
+)
+
+
+def _svd_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: str) -> Any:
+    (a,), (da,) = primals, tangents
+    if vectors == "full" and a.shape[-2] != a.shape[-1]:
+        raise _not_unique("svd", "full_matrices=False")
+    u, values, vt = svd(a, vectors="thin")
+    moved = mm(da, mt(vt))
+    dvalues = _column_sums(mul(u, moved))
+    if vectors == "none":
+        return [values], [dvalues]
+
+    def tangent(basis: Raw, moved: Raw) -> Raw:
+        inside = mm(mt(basis), moved)
+        scaled = mul(inside, _rows(values, inside))
+        turned = mm(basis, _over_gaps(add(scaled, mt(scaled)), mul(values, values)))
+        if basis.shape == inside.shape:
+            return turned
+        return add(turned, div(sub(moved, mm(basis, inside)), _rows(values, basis)))
+
+    return [u, values, vt], [tangent(u, moved), dvalues, mt(tangent(mt(vt), mm(mt(da), u)))]
+
+
+def _svd_shapes(m: int, n: int, vectors: str) -> list[Shape]:
+    k = min(m, n)
+    return {"none": [(k,)], "thin": [(m, k), (k,), (k, n)], "full": [(m, m), (k,), (n, n)]}[vectors]
+
+
+svd: Op = _lapack(
+    "svd",
+    lambda a, vectors: np.linalg.svd(a, vectors == "full", vectors != "none"),
+    _svd_shapes,
+    square=False,
+    jvp=_svd_jvp,
+    multiple_results=True,
+)
+
+
+def _pinv_jvp(da: Raw, x: Raw, a: Raw, rtol: float) -> Raw:
+    """Golub and Pereyra's formula, which unlike the SVD's allows equal singular values."""
+    if a.shape[-2] < a.shape[-1]:  # so that every square product is of the smaller size
+        return mt(_pinv_jvp(mt(da), mt(x), mt(a), rtol))
+    left, right = mm(mm(x, mt(x)), mt(da)), mm(mm(mt(da), mt(x)), x)
+    both = add(left, right)
+    return sub(sub(both, mm(add(mm(x, da), mm(left, a)), x)), mm(mm(x, a), right))
+
+
+pinv: Op = _lapack(
+    "pinv",
+    lambda a, rtol: np.linalg.pinv(a, rtol),
+    lambda m, n, rtol: [(n, m)],
+    square=False,
+    jvp=partials(_pinv_jvp),
+)
+
+slogdet: Op = _lapack(
+    "slogdet",
+    np.linalg.slogdet,
+    lambda m, n: [(), ()],
+    jvp=lambda xs, dxs: (slogdet(*xs), [None, _inner(mt(inverse(*xs)), *dxs)]),
+    multiple_results=True,
+)
+det: Op = _lapack(
+    "det", np.linalg.det, lambda m, n: [()], jvp=partials(lambda da, _, a: _inner(cofactors(a), da))
+)
+
+
+def _cofactors_eval(a: Raw) -> Raw:
+    a = a.astype(np.float64)
+    if (abs(determinant := np.linalg.det(a)) > 1e-150).all():
+        return determinant[..., None, None] * np.linalg.inv(a).mT
+    u, values, vt = np.linalg.svd(a)
+    others = np.where(np.eye(a.shape[-1]), 1, values[..., None, :]).prod(-1)
+    return (u * (others * np.linalg.det(u @ vt)[..., None])[..., None, :]) @ vt
+
+
+def _products_but_two(values: Raw, a: Raw) -> Raw:
+    """At (i, j), the product of the other singular values; zero where i = j.
+
+    It is the product of all but the last two, times ratios that are at most 1.
+    """
+    n, last, (row, column) = a.shape[-1], len(a.shape) - 2, positions(a.shape)
+    divisors = _rows(select(eq(values, like(values, 0)), like(values, 1), values), a)
+
+    def ratio(k: int, divisor: Raw, position: Raw) -> Raw:
+        value = s.leading(s.reshape(s.slice_axis(values, last, k, 1), shape=a.shape[:-2]), a.shape)
+        return select(eq(position, like(position, k)), like(a, 1), div(value, divisor))
+
+    head = s.leading(reduce_prod(s.slice_axis(values, last, 0, n - 2), axes=(last,)), a.shape)
+    ratios = mul(ratio(n - 2, mt(divisors), row), ratio(n - 1, divisors, column))
+    upper = triangle(mul(head, ratios), False, lt)
+    return add(upper, mt(upper))
+
+
+def _cofactors_jvp(da: Raw, _: Raw, a: Raw) -> Raw:
+    """Through the inverse where that is accurate, and through the SVD for the other matrices.
+
+    Only the first is smooth at equal singular values, which matters from the third order on.
+    """
+    if a.shape[-1] < 2:
+        return None
+    (values,), last = svd(stop_gradient(a), vectors="none"), len(a.shape) - 2
+    top, bottom = (s.slice_axis(values, last, k, 1) for k in (0, a.shape[-1] - 1))
+    regular = s.reshape(lt(top, mul(bottom, like(bottom, 100))), shape=a.shape[:-2])
+    regular = s.leading(regular, a.shape)
+
+    safe = select(regular, a, identity(a))
+    x = mt(inverse(safe))
+    scale, trace = (s.leading(y, a.shape) for y in (det(safe), _inner(x, da)))
+    by_inverse = mul(scale, sub(mul(trace, x), mm(mm(x, mt(da)), x)))
+
+    u, values, vt = svd(select(regular, stop_gradient(a), a), vectors="thin")
+    e = mm(mm(mt(u), select(regular, like(a, 0), da)), mt(vt))
+    products, eye = _products_but_two(values, a), identity(a)
+    diagonal = _column_sums(mul(products, mt(_rows(_column_sums(mul(e, eye)), a))))
+    middle = sub(mul(eye, _rows(diagonal, a)), mul(products, mt(e)))
+    orientation = s.leading(det(stop_gradient(mm(u, vt))), a.shape)
+    return select(regular, by_inverse, mul(orientation, mm(mm(u, middle), vt)))
+
+
+# The gradient of the determinant, which a singular matrix has too.
+cofactors: Op = _lapack(
+    "cofactors", _cofactors_eval, lambda m, n: [(n, n)], jvp=partials(_cofactors_jvp)
+)
+
+
+def _root_jvp(dx: Raw, out: Raw, x: Raw, order: float) -> Raw:
+    # The zero is written sqrt(x), so that the curvature there is NaN and not a wrong number.
+    return mul(dx, select(eq(x, like(x, 0)), sqrt(x), div(out, mul(like(x, order), x))))
+
+
+# x ** (1 / order), except that its slope at zero is zero: the last step of a norm.
+root: Op = elementwise(
+    "root",
+    lambda x, order: np.sqrt(x) if order == 2 else np.power(x, x.dtype.type(1 / order)),
+    _root_jvp,
+    expand=lambda x, order: sqrt(x) if order == 2 else pow(x, like(x, 1 / order)),
+)
