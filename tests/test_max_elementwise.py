@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from max_cases import BF16, F16, F32, F64, Cases, edges, pairs, rng
+from max_cases import BF16, F16, F32, F64, Cases, edges, normal, pairs, rng
 
 from nabla import primitives as p
 from nabla.ir.types import DTYPES
@@ -76,6 +76,7 @@ cases.add("not-bool", lambda x, y: p.select(x, p.not_(y), p.like(y, True)), *pai
 for source in (F64, F32, BF16, np.dtype("int64"), np.dtype("uint8"), np.dtype(bool)):
     convert = lambda x: [p.convert(x, dtype=dtype) for dtype in sorted(DTYPES, key=str)]
     cases.add(f"convert-{source}", convert, edges(source))
+cases.add("unfused", lambda x, y, z: p.sub(p.mul(x, y), z), *(x := normal(2, 99)), x[0] * x[1])
 cases.add("bitcast", lambda x: p.bitcast(x, dtype=np.dtype("int32")), edges(F32))
 cases.add("threefry", p.threefry, *rng.integers(0, 2**32, (4, 37), np.uint32))
 for value in (np.nan, -0.0, -np.inf, 0.1):

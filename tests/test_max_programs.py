@@ -237,6 +237,15 @@ def test_a_kernel_that_does_not_compile_gives_the_compilers_words(tmp_path):
         prepare(program).compile()
 
 
+def test_the_key_changes_with_the_code_but_not_with_a_float_constant():
+    from nabla.backends.max import prepare
+
+    def key(op, constant):
+        return prepare(staged(lambda x: [op(x, p.like(x, constant))], whole(4))).key
+
+    assert key(p.mul, 0.1) == key(p.mul, 0.2) != key(p.add, 0.2)
+
+
 def test_every_primitive_has_a_lowering():
     import nabla  # noqa: F401  (registers every primitive)
     from nabla.backends.max.cpu.lowering import can_lower

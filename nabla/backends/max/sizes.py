@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from nabla.errors import BackendError
 from nabla.ir import ArrayType, Dim, Raw, Size
 
-__all__ = ["Bindings", "Size", "binder", "evaluate", "substitute", "typical"]
+__all__ = ["Bindings", "Size", "binder", "evaluate", "typical"]
 
 Bindings = dict[str, int]
 _GUESS = 256
@@ -25,15 +24,6 @@ def typical(size: Size) -> int:
     return int(size)
 
 
-def substitute(value: Any, bindings: Bindings) -> Any:
-    """A parameter, with numbers in place of its symbols."""
-    if type(value) is ArrayType:
-        return value.with_shape(substitute(value.shape, bindings))
-    if type(value) is tuple:
-        return tuple(substitute(item, bindings) for item in value)
-    return evaluate(value, bindings) if type(value) is Dim else value
-
-
 def binder(types: Sequence[ArrayType]) -> Callable[[Sequence[Raw]], Bindings]:
     """Reads each symbol off an axis whose size is linear in it alone."""
     sources: dict[str, tuple[int, int, int, int]] = {}
@@ -47,7 +37,16 @@ def binder(types: Sequence[ArrayType]) -> Callable[[Sequence[Raw]], Bindings]:
                     sources.setdefault(names[0], (i, axis, slope, size.evaluate({names[0]: 0})))
     if missing := symbols - set(sources):
         raise BackendError(f"no input's shape gives the size of {', '.join(sorted(missing))}")
-    return lambda args: {
-        name: (args[i].shape[axis] - intercept) // slope
-        for name, (i, axis, slope, intercept) in sources.items()
-    }
+
+    def bind(args: Sequence[Raw]) -> Bindings:
+        if len(args) != len(types):
+            raise BackendError(f"the Program takes {len(types)} inputs, but got {len(args)}")
+        bindings = {}
+        for name, (i, axis, slope, intercept) in sources.items():
+            shape = args[i].shape
+            bindings[name] = (shape[axis] - intercept) // slope if axis < len(shape) else 0
+            if bindings[name] < 1:
+                raise BackendError(f"the Program takes {types[i]} with {name} > 0, but got {shape}")
+        return bindings
+
+    return bind

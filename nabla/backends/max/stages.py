@@ -15,9 +15,10 @@ from nabla.backends.max.cpu.lowering import Lowering
 from nabla.backends.max.cpu.runner import Runner
 from nabla.backends.max.job import SCHEDULE_GRAPH, Job, Node, Recipe
 from nabla.backends.max.runtime import Execute
-from nabla.backends.max.sizes import Bindings, substitute
+from nabla.backends.max.sizes import Bindings
 from nabla.errors import BackendError
 from nabla.ir import CPU, ArrayType, Dim, Equation, Program, Raw
+from nabla.ir.specialize import substitute
 
 Stage = Callable[[Bindings, Sequence[Raw]], list[Raw]]
 

@@ -68,7 +68,9 @@ def _fused(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
             value = b.view(value)
         return rearrange(value, shape, lambda v: v.broadcast(shape, [*map(order.index, labels)]))
 
-    product = formulas.apply("mul", x.dtype, spread(x, groups.left), spread(y, groups.right))
+    product = formulas.formula(
+        "{0} * {1}", x.dtype, spread(x, groups.left), spread(y, groups.right)
+    )
     return arrays.reduce(b, product, "add", tuple(range(len(groups.result), len(order))))
 
 
@@ -137,13 +139,15 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
         z = b.allocate(z.transpose(there).shape, x.dtype).transpose(back)
 
     size = x.dtype.itemsize
-    lanes = target.vector_bytes() // size
+    lanes = min(target.vector_bytes() // size, max(1 << (columns - 1).bit_length(), 4))
     tile_rows, vectors = _tile(rows, columns, lanes)
     panels = -(-columns // (vectors * lanes))
     a_row, a_step = groups.stride(x, left, groups.rows), groups.stride(x, left, groups.summed)
     b_step = groups.stride(y, right, groups.summed)
     b_column = groups.stride(y, right, groups.columns)
-    packs_a = isinstance(m, int) and a_row == size and typical(a_step) >= 1024 and panels > 2
+    # A transposed A is packed if several panels read it, and if its strips fit in the scratch.
+    packs_a = a_row == size and typical(a_step) >= 1024 and panels > 2
+    packs_a = packs_a and isinstance(m, int) and tile_rows >= 6
     packs_b = b_column != size or (typical(b_step) > 512 and rows > 3 * tile_rows)
     m_blocks, n_blocks = -(-rows // _BLOCK_ROWS), -(-columns // _BLOCK_COLUMNS)
     cycles = 0.6 / lanes * (vectors * lanes * panels / columns)

@@ -18,7 +18,7 @@ _PER_LANE = 500  # the C library's functions take one lane at a time
 TABLE: dict[str, tuple[str, int]] = {
     "add": ("{0} + {1}", 1),
     "sub": ("{0} - {1}", 1),
-    "mul": ("{0} * {1}", 1),
+    "mul": ("rounded({0} * {1})", 1),
     "div": ("{0} / {1}", 11),
     "neg": ("-{0}", 1),
     "abs": ("abs({0})", 1),
@@ -66,13 +66,17 @@ def formula(text: str, dtype: np.dtype, *operands: Value, cost: int = 1) -> Form
 
 
 def constant(value: Any, dtype: np.dtype, shape: Shape = ()) -> Formula:
-    """Written as its bits, which is exact for NaN, infinities and negative zero."""
+    """Held as its bits, which is exact for NaN, infinities and negative zero.
+
+    A float is an argument of its kernel, so that a new learning rate needs no new artifact.
+    """
     if dtype == BOOL:
         return Formula(f"Mask[{{w}}](fill={bool(value)})", dtype, shape, own_cost=0)
-    unsigned = _unsigned(dtype)
-    bits = int(np.array(value, dtype).view(unsigned))
-    text = f"from_bits[{mojo_dtype(dtype)}, {mojo_dtype(unsigned)}, {{w}}]({bits:#x})"
-    return Formula(text, dtype, shape, own_cost=0)
+    bits = int(np.array(value, dtype).view(f"i{dtype.itemsize}"))
+    function = f"from_bits[{mojo_dtype(dtype)}, {mojo_dtype(_unsigned(dtype))}, {{w}}]"
+    if is_float(dtype) and bits:
+        return Formula(function + "({word})", dtype, shape, own_cost=0, word=bits)
+    return Formula(f"{function}({bits})", dtype, shape, own_cost=0)
 
 
 def convert(x: Value, dtype: np.dtype) -> Value:

@@ -205,7 +205,10 @@ class _Writer:
     def compute(self, value: Value) -> str:
         if value not in self.computed:
             if isinstance(value, Formula):
-                text = value.text.format(*map(self.compute, value.operands), w=self.lanes)
+                word = None if value.word is None else self.argument(value.word)
+                text = value.text.format(
+                    *map(self.compute, value.operands), w=self.lanes, word=word
+                )
             else:
                 text = self.load(value)
             if text not in self.names:

@@ -26,9 +26,10 @@ from nabla.backends.max.cpu.schedule import (
     Schedule,
 )
 from nabla.backends.max.cpu.views import View
-from nabla.backends.max.sizes import Bindings, substitute
+from nabla.backends.max.sizes import Bindings
 from nabla.errors import BackendError
 from nabla.ir import ArrayType, DeviceArray, Raw
+from nabla.ir.specialize import substitute
 
 FRAME_WORDS = 8
 _THREAD_BYTES = 1 << 20  # `BLOCK` in kernels/schedule.mojo
@@ -96,8 +97,7 @@ class Runner:
         self.sized = sized
 
     def run(self, bindings: Bindings, args: Sequence[Raw]) -> list[Raw]:
-        if len(args) != self.count:
-            raise BackendError(f"the Program takes {self.count} inputs, but got {len(args)}")
+        assert len(args) == self.count
         sized = self.sized(*bindings.items())
         results = list(map(np.empty, sized.shapes, sized.dtypes))
         if self.irregular:

@@ -25,7 +25,7 @@ ALIGNMENT = 64
 
 # In cycles: the least work that pays for a task, and for waking the other threads at all.
 _TASK_WORK = 8_000
-_TEAM_WORK = 300_000
+_TEAM_WORK = 600_000
 _TASKS_PER_THREAD = 4
 _ASSUMED_TRIPS = 32
 

@@ -116,7 +116,8 @@ def dense(buffer: Buffer | None, dtype: np.dtype, shape: Shape, offset: Size = 0
 class Formula:
     """An elementwise function: Mojo text in which `{0}`, `{1}`... stand for the operands.
 
-    `{w}` stands for the number of lanes. `cost` is in cycles per vector, operands included.
+    `{w}` stands for the number of lanes, and `{word}` for `word`, which the kernel receives as an
+    argument. `cost` is in cycles per vector, operands included.
     """
 
     text: str
@@ -124,6 +125,7 @@ class Formula:
     shape: Shape
     operands: tuple[Value, ...] = ()
     own_cost: int = 1
+    word: int | None = None
     cost: int = field(init=False)
     terms: int = field(init=False)
 
@@ -149,4 +151,4 @@ def rearrange(value: Value, shape: Shape, change: Callable[[View], Any]) -> Valu
     if isinstance(value, View):
         return change(value)
     operands = tuple(rearrange(x, shape, change) for x in value.operands)
-    return Formula(value.text, value.dtype, shape, operands, value.own_cost)
+    return Formula(value.text, value.dtype, shape, operands, value.own_cost, value.word)

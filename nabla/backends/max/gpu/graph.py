@@ -54,7 +54,11 @@ class Graph:
 
     def op(self, function: str, shape: Shape, kind: np.dtype, *args: Any, **kwargs: Any) -> Node:
         out = ArrayType(tuple(shape), kind, self.device)
-        return self.recipe.add([out], function, *args, **kwargs)[0]
+        (node,) = self.recipe.add([out], function, *args, **kwargs)
+        if any(type(n) is Dim for n in shape):
+            # MAX does not see that its own spelling of a size equals ours.
+            (node,) = self.recipe.add([out], "rebind", node, shape)
+        return node
 
     def constant(self, value: Any) -> Node:
         array = np.asarray(value)

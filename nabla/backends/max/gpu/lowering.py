@@ -18,7 +18,7 @@ from nabla.backends.max import devices
 from nabla.backends.max.cpu import formulas
 from nabla.backends.max.gpu.graph import Graph, supports
 from nabla.backends.max.job import Recipe
-from nabla.backends.max.sizes import Bindings, evaluate, substitute
+from nabla.backends.max.sizes import Bindings, evaluate
 from nabla.backends.max.stages import Stage, Stages
 from nabla.errors import warn
 from nabla.interpreters.eval import eval_program
@@ -26,6 +26,7 @@ from nabla.interpreters.flags import cut
 from nabla.interpreters.lower import expansion, lower
 from nabla.interpreters.stage import stage_closed
 from nabla.ir import CPU, ArrayType, Atom, Device, Dim, Equation, Literal, Program, Raw, Size, Var
+from nabla.ir.specialize import substitute
 from nabla.primitives.shape import INDEX
 from nabla.primitives.while_loop import run_while
 

@@ -9,56 +9,52 @@ from std.collections import Array
 from std.math import ceildiv, fma
 from std.sys import size_of
 
-from .memory import load, load_first, splat, store, store_first, word
+from .memory import first, load, load_first, load_masked, prefetch, splat, store, store_masked, word
 
 comptime DEPTH = 256
-comptime PANEL_AT = 4096
-comptime STRIPS_AT = PANEL_AT + 272 * 256
+# The scratch holds a panel of B, with room for a last square to overhang, and then strips of A.
+comptime PANEL_BYTES = (DEPTH + 16) * 256
 
 
 @inline(.always)
 def tile[d: DType, w: Int, mr: Int, nv: Int](
     a: Int, a_row: Int, a_step: Int, b: Int, b_step: Int, c: Int, c_row: Int,
-    rows: Int, columns: Int, depth: Int, adds: Bool, spill: Int,
+    rows: Int, columns: Int, depth: Int, adds: Bool,
 ):
     comptime bytes = w * size_of[d]()
     var sums = Array[SIMD[d, w], mr * nv](fill=0)
     var starts = Array[Int, mr](fill=0)
     comptime for i in range(mr):
         starts[i] = a + min(i, rows - 1) * a_row
+        comptime for j in range(0, nv * bytes, 64):
+            prefetch(c + i * c_row + j)
     var (offset, row) = (0, b)
     for _ in range(depth):
         var vectors = Array[SIMD[d, w], nv](fill=0)
         comptime for j in range(nv):
             vectors[j] = load[d, w](row + j * bytes)
+            comptime if nv > 2:
+                prefetch(row + j * bytes + 1024)
         comptime for i in range(mr):
             var scalar = splat[d, w](starts[i] + offset)
             comptime for j in range(nv):
                 sums[i * nv + j] = fma(scalar, vectors[j], sums[i * nv + j])
         offset += a_step
         row += b_step
-    var whole = rows == mr and columns == nv * w
-    var (to, to_row) = (c, c_row) if whole else (spill, nv * bytes)
-    if whole and adds:
+    if rows == mr and columns == nv * w:
+        if adds:
+            comptime for i in range(mr * nv):
+                sums[i] += load[d, w](c + i // nv * c_row + i % nv * bytes)
         comptime for i in range(mr * nv):
-            sums[i] += load[d, w](c + i // nv * c_row + i % nv * bytes)
-    comptime for i in range(mr * nv):
-        store(to + i // nv * to_row + i % nv * bytes, sums[i])
-    if not whole:
-        unspill[d, w](spill, nv * bytes, c, c_row, rows, columns, adds)
-
-
-@inline(.never)
-def unspill[d: DType, w: Int](
-    spill: Int, spill_row: Int, c: Int, c_row: Int, rows: Int, columns: Int, adds: Bool
-):
-    for j in range(0, columns, w):
-        for i in range(rows):
-            var x = load[d, w](spill + i * spill_row + j * size_of[d]())
-            var to = c + i * c_row + j * size_of[d]()
-            if adds:
-                x += load_first[d, w](to, columns - j)
-            store_first(to, x, columns - j)
+            store(c + i // nv * c_row + i % nv * bytes, sums[i])
+        return
+    comptime for i in range(mr):
+        if i < rows:
+            comptime for j in range(nv):
+                var (to, lanes) = (c + i * c_row + j * bytes, first[w](min(columns - j * w, w)))
+                if adds:
+                    sums[i * nv + j] += load_masked[d](to, lanes)
+                store_masked(to, sums[i * nv + j], lanes)
 
 
 @inline(.always)
@@ -83,6 +79,7 @@ def pack[d: DType, w: Int](
     if b_column == size:
         for k in range(depth):
             for j in range(0, width, w):
+                prefetch(b + (k + 8) * b_step + j * size)
                 var x = load_first[d, w](b + k * b_step + j * size, max(columns - j, 0))
                 store(panel + (k * width + j) * size, x)
     elif b_step == size:
@@ -116,7 +113,7 @@ def contract[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
     var block_rows = ceildiv(m, m_blocks * mr) * mr
     var block_columns = ceildiv(n, n_blocks * nr) * nr
     var span = ceildiv(k, splits)
-    var (panel, strips) = (scratch + PANEL_AT, scratch + STRIPS_AT)
+    var (panel, strips) = (scratch, scratch + PANEL_BYTES)
     for task in range(low, high):
         var (rest, n_block) = divmod(task, n_blocks)
         var (part, m_block) = divmod(rest, m_blocks)
@@ -136,12 +133,14 @@ def contract[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                 for step in range(depth):
                     var (source, to) = (a + (start + step) * a_step, strips + step * 8 * size)
                     for i in range(i0, i1, mr):
+                        prefetch(source + i * size + 4 * a_step)
                         store(to, load_first[d, 8](source + i * size, i1 - i))
                         to += (DEPTH + 2) * 8 * size
             for j in range(j0, j1, nr):
                 var columns = min(nr, j1 - j)
                 var (right, right_step) = (b + start * b_step + j * b_column, b_step)
-                if packs_b or columns < nr:
+                var straddles = (right | b_step) % (w * size) != 0 and i1 - i0 > 4 * mr
+                if packs_b or columns < nr or straddles:
                     pack[d, w](right, b_step, b_column, depth, columns, panel, nr)
                     (right, right_step) = (panel, nr * size)
                 var left = strips if packs_a else a + i0 * a_row + start * a_step
@@ -149,6 +148,6 @@ def contract[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                     tile[d, w, mr, nv](
                         left, size if packs_a else a_row, 8 * size if packs_a else a_step,
                         right, right_step, c + i * c_row + j * size, c_row,
-                        min(mr, i1 - i), columns, depth, p > 0, scratch,
+                        min(mr, i1 - i), columns, depth, p > 0,
                     )
                     left += (DEPTH + 2) * 8 * size if packs_a else mr * a_row

@@ -7,7 +7,7 @@ from std.ffi import external_call
 from std.math import copysign, floor, fma, sqrt
 from std.math import erf as rough_erf
 from std.memory import bitcast
-from std.sys import size_of
+from std.sys import llvm_intrinsic, size_of
 from std.utils.numerics import inf, nan
 
 from .memory import Mask
@@ -47,6 +47,15 @@ def mul[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
 
 
 @inline(.always)
+def rounded[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
+    """Keeps a product out of a fused multiply-add, or `x * y - max(x * y)` could be far from 0."""
+    comptime if d.is_floating_point():
+        return llvm_intrinsic["llvm.arithmetic.fence", SIMD[d, w], has_side_effect=False](x)
+    else:
+        return x
+
+
+@inline(.always)
 def combine[op: StaticString, d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
     comptime if op == "add":
         return x + y
@@ -83,8 +92,8 @@ def widen_bfloat16[w: SIMDLength](x: SIMD[DType.uint16, w]) -> SIMD[DType.float3
 @inline(.always)
 def narrow_bfloat16[w: SIMDLength](x: SIMD[DType.float32, w]) -> SIMD[DType.uint16, w]:
     var bits = bitcast[DType.uint32, w](x)
-    var rounded = is_nan(x).select(bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
-    return (rounded >> 16).cast[DType.uint16]()
+    var nearest = is_nan(x).select(bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
+    return (nearest >> 16).cast[DType.uint16]()
 
 
 @inline(.always)

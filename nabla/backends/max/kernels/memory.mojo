@@ -2,7 +2,7 @@
 
 from std.math import iota
 from std.memory import bitcast
-from std.sys import size_of
+from std.sys import llvm_intrinsic, size_of
 from std.sys.intrinsics import gather, masked_load, masked_store
 
 comptime Address[d: DType] = Pointer[Scalar[d], MutUntrackedOrigin]
@@ -37,10 +37,27 @@ def store[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w]):
 
 
 @inline(.always)
+def load_masked[d: DType, w: SIMDLength](address: Int, lanes: Mask[w]) -> SIMD[d, w]:
+    return masked_load[w](Address[d](unsafe_from_address=address), lanes, SIMD[d, w](0))
+
+
+@inline(.always)
+def store_masked[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w], lanes: Mask[w]):
+    masked_store(x, Address[d](unsafe_from_address=address), lanes)
+
+
+@inline(.always)
+def prefetch(address: Int):
+    llvm_intrinsic["llvm.prefetch", NoneType](
+        Address[DType.uint8](unsafe_from_address=address), Int32(0), Int32(3), Int32(1)
+    )
+
+
+@inline(.always)
 def load_first[d: DType, w: SIMDLength](address: Int, n: Int) -> SIMD[d, w]:
     if n >= w:
         return load[d, w](address)
-    return masked_load[w](Address[d](unsafe_from_address=address), first[w](n), SIMD[d, w](0))
+    return load_masked[d](address, first[w](n))
 
 
 @inline(.always)
@@ -48,7 +65,7 @@ def store_first[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w], n: Int):
     if n >= w:
         store(address, x)
     else:
-        masked_store(x, Address[d](unsafe_from_address=address), first[w](n))
+        store_masked(address, x, first[w](n))
 
 
 @inline(.always)
@@ -80,5 +97,5 @@ def ramp[d: DType, w: SIMDLength](start: Int, step: Int) -> SIMD[d, w]:
 
 
 @inline(.always)
-def from_bits[d: DType, u: DType, w: SIMDLength](bits: Scalar[u]) -> SIMD[d, w]:
-    return SIMD[d, w](bitcast[d, 1](bits))
+def from_bits[d: DType, u: DType, w: SIMDLength](bits: Int) -> SIMD[d, w]:
+    return SIMD[d, w](bitcast[d, 1](Scalar[u](bits)))
