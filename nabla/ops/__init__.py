@@ -1,3 +1,33 @@
 """`Tensor` and the NumPy-like functions: broadcasting, promotion and checks on the user's input."""
 
-from . import tensor  # noqa: F401  (first, since it and the functions refer to each other)
+import importlib.util
+import sys
+from typing import Any
+
+from . import tensor  # first, since it and the functions refer to each other
+
+# isort: split
+from . import (
+    contraction,
+    creation,
+    devices,
+    elementwise,
+    gathering,
+    handle,
+    indexing,
+    matrices,
+    reduction,
+    repeating,
+    shaping,
+    sorting,
+    special,
+    statistics,
+)
+
+
+def __getattr__(name: str) -> Any:
+    """`nabla.ops.f` is the top level's `nabla.f`, as it is in nabla-ml."""
+    found = None if name.startswith("_") else vars(sys.modules["nabla"]).get(name)
+    if callable(found) and importlib.util.find_spec(f"{__name__}.{name}") is None:
+        return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

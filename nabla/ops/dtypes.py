@@ -1,6 +1,9 @@
 """Dtypes, their spellings and their promotion."""
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,7 +34,7 @@ _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
-def as_dtype(spec: Any) -> np.dtype:
+def as_dtype(spec: Any, name: str = "") -> np.dtype:
     """Accepts `nb.DType`'s, NumPy's and MAX's dtypes, their names, and float, int and bool."""
     if spec is float or spec is int or spec is bool:
         return DEFAULTS[spec]
@@ -42,7 +45,30 @@ def as_dtype(spec: Any) -> np.dtype:
             return CANONICAL[np.dtype(spec).newbyteorder("=")]
     except (TypeError, ValueError, KeyError):
         pass
-    raise TypeError(f"{spec!r} is not a supported dtype; use one of {', '.join(sorted(_BY_NAME))}")
+    known = ", ".join(sorted(_BY_NAME))
+    raise TypeError(f"{name and name + ': '}{spec!r:.80} is not a supported dtype; use {known}")
+
+
+class _Default(threading.local):
+    dtype = DType.float32
+
+
+_default = _Default()
+
+
+def default_float() -> np.dtype:
+    """The dtype that this thread's creation functions give when they are told none."""
+    return _default.dtype
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: Any) -> Iterator[np.dtype]:
+    """Within the block, `zeros`, `asarray([1.0])` and the like make this dtype, not float32."""
+    outer, _default.dtype = _default.dtype, as_dtype(dtype, "default_dtype")
+    try:
+        yield _default.dtype
+    finally:
+        _default.dtype = outer
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Elementwise functions. Operands broadcast and promote."""
+"""Elementwise functions that are one primitive, or nearly. Operands broadcast and promote."""
 
 from __future__ import annotations
 
@@ -9,18 +9,29 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.core import EVAL, QUIET, Op, state
+from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, INTEGERS
+from ..primitives.shape import accumulator
 from .dtypes import DType
-from .handle import ArrayLike, broadcast_together, promote, scalar_kind, unwrap, wrap
+from .handle import HOST, ArrayLike, broadcast_together, promote, unwrap, wrap
 from .tensor import Tensor
 
 NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | {DType.bool}
 Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]
 
+_INTS = frozenset([int, *(d.type for d in INTEGERS)])
+_REALS = _INTS | {float, *(d.type for d in FLOATS)}
 
-def _operands(name: str, dtypes: Collection[np.dtype], *operands: ArrayLike) -> list[Any]:
-    values = promote(*operands, inexact=dtypes is FLOATS)
+
+def operands(name: str, dtypes: Collection[np.dtype], *xs: ArrayLike) -> list[Raw]:
+    """Raw values of one of these dtypes; if those are the floats, integers are converted."""
+    try:
+        values = promote(*xs, inexact=dtypes is FLOATS)
+    except (TypeError, OverflowError) as error:
+        if type(error) not in (TypeError, OverflowError):
+            raise
+        raise type(error)(f"{name}: {error}") from None
     if values[0].dtype not in dtypes:
         raise TypeError(f"{name} does not take {values[0].dtype}; convert it with .astype(...)")
     return values
@@ -32,13 +43,26 @@ def _named(function: Any, name: str, doc: str) -> Any:
     return function
 
 
-def unary(name: str, primitive: Op, doc: str, dtypes: Collection[np.dtype] = FLOATS) -> Unary:
+def unary(
+    name: str, rule: Callable[[Raw], Raw], doc: str, dtypes: Collection[np.dtype] = FLOATS
+) -> Unary:
     def function(x: ArrayLike, /) -> Tensor:
         if type(x) is Tensor and x._value.dtype in dtypes:
-            return wrap(primitive(unwrap(x)))
-        return wrap(primitive(*_operands(name, dtypes, x)))
+            return wrap(rule(unwrap(x)))
+        return wrap(rule(*operands(name, dtypes, x)))
 
     return _named(function, name, doc)
+
+
+def _weak(scalar: Any, dtype: np.dtype) -> Raw | None:
+    """A plain scalar in a tensor's dtype, if that is surely where it belongs and it fits."""
+    if dtype in FLOATS:
+        if type(scalar) in _REALS and -6e4 < (value := float(scalar)) < 6e4:
+            return dtype.type(value)
+    elif type(scalar) in _INTS and dtype in INTEGERS:
+        if 0 <= scalar < 128 or (dtype.itemsize > 2 and 0 <= scalar < 2**31):
+            return dtype.type(scalar)
+    return None
 
 
 def binary(
@@ -47,31 +71,33 @@ def binary(
     doc: str,
     dtypes: Collection[np.dtype] = NUMBERS,
     on_bools: Op | None = None,
+    swapped: bool = False,
 ) -> Binary:
-    ufunc, host = primitive.eval, (np.ndarray, *(d.type for d in DTYPES))
+    ufunc = primitive.eval
     accepted = dtypes if on_bools is None else DTYPES
 
     def function(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-        # Floats that need no promotion, outside any staging, skip the general path.
-        a = x._value if type(x) is Tensor else x
-        b = y._value if type(y) is Tensor else y
-        dtype = a.dtype if a is not x else b.dtype if b is not y else None
-        if dtype in FLOATS and dtype in dtypes and state.dynamic is EVAL:
-            if type(x) in (float, int) and -6e4 < x < 6e4:  # within range of every float dtype
-                a = dtype.type(x)
-            elif type(y) in (float, int) and -6e4 < y < 6e4:
-                b = dtype.type(y)
-            if a is not x and b is not y and a.dtype == b.dtype:
-                if type(a) in host and type(b) in host and not state.observer:
-                    try:
-                        return wrap(QUIET.copy().run(ufunc, a, b))
-                    except ValueError:
-                        pass  # the shapes do not broadcast, which is said below in our own words
-                if a.shape != b.shape:
-                    a, b = broadcast_together(name, (a, b))
-                return wrap(primitive(a, b))
-        a, b = broadcast_together(name, _operands(name, accepted, x, y))
-        return wrap((on_bools if on_bools and a.dtype == DType.bool else primitive)(a, b))
+        # Operands that need no promotion, outside any staging, skip the general path.
+        a = b = None
+        if state.dynamic is EVAL:
+            if type(x) is Tensor:
+                a = x._value
+                b = y._value if type(y) is Tensor else _weak(y, a.dtype)
+            elif type(y) is Tensor:
+                b = y._value
+                a = _weak(x, b.dtype)
+        if a is None or b is None or a.dtype != b.dtype or a.dtype not in dtypes:
+            a, b = operands(name, accepted, x, y)
+        elif type(a) in HOST and type(b) in HOST and not state.observer:
+            try:
+                quiet = QUIET.copy()
+                return wrap(quiet.run(ufunc, b, a) if swapped else quiet.run(ufunc, a, b))
+            except ValueError:
+                pass  # the shapes do not broadcast, which is said below in our own words
+        if a.shape != b.shape:
+            a, b = broadcast_together(name, (a, b))
+        op = on_bools if on_bools and a.dtype == DType.bool else primitive
+        return wrap(op(b, a) if swapped else op(a, b))
 
     return _named(function, name, doc)
 
@@ -85,52 +111,178 @@ remainder = binary("remainder", p.rem, "x % y, with the sign of y.")
 maximum = binary("maximum", p.maximum, "The larger; NaN wins, and a tie shares the slope.", DTYPES)
 minimum = binary("minimum", p.minimum, "The smaller; NaN wins, and a tie shares the slope.", DTYPES)
 logaddexp = binary("logaddexp", p.logaddexp, "log(exp(x) + exp(y)), without overflow.", FLOATS)
+atan2 = binary("atan2", p.atan2, "The angle of the point (second, first), in radians.", FLOATS)
+nextafter = binary("nextafter", p.nextafter, "The next float after x towards y.", FLOATS)
 equal = binary("equal", p.eq, "x == y.", DTYPES)
 not_equal = binary("not_equal", p.ne, "x != y.", DTYPES)
 less = binary("less", p.lt, "x < y.", DTYPES)
 less_equal = binary("less_equal", p.le, "x <= y.", DTYPES)
+greater = binary("greater", p.lt, "x > y.", DTYPES, swapped=True)
+greater_equal = binary("greater_equal", p.le, "x >= y.", DTYPES, swapped=True)
 bitwise_and = binary("bitwise_and", p.and_, "x & y.", BITS)
 bitwise_or = binary("bitwise_or", p.or_, "x | y.", BITS)
 bitwise_xor = binary("bitwise_xor", p.xor, "x ^ y.", BITS)
+left_shift = binary("left_shift", p.shift_left, "x << y.", INTEGERS)
+right_shift = binary("right_shift", p.shift_right, "x >> y, which keeps the sign.", INTEGERS)
 _float_power = binary("power", p.pow, "x ** y.", FLOATS)
 
+
+def _whole(primitive: Callable[[Raw], Raw]) -> Callable[[Raw], Raw]:
+    """A rounding, which leaves integers as they are."""
+    return lambda x: primitive(x) if x.dtype in FLOATS else x
+
+
+def _trunc(x: Raw) -> Raw:
+    return p.select(p.lt(x, p.like(x, 0)), p.ceil(x), p.floor(x))
+
+
+def _test(on_floats: Callable[[Raw], Raw], otherwise: bool) -> Callable[[Raw], Raw]:
+    return lambda x: (
+        on_floats(p.stop_gradient(x))
+        if x.dtype in FLOATS
+        else p.full(x.shape, otherwise, DType.bool)
+    )
+
+
+def _signbit(x: Raw) -> Raw:
+    if x.dtype in FLOATS:
+        x = p.bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}"))
+    return p.lt(x, p.like(x, 0))
+
+
+def _logarithm(base: float) -> Callable[[Raw], Raw]:
+    """log(x) / log(base), corrected at whole powers of the base so that floor(log2(8)) is 3."""
+
+    def rule(x: Raw) -> Raw:
+        wide = p.as_dtype(x, accumulator(x.dtype))
+        out = p.div(p.log(wide), p.like(wide, np.log(base)))
+        nearest = p.round(out)
+        error = p.sub(nearest, p.stop_gradient(out))
+        exact = p.and_(p.eq(p.pow(p.like(wide, base), nearest), wide), p.eq(error, error))
+        return p.as_dtype(p.add(out, p.select(exact, error, p.like(out, 0))), x.dtype)
+
+    return rule
+
+
 negative = unary("negative", p.neg, "-x.", NUMBERS)
-abs = unary("abs", p.abs, "|x|, whose slope at 0 is 1.", NUMBERS)
+positive = unary("positive", lambda x: x, "+x.", DTYPES)
+abs = unary(
+    "abs", lambda x: x if x.dtype == bool else p.abs(x), "|x|; its slope at 0 is 1.", DTYPES
+)
+sign = unary("sign", p.sign, "-1, 0 or 1.", NUMBERS)
 invert = unary("invert", p.not_, "~x.", BITS)
 relu = unary("relu", p.relu, "max(x, 0), whose slope at 0 is 0.", NUMBERS)
+square = unary("square", lambda x: p.integer_pow(x, n=2), "x * x.", NUMBERS)
+reciprocal = unary("reciprocal", lambda x: p.integer_pow(x, n=-1), "1 / x.")
 sqrt = unary("sqrt", p.sqrt, "The square root.")
+rsqrt = unary("rsqrt", lambda x: p.integer_pow(p.sqrt(x), n=-1), "1 / sqrt(x).")
 exp = unary("exp", p.exp, "The exponential.")
+exp2 = unary("exp2", lambda x: p.pow(p.like(x, 2), x), "2 ** x.")
+expm1 = unary("expm1", p.expm1, "exp(x) - 1, accurate near 0.")
 log = unary("log", p.log, "The natural logarithm.")
+log1p = unary("log1p", p.log1p, "log(1 + x), accurate near 0.")
+log2 = unary("log2", _logarithm(2), "The logarithm to base 2.")
+log10 = unary("log10", _logarithm(10), "The logarithm to base 10.")
 sin = unary("sin", p.sin, "The sine, of radians.")
 cos = unary("cos", p.cos, "The cosine, of radians.")
+tan = unary("tan", p.tan, "The tangent, of radians.")
+asin = unary("asin", p.asin, "The inverse sine.")
+acos = unary("acos", p.acos, "The inverse cosine.")
+atan = unary("atan", lambda x: p.atan2(x, p.like(x, 1)), "The inverse tangent.")
+sinh = unary("sinh", p.sinh, "The hyperbolic sine.")
+cosh = unary("cosh", p.cosh, "The hyperbolic cosine.")
 tanh = unary("tanh", p.tanh, "The hyperbolic tangent.")
+asinh = unary("asinh", p.asinh, "The inverse hyperbolic sine.")
+acosh = unary("acosh", p.acosh, "The inverse hyperbolic cosine.")
+atanh = unary("atanh", p.atanh, "The inverse hyperbolic tangent.")
+deg2rad = unary("deg2rad", lambda x: p.mul(x, p.like(x, np.pi / 180)), "Degrees to radians.")
+rad2deg = unary("rad2deg", lambda x: p.mul(x, p.like(x, 180 / np.pi)), "Radians to degrees.")
 sigmoid = unary("sigmoid", p.logistic, "1 / (1 + exp(-x)).")
+erf = unary("erf", p.erf, "The error function.")
+erfc = unary("erfc", p.erfc, "1 - erf(x), accurate for large x.")
+erfinv = unary("erfinv", p.erf_inv, "The inverse of erf.")
+lgamma = unary("lgamma", p.lgamma, "log|gamma(x)|.")
+digamma = unary("digamma", lambda x: p.polygamma(x, n=0), "The derivative of lgamma.")
+floor = unary("floor", _whole(p.floor), "Rounds down.", DTYPES)
+ceil = unary("ceil", _whole(p.ceil), "Rounds up.", DTYPES)
+trunc = unary("trunc", _whole(_trunc), "Rounds towards zero.", DTYPES)
+rint = unary("rint", _whole(p.round), "Rounds to the nearest; halves go to even.", DTYPES)
+signbit = unary("signbit", _signbit, "Whether the sign is minus, as it is for -0.0.", DTYPES)
+isnan = unary("isnan", _test(lambda x: p.ne(x, x), False), "Whether x is NaN.", DTYPES)
+isinf = unary(
+    "isinf", _test(lambda x: p.eq(p.abs(x), p.like(x, np.inf)), False), "|x| == inf.", DTYPES
+)
+isfinite = unary(
+    "isfinite", _test(lambda x: p.lt(p.abs(x), p.like(x, np.inf)), True), "|x| < inf.", DTYPES
+)
 
 
-def greater(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """x > y."""
-    return less(y, x)
+def _logical(name: str, primitive: Op, doc: str) -> Binary:
+    def function(x: ArrayLike, y: ArrayLike, /) -> Tensor:
+        truths = [unwrap(x, DType.bool), unwrap(y, DType.bool)]
+        return wrap(primitive(*broadcast_together(name, truths)))
+
+    return _named(function, name, doc)
 
 
-def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """x >= y."""
-    return less_equal(y, x)
+logical_and = _logical("logical_and", p.and_, "Whether neither is zero.")
+logical_or = _logical("logical_or", p.or_, "Whether either is not zero.")
+logical_xor = _logical("logical_xor", p.xor, "Whether exactly one is not zero.")
+
+
+def logical_not(x: ArrayLike, /) -> Tensor:
+    """Whether x is zero."""
+    return wrap(p.not_(unwrap(x, DType.bool)))
+
+
+def _integer_power(x: Raw, n: Raw) -> Raw:
+    """By repeated squaring over the bits of the exponent. It wraps around, as NumPy's does."""
+    if n.dtype.kind == "i":
+        message = "power: integers cannot be raised to the negative power {}"
+        ok = p.le(p.like(n, 0), n)
+        p.check(ok, p.as_dtype(n, DType.int64), error="ValueError", message=message)
+    out = one = p.like(x, 1)
+    known = type(n) in HOST
+    for _ in range(int(n.max(initial=0)).bit_length() if known else 8 * n.dtype.itemsize):
+        out = p.select(p.eq(p.and_(n, one), one), p.mul(out, x), out)
+        x, n = p.mul(x, x), p.shift_right(n, one)
+    return out
 
 
 def power(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """x ** y. A small whole exponent is exact, and defined for negative x."""
-    if scalar_kind(y) and issubclass(type(y), (int, float, np.number)):
-        if -64 <= y <= 64 and y == int(y):
-            base, _ = _operands("power", NUMBERS, x, y)
-            if y < 0 and base.dtype not in FLOATS:
-                raise ValueError(f"power: integers cannot be raised to the negative power {y}")
-            return wrap(p.integer_pow(base, n=int(y)))
-        if y == 0.5:
-            return sqrt(x)
-    return _float_power(x, y)
+    """x ** y. A small whole exponent is exact, and integers stay integers."""
+    plain = type(y) in _REALS
+    if type(x) is Tensor and x._value.dtype in FLOATS and plain:
+        base = unwrap(x)
+    else:
+        base, exponent = operands("power", NUMBERS, x, y)
+    whole = base.dtype not in FLOATS
+    if plain and whole and y < 0:
+        raise ValueError(f"power: integers cannot be raised to the negative power {y}")
+    if plain and (whole or (-64 <= y <= 64 and y == int(y))):
+        return wrap(p.integer_pow(base, n=int(y)))
+    if whole:
+        return wrap(_integer_power(*broadcast_together("power", [base, exponent])))
+    return wrap(p.sqrt(base)) if plain and y == 0.5 else _float_power(x, y)
 
 
-def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """x where the condition holds, else y. The branch not taken gives no NaN to the gradient."""
-    operands = [unwrap(condition, DType.bool), *promote(x, y)]
-    return wrap(p.select(*broadcast_together("where", operands)))
+def select(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
+    if state.dynamic is EVAL and type(condition) is Tensor and not state.observer:
+        a = x._value if type(x) is Tensor else _weak(x, y.dtype) if type(y) is Tensor else None
+        b = y._value if type(y) is Tensor else None if a is None else _weak(y, a.dtype)
+        if type(a) in HOST and type(b) in HOST and type(condition._value) in HOST:
+            if a.dtype == b.dtype:  # type: ignore[union-attr]
+                try:
+                    return wrap(np.where(condition._value, a, b))  # type: ignore[arg-type]
+                except ValueError:
+                    pass  # the shapes do not broadcast, which is said below in our own words
+    values = [unwrap(condition, DType.bool), *operands("where", DTYPES, x, y)]
+    return wrap(p.select(*broadcast_together("where", values)))
+
+
+def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
+    """x where the condition holds, else y. The branch not taken gives no NaN to the gradient.
+
+    With the condition alone, this is `nonzero`.
+    """
+    return wrap(unwrap(condition)).nonzero() if x is None and y is None else select(condition, x, y)

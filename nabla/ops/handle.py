@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..interpreters.core import QUIET, Tracer, concrete
+from ..interpreters.core import EVAL, QUIET, Tracer, concrete, state
 from ..interpreters.record import Recorded, overwritten, plain
-from ..ir import Dim, Raw, Shape
-from ..ir.types import BFLOAT16, FLOATS, INTEGERS
+from ..ir import DeviceArray, Dim, Raw, Shape, Size
+from ..ir.types import BFLOAT16, DTYPES, FLOATS, INTEGERS
 from . import tensor
 from .dtypes import CANONICAL, DEFAULTS, DType, as_dtype, promote_types, promote_weak
 from .number import Number
@@ -23,6 +23,7 @@ ArrayLike = Any  # a Tensor, an array of another library, a number, or nested li
 
 _KINDS: dict[type, type] = {bool: bool, int: int, float: float, np.bool_: bool, Dim: int}
 _KINDS |= {d.type: int for d in INTEGERS} | {d.type: float for d in FLOATS} | {np.longlong: int}
+HOST = frozenset([np.ndarray, *(d.type for d in DTYPES)])  # the raw values that NumPy can take
 _new = object.__new__
 
 
@@ -67,6 +68,24 @@ def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
     else:
         value = _from_foreign(x)
     return value if dtype is None or value.dtype == dtype else p.convert(value, dtype=dtype)
+
+
+def tensor_of(x: ArrayLike) -> tensor.Tensor:
+    return x if is_tensor(x) else wrap(unwrap(x))
+
+
+def host_value(x: ArrayLike) -> Raw | None:
+    """A tensor's NumPy value, if no trace or observer would miss a direct call of NumPy on it."""
+    if type(x) is tensor.Tensor and type(x._value) in HOST:
+        if state.dynamic is EVAL and not state.observer:
+            return x._value
+    return None
+
+
+def is_python_data(x: Any) -> bool:
+    """Whether x holds nothing but Python's numbers, and so has no dtype of its own."""
+    leaves = _leaves(x, 0) if type(x) in (list, tuple) else [x]
+    return all(scalar_kind(v) and not issubclass(type(v), np.generic) for v in leaves)
 
 
 def scalar(x: Any, dtype: np.dtype) -> Raw:
@@ -153,8 +172,33 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
                 result[axis] = size
             elif size != 1 and size != result[axis]:
                 found = " and ".join(map(str, shapes))
+                _specialize_sizes(size, result[axis])
                 raise ValueError(f"{name}: shapes {found} do not broadcast together")
     return tuple(result)
+
+
+def _specialize_sizes(a: Size, b: Size) -> None:
+    """A symbolic size may well equal a fixed one: that is found out by making it static."""
+    if (type(a) is Dim) != (type(b) is Dim):
+        int(a), int(b)
+
+
+def same_size(a: Size, b: Size) -> bool:
+    if a != b:
+        _specialize_sizes(a, b)
+    return a == b
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return a == b or (len(a) == len(b) and all(map(same_size, a, b)))
+
+
+def fitted(name: str, x: Raw, shape: Shape) -> Raw:
+    """x broadcast to a shape, which does not give way."""
+    pairs = zip(reversed(x.shape), reversed(shape))
+    if len(x.shape) > len(shape) or not all(m == 1 or same_size(m, n) for m, n in pairs):
+        raise ValueError(f"{name}: cannot broadcast the shape {x.shape} to {shape}")
+    return broadcast_raw(x, shape)
 
 
 def broadcast_raw(x: Raw, shape: Shape) -> Raw:
@@ -212,6 +256,12 @@ def value_of(x: tensor.Tensor, use: str) -> np.ndarray:
     """The host array behind a handle. It must not be written to."""
     capture = scopes.capture
     return concrete(capture.peek(x) if capture and x._born < capture.start else x._value, use)
+
+
+def wait_for(x: tensor.Tensor) -> None:
+    """Returns once a device has finished computing x."""
+    if isinstance(x._value, DeviceArray):
+        getattr(x._value, "wait", x._value.to_host)()
 
 
 def assign(handle: tensor.Tensor, value: Raw) -> None:

@@ -1,70 +1,297 @@
-"""Reductions. `axis` is an int, a tuple of them, or None for all axes."""
+"""Reductions. `axis` is an int, a tuple of them, or None for all; `where` leaves elements out."""
 
 from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .. import primitives as p
-from ..interpreters.core import Op
-from ..ir import Raw, is_float
+from ..interpreters.core import QUIET, Op
+from ..ir import Raw
+from ..ir.types import FLOATS
+from ..primitives.rules import without
 from ..primitives.shape import accumulator
-from .dtypes import DType
-from .handle import ArrayLike, as_axes, promote, unwrap, wrap
+from . import elementwise as e
+from .dtypes import DType, as_dtype
+from .handle import ArrayLike, as_axes, as_axis, fitted, host_value, unwrap, wrap
 from .tensor import Tensor
+
+_NATIVE = frozenset([DType.float32, DType.float64, DType.int64])  # NumPy's rules are ours for these
+_NATIVE_FLOATS, _TRUTHS = _NATIVE & FLOATS, _NATIVE | {DType.bool}
+
+
+def _at_once(
+    reduce: Callable[..., Raw], x: ArrayLike, axis: Any, keepdims: bool, dtypes: Any = _NATIVE
+) -> Raw | None:
+    """NumPy's answer, if nothing is tracing; None leaves the work, or the error, to our path."""
+    value = host_value(x)
+    if value is None or value.dtype not in dtypes or not value.size:
+        return None
+    try:
+        return QUIET.copy().run(reduce, value, axis, None, None, keepdims)
+    except (TypeError, ValueError):
+        return None
 
 
 def _reduce(name: str, primitive: Op, x: Raw, axis: Any, keepdims: bool) -> Raw:
     axes = tuple(sorted(as_axes(name, axis, len(x.shape))))
-    if primitive in (p.reduce_max, p.reduce_min) and builtins.any(x.shape[a] == 0 for a in axes):
-        raise ValueError(f"{name}: cannot reduce the empty axes {axes} of shape {x.shape}")
-    out = primitive(x, axes=axes)
-    return (
-        p.reshaped(out, [1 if a in axes else n for a, n in enumerate(x.shape)]) if keepdims else out
-    )
+    out = primitive(x, axes=axes) if axes else x
+    if keepdims:
+        return p.reshaped(out, [1 if a in axes else n for a, n in enumerate(x.shape)])
+    return out
 
 
-def _widened(x: Raw) -> Raw:
-    if is_float(x.dtype):
-        return x
-    return p.as_dtype(x, DType.uint64 if x.dtype.kind == "u" else DType.int64)
-
-
-def sum(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The sum. Integers and bools add up in 64 bits, and 16-bit floats in float32."""
-    return wrap(_reduce("sum", p.reduce_sum, _widened(unwrap(x)), axis, keepdims))
-
-
-def mean(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The arithmetic mean."""
+def widened(name: str, x: ArrayLike, dtype: Any = None) -> Raw:
+    """The terms of a sum or product: in the dtype asked for, or else with integers in 64 bits."""
+    if dtype is not None:
+        if (dtype := as_dtype(dtype, name)) == DType.bool:
+            raise TypeError(f"{name}: cannot accumulate in bool; use any or all")
+        return unwrap(x, dtype)
     value = unwrap(x)
-    value = value if is_float(value.dtype) else promote(x, inexact=True)[0]
-    total = _reduce(
-        "mean", p.reduce_sum, p.as_dtype(value, accumulator(value.dtype)), axis, keepdims
-    )
-    count = math.prod(value.shape[a] for a in as_axes("mean", axis, len(value.shape)))
-    return wrap(
-        p.as_dtype(p.div(total, p.leading(unwrap(count, total.dtype), total.shape)), value.dtype)
-    )
+    if value.dtype in FLOATS:
+        return value
+    return p.as_dtype(value, DType.uint64 if value.dtype.kind == "u" else DType.int64)
 
 
-def max(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def accumulating(name: str, x: ArrayLike, dtype: Any = None) -> tuple[Tensor, np.dtype]:
+    """x as floats of at least 32 bits, and the dtype that the result should have."""
+    value = unwrap(x)
+    if dtype is None:
+        dtype = value.dtype if value.dtype in FLOATS else DType.float32
+    elif (dtype := as_dtype(dtype, name)) not in FLOATS:
+        raise TypeError(f"{name}: dtype must be a float, not {dtype}")
+    return wrap(p.as_dtype(value, accumulator(dtype))), dtype
+
+
+def mask_for(name: str, x: Raw, where: ArrayLike) -> Tensor:
+    return wrap(fitted(f"{name}: where", unwrap(where, DType.bool), x.shape))
+
+
+def _filled(name: str, x: Raw, where: ArrayLike, fill: Any) -> Raw:
+    if where is None:
+        return x
+    return unwrap(e.where(mask_for(name, x, where), wrap(x), wrap(unwrap(fill, x.dtype))))
+
+
+def sum(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: ArrayLike = None,
+) -> Tensor:
+    """The sum. Integers and bools add up in 64 bits, and 16-bit floats in float32."""
+    if dtype is None and where is None and initial is None:
+        if (out := _at_once(np.add.reduce, x, axis, keepdims)) is not None:
+            return wrap(out)
+    terms = _filled("sum", widened("sum", x, dtype), where, 0)
+    total = wrap(_reduce("sum", p.reduce_sum, terms, axis, keepdims))
+    return total if initial is None else total + wrap(unwrap(initial, total.dtype))
+
+
+def prod(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: ArrayLike = None,
+) -> Tensor:
+    """The product. Its derivatives are right at zeros."""
+    if dtype is None and where is None and initial is None:
+        if (out := _at_once(np.multiply.reduce, x, axis, keepdims)) is not None:
+            return wrap(out)
+    factors = _filled("prod", widened("prod", x, dtype), where, 1)
+    total = wrap(_reduce("prod", p.reduce_prod, factors, axis, keepdims))
+    return total if initial is None else total * wrap(unwrap(initial, total.dtype))
+
+
+def _count(name: str, x: Tensor, axis: Any, keepdims: bool, where: ArrayLike) -> Any:
+    if where is None:
+        return math.prod([x.shape[a] for a in as_axes(name, axis, x.ndim)])
+    return sum(mask_for(name, x, where), axis, keepdims=keepdims)
+
+
+def _host_mean(x: np.ndarray, *options: Any) -> Raw:
+    total = np.add.reduce(x, *options)
+    return total / (x.size // total.size)
+
+
+def mean(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+) -> Tensor:
+    """The arithmetic mean. Integers give float32."""
+    if dtype is None and where is None:
+        if (out := _at_once(_host_mean, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
+            return wrap(out)
+    x, dtype = accumulating("mean", x, dtype)
+    total = _reduce("mean", p.reduce_sum, _filled("mean", unwrap(x), where, 0), axis, keepdims)
+    return (wrap(total) / _count("mean", x, axis, keepdims, where)).astype(dtype)
+
+
+def _variance(
+    name: str, x: Tensor, axis: Any, ddof: Any, correction: Any, keepdims: bool, where: ArrayLike
+) -> Tensor:
+    if correction is not None and ddof != 0:
+        raise ValueError(f"{name}: give ddof ({ddof}) or correction ({correction}), not both")
+    count = _count(name, x, axis, keepdims, where)
+    centred = x - mean(x, axis, keepdims=True, where=where)
+    centred = centred if where is None else e.where(where, centred, 0)
+    total = sum(centred**2, axis, keepdims=keepdims)
+    lost = ddof if correction is None else correction
+    if type(lost) is int and lost == 0:
+        return total / count
+    return total / e.relu(wrap(unwrap(count, total.dtype)) - lost)
+
+
+def var(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    correction: Any = None,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+) -> Tensor:
+    """The sum of squared deviations from the mean, over n - ddof; `correction` is `ddof`."""
+    x, dtype = accumulating("var", x, dtype)
+    return _variance("var", x, axis, ddof, correction, keepdims, where).astype(dtype)
+
+
+def std(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    correction: Any = None,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+) -> Tensor:
+    """The square root of `var`. Its gradient is 0 where all the elements are equal."""
+    x, dtype = accumulating("std", x, dtype)
+    variance = _variance("std", x, axis, ddof, correction, keepdims, where)
+    flat = variance == 0
+    return e.where(flat, 0, e.sqrt(e.where(flat, 1, variance))).astype(dtype)
+
+
+def _extremum(name: str, x: ArrayLike, axis: Any, keepdims: bool, initial: Any, where: Any) -> Raw:
+    primitive, combine = (p.reduce_max, e.maximum) if name == "max" else (p.reduce_min, e.minimum)
+    value = unwrap(x)
+    axes = as_axes(name, axis, len(value.shape))
+    if builtins.any(value.shape[a] == 0 for a in axes):
+        if initial is None:
+            raise ValueError(f"{name}: the axes {axes} of shape {value.shape} are empty")
+        shape = [1 if a in axes else n for a, n in enumerate(value.shape)]
+        kept = tuple(shape) if keepdims else without(shape, axes)
+        return fitted(f"{name}: initial", unwrap(initial, value.dtype), kept)
+    if where is not None and initial is None:
+        raise ValueError(f"{name}: with where, give initial too, for when nothing is left")
+    out = _reduce(name, primitive, _filled(name, value, where, initial), axes, keepdims)
+    return out if initial is None else unwrap(combine(wrap(out), wrap(unwrap(initial, out.dtype))))
+
+
+def max(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: ArrayLike = None,
+) -> Tensor:
     """The largest element. Ties share the gradient equally."""
-    return wrap(_reduce("max", p.reduce_max, unwrap(x), axis, keepdims))
+    out = _at_once(np.maximum.reduce, x, axis, keepdims) if initial is where is None else None
+    return wrap(_extremum("max", x, axis, keepdims, initial, where) if out is None else out)
 
 
-def min(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def min(
+    x: ArrayLike,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: ArrayLike = None,
+) -> Tensor:
     """The smallest element. Ties share the gradient equally."""
-    return wrap(_reduce("min", p.reduce_min, unwrap(x), axis, keepdims))
+    out = _at_once(np.minimum.reduce, x, axis, keepdims) if initial is where is None else None
+    return wrap(_extremum("min", x, axis, keepdims, initial, where) if out is None else out)
 
 
-def any(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def _any(name: str, truths: Raw, axis: Any, keepdims: bool, where: ArrayLike) -> Raw:
+    ones = widened(name, wrap(_filled(name, truths, where, False)))
+    return p.as_dtype(_reduce(name, p.reduce_sum, ones, axis, keepdims), DType.bool)
+
+
+def any(
+    x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = None
+) -> Tensor:
     """Whether some element is not zero."""
-    count = _reduce("any", p.reduce_sum, _widened(unwrap(x, DType.bool)), axis, keepdims)
-    return wrap(p.as_dtype(count, DType.bool))
+    out = _at_once(np.logical_or.reduce, x, axis, keepdims, _TRUTHS) if where is None else None
+    return wrap(_any("any", unwrap(x, DType.bool), axis, keepdims, where) if out is None else out)
 
 
-def all(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def all(
+    x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = None
+) -> Tensor:
     """Whether no element is zero."""
-    return ~any(wrap(p.not_(unwrap(x, DType.bool))), axis, keepdims=keepdims)
+    out = _at_once(np.logical_and.reduce, x, axis, keepdims, _TRUTHS) if where is None else None
+    if out is None:
+        out = p.not_(_any("all", p.not_(unwrap(x, DType.bool)), axis, keepdims, where))
+    return wrap(out)
+
+
+def count_nonzero(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero."""
+    ones = p.as_dtype(unwrap(x, DType.bool), DType.int64)
+    return wrap(_reduce("count_nonzero", p.reduce_sum, ones, axis, keepdims))
+
+
+def along(name: str, x: Raw, axis: Any) -> tuple[Raw, int]:
+    """The value and the one axis to work along; None means the flattened value's."""
+    if axis is None:
+        return p.reshaped(x, (math.prod(x.shape),)), 0
+    return x, as_axis(name, axis, len(x.shape))
+
+
+def _position(name: str, primitive: Op, x: ArrayLike, axis: Any, keepdims: bool) -> Tensor:
+    host = host_value(x)
+    if host is not None and host.size and host.dtype in _NATIVE:
+        if axis is None or (type(axis) is int and -host.ndim <= axis < host.ndim):
+            return wrap(getattr(host, name)(axis, keepdims=keepdims))
+    whole = unwrap(x)
+    value, k = along(name, whole, axis)
+    if value.shape[k] == 0:
+        raise ValueError(f"{name}: axis {axis} of shape {whole.shape} is empty")
+    out = primitive(value, axis=k)
+    kept = [1 if axis is None or a == k else n for a, n in enumerate(whole.shape)]
+    return wrap(p.reshaped(out, kept) if keepdims else out)
+
+
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, by default in the flattened tensor."""
+    return _position("argmax", p.argmax, x, axis, keepdims)
+
+
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, by default in the flattened tensor."""
+    return _position("argmin", p.argmin, x, axis, keepdims)

@@ -1,8 +1,9 @@
-"""`Tensor`: a handle on a raw value. Its methods only forward to the functions."""
+"""`Tensor`: a handle on a raw value. Its operators and most methods are in their own files."""
 
 from __future__ import annotations
 
 import math
+import sys
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from ..errors import ConcretizationError
 from ..ir import ArrayType, Device, Raw, Shape, type_of
 from ..ir.types import INTEGERS
 from .imperative import Imperative
+from .methods import Methods, NablaMLMethods
+from .operators import Operators
 from .scope import Clock
 
 _PRINT_OPTIONS: dict[str, Any] = {
@@ -24,7 +27,7 @@ _PRINT_OPTIONS: dict[str, Any] = {
 }
 
 
-class Tensor(Imperative):
+class Tensor(Operators, Methods, NablaMLMethods, Imperative):
     """An n-dimensional array. Its value never changes; `x[i] = v` points this handle at a new one."""
 
     __slots__ = ("__weakref__", "_born", "_value")
@@ -95,7 +98,11 @@ class Tensor(Imperative):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if h.is_traced(self):
-            h.value_of(self, "conversion to NumPy")
+            try:
+                h.value_of(self, "conversion to NumPy")
+            except ConcretizationError as error:
+                hint = "In place of a NumPy function, call the one of the same name in nabla.numpy."
+                raise ConcretizationError(f"{error} {hint}") from None
             raise ConcretizationError(
                 "converting this tensor to NumPy would lose its derivative. Call the function of "
                 "the same name in nabla.numpy, or nb.stop_gradient(x) if the value is all you need."
@@ -143,134 +150,26 @@ class Tensor(Imperative):
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.get(self, key)
 
-    __hash__ = object.__hash__
-
-    def __add__(self, other: Any) -> Tensor:
-        return e.add(self, other)
-
-    def __radd__(self, other: Any) -> Tensor:
-        return e.add(other, self)
-
-    def __sub__(self, other: Any) -> Tensor:
-        return e.subtract(self, other)
-
-    def __rsub__(self, other: Any) -> Tensor:
-        return e.subtract(other, self)
-
-    def __mul__(self, other: Any) -> Tensor:
-        return e.multiply(self, other)
-
-    def __rmul__(self, other: Any) -> Tensor:
-        return e.multiply(other, self)
-
-    def __truediv__(self, other: Any) -> Tensor:
-        return e.divide(self, other)
-
-    def __rtruediv__(self, other: Any) -> Tensor:
-        return e.divide(other, self)
-
-    def __floordiv__(self, other: Any) -> Tensor:
-        return e.floor_divide(self, other)
-
-    def __rfloordiv__(self, other: Any) -> Tensor:
-        return e.floor_divide(other, self)
-
-    def __mod__(self, other: Any) -> Tensor:
-        return e.remainder(self, other)
-
-    def __rmod__(self, other: Any) -> Tensor:
-        return e.remainder(other, self)
-
-    def __pow__(self, other: Any) -> Tensor:
-        return e.power(self, other)
-
-    def __rpow__(self, other: Any) -> Tensor:
-        return e.power(other, self)
-
-    def __and__(self, other: Any) -> Tensor:
-        return e.bitwise_and(self, other)
-
-    def __rand__(self, other: Any) -> Tensor:
-        return e.bitwise_and(other, self)
-
-    def __or__(self, other: Any) -> Tensor:
-        return e.bitwise_or(self, other)
-
-    def __ror__(self, other: Any) -> Tensor:
-        return e.bitwise_or(other, self)
-
-    def __xor__(self, other: Any) -> Tensor:
-        return e.bitwise_xor(self, other)
-
-    def __rxor__(self, other: Any) -> Tensor:
-        return e.bitwise_xor(other, self)
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return contraction.matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return contraction.matmul(other, self)
-
-    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return e.equal(self, other) if h.is_array_like(other) else NotImplemented
-
-    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return e.not_equal(self, other) if h.is_array_like(other) else NotImplemented
-
-    def __lt__(self, other: Any) -> Tensor:
-        return e.less(self, other)
-
-    def __le__(self, other: Any) -> Tensor:
-        return e.less_equal(self, other)
-
-    def __gt__(self, other: Any) -> Tensor:
-        return e.greater(self, other)
-
-    def __ge__(self, other: Any) -> Tensor:
-        return e.greater_equal(self, other)
-
-    def __neg__(self) -> Tensor:
-        return e.negative(self)
-
-    def __pos__(self) -> Tensor:
-        return self.__copy__()
-
-    def __abs__(self) -> Tensor:
-        return e.abs(self)
-
-    def __invert__(self) -> Tensor:
-        return e.invert(self)
-
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.sum(self, axis, keepdims=keepdims)
-
-    def mean(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.mean(self, axis, keepdims=keepdims)
-
-    def max(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.max(self, axis, keepdims=keepdims)
-
-    def min(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.min(self, axis, keepdims=keepdims)
-
-    def all(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.all(self, axis, keepdims=keepdims)
-
-    def any(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.any(self, axis, keepdims=keepdims)
-
-    def astype(self, dtype: Any) -> Tensor:
-        return creation.asarray(self, dtype)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def __setitem__(self, key: Any, values: Any) -> None:
+        h.assign(self, h.unwrap(indexing.updated(self, key, values, "set")))
 
     @property
-    def T(self) -> Tensor:
-        return shaping.transpose(self)
+    def at(self) -> indexing.At:
+        """`x.at[key].set(v)`, `.add(v)` and so on: updates that return a new tensor."""
+        return indexing.At(self)
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._scalar("round()")) if ndigits is None else self.round(ndigits)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise ValueError(f"nabla.numpy follows the array API up to 2024.12, not {api_version}")
+        return sys.modules["nabla.numpy"]
 
 
 # These import this module in turn, and so come after the class that they need.
-from . import contraction, creation, indexing, reduction, shaping  # noqa: E402
-from . import elementwise as e  # noqa: E402
+from . import creation, indexing  # noqa: E402
 from . import handle as h  # noqa: E402

@@ -1,0 +1,117 @@
+"""NumPy's functions on Tensors, and the real-valued part of the array API standard.
+
+`import nabla.numpy as jnp` ports a JAX model. The top level of `nabla` has the same functions, but
+follows nabla-ml where that differs.
+"""
+
+import sys
+from math import e, inf, nan, pi
+
+from numpy import dtype, floating, inexact, integer, newaxis, number, signedinteger, unsignedinteger
+
+from .. import linalg
+from ..ops.contraction import (
+    convolve, correlate, cross, dot, inner, kron, matmul, outer, tensordot, vdot, vecdot,
+)  # fmt: skip
+from ..ops.creation import (
+    arange, array, asarray, astype, copy, eye, from_dlpack, full, full_like, identity, indices,
+    linspace, logspace, meshgrid, ones, ones_like, tri, zeros, zeros_like,
+)  # fmt: skip
+from ..ops.elementwise import (
+    abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_or, bitwise_xor,
+    ceil, cos, cosh, deg2rad, digamma, divide, equal, erf, erfc, erfinv, exp, exp2, expm1, floor,
+    floor_divide, greater, greater_equal, invert, isfinite, isinf, isnan, left_shift, less,
+    less_equal, lgamma, log, log10, log1p, log2, logaddexp, logical_and, logical_not, logical_or,
+    logical_xor, maximum, minimum, multiply, negative, nextafter, not_equal, positive, power,
+    rad2deg, reciprocal, relu, remainder, right_shift, rint, rsqrt, sigmoid, sign, signbit, sin,
+    sinh, sqrt, square, subtract, tan, tanh, trunc, where,
+)  # fmt: skip
+from ..ops.gathering import (
+    argwhere, bincount, delete, flatnonzero, nonzero, one_hot, put_along_axis, segment_max,
+    segment_min, segment_sum, take, take_along_axis, unique, unique_all, unique_counts,
+    unique_inverse, unique_values, unravel_index,
+)  # fmt: skip
+from ..ops.matrices import (
+    diag, diag_indices, diagonal, trace, tril, tril_indices, triu, triu_indices,
+)  # fmt: skip
+from ..ops.reduction import (
+    all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var,
+)  # fmt: skip
+from ..ops.repeating import pad, repeat, roll, tile
+from ..ops.shaping import (
+    append, array_split, atleast_1d, atleast_2d, atleast_3d, block, broadcast_arrays,
+    broadcast_shapes, broadcast_to, column_stack, concatenate, dstack, expand_dims, flip, fliplr,
+    flipud, hstack, matrix_transpose, moveaxis, ndim, ravel, reshape, shape, size, split, squeeze,
+    stack, swapaxes, transpose, unstack, vstack,
+)  # fmt: skip
+from ..ops.sorting import (
+    argsort, digitize, interp, isin, median, percentile, quantile, searchsorted, sort, top_k,
+)  # fmt: skip
+from ..ops.special import (
+    allclose, array_equal, cbrt, clip, copysign, divmod, fmax, fmin, fmod, gelu, heaviside, hypot,
+    isclose, isneginf, isposinf, log_sigmoid, log_softmax, logsumexp, nan_to_num, round, select,
+    silu, sinc, softmax, softplus, xlogy,
+)  # fmt: skip
+from ..ops.statistics import (
+    average, corrcoef, cov, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, nanmax, nanmean,
+    nanmin, nanstd, nansum, nanvar, polyval, ptp, trapezoid,
+)  # fmt: skip
+from ..ops.subscripts import einsum
+from ..ops.tensor import Tensor as ndarray
+from .dtypes import (
+    NamespaceInfo, bfloat16, bool_, can_cast, finfo, float16, float32, float64, iinfo, int16, int32,
+    int64, int8, isdtype, issubdtype, promote_types, result_type, uint16, uint32, uint64, uint8,
+)  # fmt: skip
+
+__array_api_version__ = "2024.12"
+__array_namespace_info__ = NamespaceInfo
+sys.modules[f"{__name__}.linalg"] = linalg  # for `from nabla.numpy.linalg import ...`
+
+bool = bool_
+arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
+arcsinh, arccosh, arctanh = asinh, acosh, atanh
+absolute, fabs, amax, amin, around = abs, abs, max, min, round
+pow, mod, true_divide, radians, degrees = power, remainder, divide, deg2rad, rad2deg
+bitwise_invert, bitwise_not = invert, invert
+bitwise_left_shift, bitwise_right_shift = left_shift, right_shift
+concat, permute_dims = concatenate, transpose
+empty, empty_like = zeros, zeros_like
+real, conj, conjugate, imag = positive, positive, positive, zeros_like
+
+__all__ = [
+    "abs", "absolute", "acos", "acosh", "add", "all", "allclose", "amax", "amin", "any", "append",
+    "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax",
+    "argmin", "argsort", "argwhere", "around", "array", "array_equal", "array_split", "asarray",
+    "asin", "asinh", "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d",
+    "average", "bfloat16", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift",
+    "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "block", "bool", "bool_",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "cbrt", "ceil", "clip",
+    "column_stack", "concat", "concatenate", "conj", "conjugate", "convolve", "copy", "copysign",
+    "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov", "cross", "cumprod", "cumsum",
+    "cumulative_prod", "cumulative_sum", "deg2rad", "degrees", "delete", "diag", "diag_indices",
+    "diagonal", "diff", "digamma", "digitize", "divide", "divmod", "dot", "dstack", "dtype", "e",
+    "einsum", "empty", "empty_like", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims",
+    "expm1", "eye", "fabs", "finfo", "flatnonzero", "flip", "fliplr", "flipud", "float16",
+    "float32", "float64", "floating", "floor", "floor_divide", "fmax", "fmin", "fmod",
+    "from_dlpack", "full", "full_like", "gelu", "greater", "greater_equal", "heaviside", "hstack",
+    "hypot", "identity", "iinfo", "imag", "indices", "inexact", "inf", "inner", "int16", "int32",
+    "int64", "int8", "integer", "interp", "invert", "isclose", "isdtype", "isfinite", "isin",
+    "isinf", "isnan", "isneginf", "isposinf", "issubdtype", "kron", "left_shift", "less",
+    "less_equal", "lgamma", "linalg", "linspace", "log", "log10", "log1p", "log2", "log_sigmoid",
+    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logspace", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median",
+    "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax",
+    "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "ndarray", "ndim", "negative", "newaxis",
+    "nextafter", "nonzero", "not_equal", "number", "one_hot", "ones", "ones_like", "outer", "pad",
+    "percentile", "permute_dims", "pi", "polyval", "positive", "pow", "power", "prod",
+    "promote_types", "ptp", "put_along_axis", "quantile", "rad2deg", "radians", "ravel", "real",
+    "reciprocal", "relu", "remainder", "repeat", "reshape", "result_type", "right_shift", "rint",
+    "roll", "round", "rsqrt", "searchsorted", "segment_max", "segment_min", "segment_sum", "select",
+    "shape", "sigmoid", "sign", "signbit", "signedinteger", "silu", "sin", "sinc", "sinh", "size",
+    "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract",
+    "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k",
+    "trace", "transpose", "trapezoid", "tri", "tril", "tril_indices", "triu", "triu_indices",
+    "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unsignedinteger",
+    "unstack", "var", "vdot", "vecdot", "vstack", "where", "xlogy", "zeros", "zeros_like",
+]  # fmt: skip

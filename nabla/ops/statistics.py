@@ -1,0 +1,182 @@
+"""Running sums and products, differences, and statistics beyond the plain reductions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .. import primitives as p
+from ..ir import Raw
+from ..ir.types import FLOATS
+from ..primitives.rules import replaced
+from ..primitives.shape import accumulator
+from . import elementwise as e
+from . import handle as h
+from . import reduction as r
+from .dtypes import DType
+from .handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wrap
+from .matrices import diagonal
+from .shaping import atleast_2d, concatenate, moveaxis, squeeze, unstack
+from .tensor import Tensor
+
+
+def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running sums along an axis, by default of the flattened tensor."""
+    value, axis = r.along("cumsum", r.widened("cumsum", x, dtype), axis)
+    return wrap(p.cumsum(value, axis=axis, reverse=False))
+
+
+def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running products. They are formed by doubling, so that no derivative divides by a zero."""
+    value, axis = r.along("cumprod", r.widened("cumprod", x, dtype), axis)
+    out, n = p.as_dtype(value, accumulator(value.dtype)), int(value.shape[axis])
+    for gap in (2**k for k in range(max(n - 1, 0).bit_length())):
+        late = p.mul(*(p.slice_axis(out, axis, start, n - gap) for start in (0, gap)))
+        out = p.concatenate(p.slice_axis(out, axis, 0, gap), late, axis=axis)
+    return wrap(p.as_dtype(out, value.dtype))
+
+
+def _cumulative(name: str, x: ArrayLike, axis: Any, dtype: Any, include_initial: bool) -> Tensor:
+    rank = tensor_of(x).ndim
+    if axis is None and rank > 1:
+        raise ValueError(f"{name}: needs an axis for the shape {tensor_of(x).shape}")
+    axis, product = None if axis is None else as_axis(name, axis, rank), name == "cumulative_prod"
+    out = (cumprod if product else cumsum)(x, axis, dtype)
+    if not include_initial:
+        return out
+    first = p.full(replaced(out.shape, axis or 0, 1), int(product), out.dtype)
+    return concatenate([wrap(first), out], axis or 0)
+
+
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """`cumsum`, which may start with the empty sum."""
+    return _cumulative("cumulative_sum", x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """`cumprod`, which may start with the empty product."""
+    return _cumulative("cumulative_prod", x, axis, dtype, include_initial)
+
+
+def diff(
+    x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Tensor:
+    """The nth differences of neighbours along an axis."""
+    x, (n,) = tensor_of(x), as_shape("diff", [n])
+    axis = as_axis("diff", axis, x.ndim)
+    if n and (prepend is not None or append is not None):
+        edge, parts = replaced(x.shape, axis, 1), [v for v in (prepend, x, append) if v is not None]
+        values: list[Raw] = [v if v.shape else h.broadcast_raw(v, edge) for v in h.promote(*parts)]
+        x = concatenate([wrap(v) for v in values], axis)
+    lead = (slice(None),) * axis
+    for _ in range(n):
+        late, early = x[(*lead, slice(1, None))], x[(*lead, slice(-1))]
+        x = late != early if x.dtype == DType.bool else late - early
+        if x.shape[axis] == 0:
+            break
+    return +x
+
+
+def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+    """The integral by the trapezoidal rule, over the points x or at a spacing of dx."""
+    y = tensor_of(y)
+    y = moveaxis(y, as_axis("trapezoid", axis, y.ndim), -1)
+    if x is not None:
+        x = tensor_of(x)
+        dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
+    return r.sum((y[..., 1:] + y[..., :-1]) * dx, -1) / 2
+
+
+def polyval(coefficients: ArrayLike, x: ArrayLike, /) -> Tensor:
+    """A polynomial at x by Horner's rule, with the highest power's coefficient first."""
+    c, x = map(wrap, e.operands("polyval", e.NUMBERS, coefficients, x))
+    out = wrap(p.full(x.shape, 0, x.dtype))
+    for k, coefficient in enumerate(unstack(c)):
+        out = (out * x if k else out) + coefficient
+    return out
+
+
+def ptp(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element minus the smallest."""
+    return r.max(x, axis, keepdims=keepdims) - r.min(x, axis, keepdims=keepdims)
+
+
+def average(
+    x: ArrayLike, /, axis: Any = None, weights: ArrayLike = None, *, keepdims: bool = False
+) -> Tensor:
+    """The weighted mean. The weights have the shape of x, or are a vector along the axis."""
+    if weights is None:
+        return r.mean(x, axis, keepdims=keepdims)
+    x, w = map(wrap, e.operands("average", FLOATS, x, weights))
+    axes = h.as_axes("average", axis, x.ndim)
+    if not h.same_shape(w.shape, x.shape):
+        if len(axes) != 1 or not h.same_shape(w.shape, (x.shape[axes[0]],)):
+            raise ValueError(f"average: weights {w.shape} do not fit axis {axis} of {x.shape}")
+        w = wrap(p.broadcast(unwrap(w), shape=x.shape, axes=axes))
+    return r.sum(x * w, axes, keepdims=keepdims) / r.sum(w, axes, keepdims=keepdims)
+
+
+def cov(
+    x: ArrayLike,
+    y: ArrayLike = None,
+    /,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+) -> Tensor:
+    """The covariance matrix of variables that are rows, or without `rowvar` columns."""
+    parts = [r.accumulating("cov", v) for v in ([x] if y is None else [x, y])]
+    if any(v.ndim > 2 for v, _ in parts):
+        raise ValueError(f"cov: takes vectors or matrices, not {[v.shape for v, _ in parts]}")
+    data = concatenate([atleast_2d(v if rowvar else v.T) for v, _ in parts])
+    data = data - r.mean(data, 1, keepdims=True)
+    freedom = max(data.shape[1] - (int(not bias) if ddof is None else ddof), 0)
+    return squeeze(data @ data.T / freedom).astype(parts[0][1] if y is None else data.dtype)
+
+
+def corrcoef(x: ArrayLike, y: ArrayLike = None, /, rowvar: bool = True) -> Tensor:
+    """Pearson's correlations of variables that are rows, or without `rowvar` columns."""
+    if not (c := cov(x, y, rowvar)).ndim:
+        return c / c
+    spread = e.sqrt(diagonal(c))
+    out = c / spread[:, None] / spread
+    return e.where(abs(out) > 1, e.sign(out), out)
+
+
+def nansum(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`sum`, leaving NaN out."""
+    return r.sum(x, axis, keepdims=keepdims, where=~e.isnan(x))
+
+
+def nanmean(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`mean`, leaving NaN out."""
+    return r.mean(x, axis, keepdims=keepdims, where=~e.isnan(x))
+
+
+def nanvar(x: ArrayLike, /, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Tensor:
+    """`var`, leaving NaN out."""
+    return r.var(x, axis, ddof=ddof, keepdims=keepdims, where=~e.isnan(x))
+
+
+def nanstd(x: ArrayLike, /, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Tensor:
+    """`std`, leaving NaN out."""
+    return r.std(x, axis, ddof=ddof, keepdims=keepdims, where=~e.isnan(x))
+
+
+def nanmax(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`max`, leaving NaN out unless there is nothing else."""
+    if (x := tensor_of(x)).dtype not in FLOATS:
+        return r.max(x, axis, keepdims=keepdims)
+    largest = r.max(e.where(e.isnan(x), -math.inf, x), axis, keepdims=keepdims)
+    return e.where(r.all(e.isnan(x), axis, keepdims=keepdims), math.nan, largest)
+
+
+def nanmin(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`min`, leaving NaN out unless there is nothing else."""
+    if (x := tensor_of(x)).dtype not in FLOATS:
+        return r.min(x, axis, keepdims=keepdims)
+    return -nanmax(-x, axis, keepdims=keepdims)
