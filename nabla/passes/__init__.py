@@ -2,6 +2,7 @@
 
 from ..ir import Program
 from .dead_code import remove_dead_code
+from .reorder import reorder
 from .simplify import simplify
 
 __all__ = ["optimize"]
@@ -10,4 +11,5 @@ __all__ = ["optimize"]
 def optimize(program: Program) -> Program:
     """What a backend should run. Calls and custom rules are gone, so it is not differentiated."""
     program = remove_dead_code(simplify(program))
-    return program
+    reordered = reorder(program)
+    return program if reordered is program else simplify(reordered)

@@ -232,6 +232,12 @@ def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
     return rule
 
 
+def _mul(b: Simplifier, x: Atom, y: Atom) -> Atom | None:
+    if x is y and (made := b.made_by(x, p.abs)):
+        return b.apply(p.mul, *made.inputs, *made.inputs)
+    return _neutral(1.0, True)(b, x, y)
+
+
 def _select(b: Simplifier, pred: Atom, x: Atom, y: Atom) -> Atom | None:
     if (known := b.splat(pred)) is not None:
         return x if known else y
@@ -255,7 +261,7 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.select: _select,
     p.add: _neutral(-0.0, True),
     p.sub: _neutral(0.0, False),
-    p.mul: _neutral(1.0, True),
+    p.mul: _mul,
     p.div: _neutral(1.0, False),
     p.neg: _involution(p.neg),
     p.not_: _involution(p.not_),
