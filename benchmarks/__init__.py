@@ -1,0 +1,1 @@
+"""Nabla beside JAX and PyTorch on the same array code. Run `python -m benchmarks --help`."""

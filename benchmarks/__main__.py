@@ -1,0 +1,127 @@
+"""Runs the workloads on Nabla and its peers, and reports time and memory.
+
+A full run:           python -m benchmarks --warm; python -m benchmarks --publish
+One change, quickly:  python -m benchmarks wide tall -c jax numpy --grow
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import machine, report
+from .libraries import CONTENDERS
+from .runner import Results, measure
+from .workloads import WORKLOADS
+
+FORMAT = 1
+ROOT = Path(__file__).parent.parent
+RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
+GROWTH = 10
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    option, everyone = parser.add_argument, list(CONTENDERS)
+    names: dict[str, Any] = {"choices": everyone, "metavar": "NAME"}
+    option("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
+    option("-c", "--contenders", nargs="+", default=everyone[:-1], **names,
+           help=f"of {', '.join(everyone)}; by default all but torch")  # fmt: skip
+    option("--grow", nargs="*", default=["jax", "numpy"], **names,
+           help="who also runs at ten times the size (jax numpy); may be empty")  # fmt: skip
+    option("--rounds", type=int, default=5, help="timed rounds for each contender (5)")
+    option("--seconds", type=float, default=0.12, help="the length of a round (0.12)")
+    option("--scale", type=float, default=1, help="multiplies the size of each workload (1)")
+    option("--warm", action="store_true", help="only compile for MAX what its cache lacks")
+    option("--json", type=Path, help="merge the results into this file")
+    option("--publish", action="store_true",
+           help="merge into benchmarks/results.json, and update docs/performance.md")  # fmt: skip
+    option("--report", action="store_true", help="measure nothing, and report what is stored")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if not min(options.rounds, options.seconds, options.scale) > 0:
+        parser.error("--rounds, --seconds and --scale must be positive")
+    if options.json is None and (options.publish or options.warm or options.report):
+        options.json = RESULTS
+    options.contenders = [name for name in everyone if name in options.contenders]
+    return options
+
+
+def load(path: Path | None, scale: float) -> dict[str, Any]:
+    if path is None or not path.exists():
+        return {"format": FORMAT, "scale": scale, "versions": {}, "workloads": {}}
+    try:
+        data = json.loads(path.read_text())
+    except ValueError:
+        data = None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        sys.exit(f"{path} does not hold benchmark results of format {FORMAT}; name another file")
+    if data["scale"] != scale:
+        sys.exit(f"{path} holds results at scale {data['scale']}, not {scale}; name another file")
+    return data
+
+
+def warm(name: str, options: argparse.Namespace) -> Results:
+    if "max" in options.grow or "default" in options.grow:
+        measure(name, ["max"], options.scale * GROWTH, 0, 0)
+    return measure(name, ["max"], options.scale, 0, 0)
+
+
+def run(name: str, options: argparse.Namespace) -> Results:
+    results = measure(name, options.contenders, options.scale, options.rounds, options.seconds)
+    timed = [contender for contender, result in results.items() if "steady_s" in result]
+    for contender in timed if "jax" in timed else []:
+        results[contender]["jax_s"] = results["jax"]["steady_s"]
+    growing, rounds = [c for c in timed if c in options.grow], min(options.rounds, 3)
+    larger = measure(name, growing, options.scale * GROWTH, rounds, options.seconds)
+    for contender, large in larger.items():
+        results[contender]["large"] = large
+        if "steady_s" in large:
+            results[contender]["growth"] = large["steady_s"] / results[contender]["steady_s"]
+    return results
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options, failures = parse(argv), []
+    data = load(options.json, options.scale)
+    if not options.report and not options.warm:
+        data["machine"] = machine.describe()
+    for name in [] if options.report else options.workloads or WORKLOADS:
+        entry = data["workloads"].setdefault(name, {"contenders": {}})
+        results = warm(name, options) if options.warm else run(name, options)
+        for contender, result in results.items():
+            errors = (r["error"] for r in (result, result.get("large", {})) if "error" in r)
+            failures += [f"{name} on {contender}: {error}" for error in errors]
+            if "compile" in result:
+                entry["compile"] = result.pop("compile")
+            if "version" in result:
+                library = {"jax": "JAX", "torch": "PyTorch"}.get(contender.split("-")[0], "Nabla")
+                data["versions"][library] = result.pop("version")
+        if not options.warm:
+            entry["contenders"] |= results
+            if any("steady_s" in results.get(c, ()) for c in ("default", "max", "numpy")):
+                entry["work"] = machine.work(name, options.scale)
+        times = (
+            f"{c} {report.duration(r['steady_s'])}" for c, r in results.items() if "steady_s" in r
+        )
+        print(f"{name}: {', '.join(times) or 'done'}", file=sys.stderr)
+        if options.json:
+            options.json.write_text(json.dumps(data, indent=1) + "\n")
+    if not options.warm:
+        if "machine" not in data:
+            sys.exit(f"{options.json} holds no timings yet")
+        print(report.tables(data))
+        if options.publish:
+            report.publish(data, PAGE)
+    for failure in failures:
+        print(f"FAILED: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
