@@ -64,6 +64,7 @@ def set_row(stack: DeviceArray, i: int, row: Raw) -> None:
         with runtime.reporting("copy on a device"):
             flat = stack.buffer._view(source.dtype, (stack.shape[0] * size,))
             flat[i * size : (i + 1) * size]._inplace_copy_from(source._view(source.dtype, (size,)))
+            source.device.synchronize()  # the copy is queued, and does not keep `source` alive
 
 
 def architecture(device: Device) -> tuple[str, str]:

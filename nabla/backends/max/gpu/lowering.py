@@ -8,7 +8,6 @@ host around the graphs of its bodies, whose data stays on the device.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -169,8 +168,8 @@ class Lowering:
         decide, step = self.program(test), self.program(body)
 
         def run(bindings: Bindings, args: Sequence[Raw]) -> list[Raw]:
-            goes_on = lambda xs: [devices.download(decide(bindings, xs)[0])]
-            return run_while(goes_on, partial(step, bindings), args, consts)
+            goes_on = lambda *xs: [devices.download(decide(bindings, xs)[0])]
+            return run_while(goes_on, lambda *xs: step(bindings, xs), args, consts)
 
         return run
 
