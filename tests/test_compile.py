@@ -337,3 +337,10 @@ def test_one_switch_turns_compilation_off():
 def test_users_text_stays_text():
     key = "'}); raise SystemExit #\n"
     assert nb.compile(lambda d: {key: d[key] * 2})({key: X})[key].tolist() == [2, 4, 6]
+
+
+def test_the_default_dtype_is_part_of_the_signature():
+    f = nb.compile(lambda: nb.zeros(2))
+    with nb.default_dtype("float64"):
+        assert f().dtype == np.float64
+    assert f().dtype == np.float32

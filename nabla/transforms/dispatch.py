@@ -16,6 +16,8 @@ from ..interpreters.core import EVAL, Tracer, state
 from ..interpreters.flags import merge, others
 from ..ir import CPU, ArrayType, Dim, type_of
 from ..ir.types import DTYPES
+from ..ops.devices import current_device
+from ..ops.dtypes import default_float
 from ..ops.handle import assign, is_array, is_tensor, scalar, unwrap
 from ..ops.number import Number
 from ..ops.scope import Clock
@@ -38,8 +40,10 @@ _SHARED = {
 }  # fmt: skip
 
 
-def _named_axes() -> list[Any]:
-    return [trace.axis for trace in state.axes.values()]  # type: ignore[attr-defined]
+def _settings() -> tuple[Any, ...]:
+    """What a trace has built in besides its arguments: the defaults, and the named axes' sizes."""
+    axes = [trace.axis for trace in state.axes.values()] if state.axes else None  # type: ignore[attr-defined]
+    return default_float(), current_device(), axes
 
 
 class Writer:
@@ -151,10 +155,7 @@ class Writer:
         self, arguments: PyTreeDef, leaves: Sequence[Leaf]
     ) -> tuple[list[str], list[str]]:
         """The names of all the leaves, and of the raw values of the arrays among them."""
-        axes = _named_axes()  # a collective has the size of its axis built in
-        self.miss_if(
-            f"{self.constant(_named_axes)}() != {self.constant(axes)}" if axes else "state.axes"
-        )
+        self.miss_if(f"{self.constant(_settings)}() != {self.constant(_settings())}")
         nodes = self.take_apart("args", arguments.children[0])
         if arguments.children[1].children:
             nodes += self.take_apart("kwargs", arguments.children[1])

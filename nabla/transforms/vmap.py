@@ -35,9 +35,14 @@ def map_in_chunks(
     steps = max(size - 1, 0) // chunk_size
     split = steps * chunk_size
     last, batched = batch_program(program, Axis(size - split), flags)
-    tails = eval_program(last, captured + [p.slice_axis(x, 0, split, size - split) for x in args])
+
+    def finish() -> list[Raw]:
+        return eval_program(
+            last, captured + [p.slice_axis(x, 0, split, size - split) for x in args]
+        )
+
     if not steps:
-        return tails, batched
+        return finish(), batched
     whole, _ = batch_program(program, Axis(chunk_size), flags)
     body = stage_closed(lambda *xs: chosen(batched, eval_program(whole, xs)), whole.in_types)
     chunks = [
@@ -49,7 +54,7 @@ def map_in_chunks(
     )
     return [
         p.concatenate(p.reshape(head, shape=(split, *tail.shape[1:])), tail, axis=0) if b else tail
-        for head, tail, b in zip(merge(batched, heads), tails, batched)
+        for head, tail, b in zip(merge(batched, heads), finish(), batched)
     ], batched
 
 

@@ -70,7 +70,7 @@ def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Step]]:
             thin[out] = x
             if shape != x.type.shape:
                 thin[out] = view = Var(x.type.with_shape(shape))
-                add(Equation(p.reshape, [x], [view], {"shape": shape}))
+                add(Equation(p.reshape, [x], [view], {"shape": shape}, equation.line))
         elif (step := steps[id(equation)]).broadcasts:
             inputs = [narrow(a) for a in equation.inputs]
             if (
