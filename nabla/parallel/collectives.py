@@ -24,7 +24,7 @@ Axes = list[dict[str, Any]]  # for each name, the parameters that every collecti
 
 
 def _axes(function: str, axis_name: AxisName) -> Axes:
-    names = list(axis_name) if isinstance(axis_name, (tuple, list)) else [axis_name]
+    names: list[Any] = list(axis_name) if isinstance(axis_name, (tuple, list)) else [axis_name]
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"{function}: axis_name must be a string or strings, not {name!r}")

@@ -137,7 +137,7 @@ class DeviceMesh:
             if size % self.count(names) != 0:
                 raise ValueError(
                     f"{what} has shape {shape}, and its axis {dim} does not divide into the "
-                    f"{self.count(names)} blocks of {' and '.join(map(repr, names))}; pad or trim it"
+                    f"{self.count(names)} blocks of {' and '.join(map(repr, names))}; pad it"
                 )
         return tuple(size // self.count(names) for size, names in zip(shape, layout))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import primitives as p
-from ..interpreters.core import state
+from ..interpreters.core import Op, state
 from ..interpreters.flags import cut
 from ..interpreters.lower import lower
 from ..interpreters.stage import stage_closed
@@ -80,6 +80,7 @@ class Resolver:
             )
 
     def _emit(self, equation: Equation, args: list[Value]) -> list[Value]:
+        primitive: Any
         primitive, _, _, params, state.line = equation
         xs, varying = [x.raw for x in args], [x.varying for x in args]
         if params.get("over") in self.mesh.axis_names:
@@ -94,7 +95,7 @@ class Resolver:
             return list(map(Value, out, varying))
         return [Value(x, _union(varying)) for x in (out if primitive.multiple_results else [out])]
 
-    def _collective(self, op: Primitive, args: list[Value], over: str, **params: Any) -> list:
+    def _collective(self, op: Op, args: list[Value], over: str, **params: Any) -> list:
         axis, size = frozenset([over]), self.mesh.get_axis_size(over)
         if op is c.count_once:
             x, *witnesses = args
@@ -109,7 +110,7 @@ class Resolver:
         results = []
         for x, varying in args:
             known = op is c.psum and over not in varying
-            out = c.times(x, size) if known else op(x, **params)[0]  # type: ignore[operator]
+            out = c.times(x, size) if known else op(x, **params)[0]
             results.append(Value(out, varying - axis if op in _AGREEING else varying | axis))
         return results
 

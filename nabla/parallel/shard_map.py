@@ -43,8 +43,7 @@ def _binding(mesh: DeviceMesh, name: str) -> Iterator[None]:
     outer = state.axes
     if any(isinstance(entry, _MeshAxis) for entry in outer.values()):
         raise ValueError(f"{name} is inside another shard_map; use one mesh with more axes")
-    axes = map(Axis, mesh.shape, mesh.axis_names)
-    state.axes = outer | {axis.name: _MeshAxis(axis) for axis in axes}  # type: ignore[operator]
+    state.axes = outer | {a: _MeshAxis(Axis(n, a)) for a, n in zip(mesh.axis_names, mesh.shape)}
     try:
         yield
     finally:

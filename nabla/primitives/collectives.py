@@ -14,14 +14,14 @@ import numpy as np
 
 from ..interpreters.batch import Axis
 from ..interpreters.core import Basics, Op
-from ..interpreters.flags import Flags, chosen, merge, others
+from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.partial_eval import PartialTrace
-from ..interpreters.transpose import is_linear
+from ..interpreters.transpose import Masked, is_linear, unmasked
 from ..ir import ArrayType, Raw, Shape, Size
 from ..ir.primitive import Rule
 from . import mpi
 from . import shape as s
-from .elementwise import as_dtype, div, mul
+from .elementwise import BOOL, as_dtype, div, mul
 from .indexing import gather
 from .rules import replaced, require
 
@@ -42,28 +42,34 @@ def _group(name: str, over: Over) -> mpi.Group:
 
 
 def _linear(
-    name: str, shape: Rule, eval: Rule, transposed: Rule, lanes: Any = None, **options: Any
+    name: str, shape: Rule, eval: Rule, transposed: Rule, lanes: Any = None, expand: Any = None
 ) -> Op:
     """A primitive that maps each of its operands linearly, and apart from the others.
 
     `lanes(x, batched, **params)` is its meaning under the `vmap` that it names, as a result and
     whether that is batched. `eval` and `transposed` take all the operands or cotangents at once.
+    One that can `expand` involves no other participant.
     """
 
-    def on(flags: Flags, rule: Rule, xs: Sequence[Raw], **params: Any) -> list[Raw]:
-        return list(rule(*chosen(flags, xs), **params)) if any(flags) else []
+    def on(flags: Flags, xs: Sequence[Raw], **params: Any) -> list[Raw]:
+        return list(op(*chosen(flags, xs), **params)) if any(flags) else []
 
     def jvp(primals: Sequence[Raw], tangents: Sequence[Raw], **params: Any) -> Any:
         given = [t is not None for t in tangents]
-        return op(*primals, **params), merge(given, on(given, op, tangents, **params))
+        return op(*primals, **params), merge(given, on(given, tangents, **params))
 
     def transpose(cts: Sequence[Raw], *xs: Any, **params: Any) -> list[Raw]:
         wanted = [ct is not None and is_linear(x) for ct, x in zip(cts, xs)]
-        return merge(wanted, on(wanted, transposed, cts, **params))
+        masked = [w and type(ct) is Masked and x.wants_mask for w, ct, x in zip(wanted, cts, xs)]
+        sent = [*map(unmasked, chosen(wanted, cts))]
+        sent += [as_dtype(ct.mask, ct.value.dtype) for ct in chosen(masked, cts)]
+        results, counts = cut(transposed(*sent, **params) if sent else [], sum(wanted))
+        pairs = zip(merge(wanted, results), merge(masked, counts))
+        return [ct if n is None else Masked(ct, as_dtype(n, BOOL)) for ct, n in pairs]
 
     def partial_eval(trace: PartialTrace, xs: Sequence[Raw], **params: Any) -> list[Raw]:
         known = [not trace.owns(x) for x in xs]
-        now = on(known, op, xs, **params)
+        now = on(known, xs, **params)
         return merge(known, now, trace.record(op, others(known, xs), params))
 
     def batch(axis: Axis, xs: Sequence[Raw], batched: Flags, **params: Any) -> Any:
@@ -85,7 +91,10 @@ def _linear(
         partial_eval=partial_eval,
         batch=batch,
         multiple_results=True,
-        **{"host": True, "effect": _effect} | options,
+        host=not expand,
+        effect=None if expand else _effect,
+        expand=expand,
+        masking="own",
     )
     return op
 
@@ -217,7 +226,7 @@ axis_index: Op = Op(
 
 def _identity(name: str, transposed: Rule) -> Op:
     eval, expand = lambda xs, group: list(xs), lambda *xs, **_: list(xs)
-    return _linear(name, _same, eval, transposed, host=False, effect=None, expand=expand)
+    return _linear(name, _same, eval, transposed, expand=expand)
 
 
 # The edge of `shard_map` under MPI. Outside it the ranks hold copies of one variable, and inside
@@ -233,7 +242,6 @@ own_block: Op = _linear(
     _parted,
     lambda xs, group, dim: [_host_rows(x, group, dim)[mpi.index(group)] for x in xs],
     lambda *cts, **params: assemble(*cts, **params),
-    effect=None,
 )
 assemble: Op = _linear("assemble", _joined, _gather_eval, own_block)
 

@@ -7,16 +7,16 @@ rank's in those dimensions alone, in row-major order of the dimensions as listed
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import itertools
 import math
 import os
+import signal
+import stat
 import sys
-import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,27 +32,22 @@ _SPIN_SECONDS = 0.02  # a rank that has waited this long for the others starts t
 _communicators: dict[tuple[int, ...], Any] = {}
 
 
-class _Local(threading.local):
-    rehearsing = False
-
-
-_local = _Local()
-
-
-@contextlib.contextmanager
-def rehearsal() -> Iterator[None]:
-    """Lets this thread run collectives alone, as if every rank held the same operands."""
-    outer, _local.rehearsing = _local.rehearsing, True
+def _launched() -> int:
+    """How many ranks the launcher says it started; 1 in a rank's child, which inherits that."""
     try:
-        yield
-    finally:
-        _local.rehearsing = outer
+        if "PMI_FD" in os.environ and not stat.S_ISSOCK(
+            os.fstat(int(os.environ["PMI_FD"])).st_mode
+        ):
+            return 1
+        return max(int(os.environ.get(name) or 1) for name in _SIZE_VARIABLES)
+    except (OSError, ValueError):
+        return 1
 
 
 @functools.cache
 def _library() -> Any:
     """mpi4py's MPI module if this process is one of several ranks, and otherwise None."""
-    launched = max(int(os.environ.get(name) or 1) for name in _SIZE_VARIABLES)
+    launched = _launched()
     if launched == 1 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return None
     try:
@@ -68,7 +63,7 @@ def _library() -> Any:
         )
     if MPI.COMM_WORLD.size == 1:
         return None
-    sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
+    _abort_on_failure()
     atexit.register(_say_farewell)
     return MPI
 
@@ -83,16 +78,27 @@ def process_index() -> int:
     return _library().COMM_WORLD.rank if _library() else 0
 
 
+def _abort_on_failure() -> None:
+    """Left alone, a rank that raises would keep the others waiting, in MPI_Init or a collective."""
+    if getattr(sys.excepthook, "func", None) is not _report_and_abort:
+        sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
+
+
 def _report_and_abort(report: Any, *error: Any) -> None:
-    """Left alone, a failed rank would wait in MPI_Finalize for ranks that wait for it."""
+    library = sys.modules.get("mpi4py.MPI")
+    running = library and library.Is_initialized() and not library.Is_finalized()
+    world = library.COMM_WORLD if library and running else None
     try:
-        print(f"Rank {process_index()} of {process_count()} failed:", file=sys.stderr)
+        rank = f"Rank {world.rank} of {world.size}" if world else "A rank"
+        print(f"{rank} failed:", file=sys.stderr)
         report(*error)
         sys.stdout.flush()
         sys.stderr.flush()
         time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
     finally:
-        _library().COMM_WORLD.Abort(1)
+        if world:
+            world.Abort(1)
+        os.kill(os.getpid(), signal.SIGKILL)  # before MPI_Init, mpiexec heeds only a signal
 
 
 def _say_farewell() -> None:
@@ -124,7 +130,7 @@ def _members(group: Group) -> tuple[int, ...]:
 
 def index(group: Group) -> int:
     """This rank's position in the group."""
-    return 0 if _local.rehearsing else _members(group).index(process_index())
+    return _members(group).index(process_index())
 
 
 def connect(group: Group) -> Any:
@@ -181,21 +187,15 @@ def all_reduce(xs: Sequence[np.ndarray], group: Group) -> list[np.ndarray]:
         for i, end in zip(chosen, ends):
             sums[i] = buffer[end - xs[i].size : end].reshape(xs[i].shape)
             sums[i][...] = xs[i]
-        if _local.rehearsing:
-            buffer *= size(group)
-        else:
-            comm = _meet(group, "psum", buffer, [xs[i].shape for i in chosen])
-            _wait(comm.Iallreduce(_library().IN_PLACE, buffer))
+        comm = _meet(group, "psum", buffer, [xs[i].shape for i in chosen])
+        _wait(comm.Iallreduce(_library().IN_PLACE, buffer))
     return [total.astype(x.dtype, copy=False) for total, x in zip(sums, xs)]
 
 
 def all_gather(x: np.ndarray, group: Group) -> np.ndarray:
     """Every rank's array, along a new first axis."""
     rows = np.empty((size(group), *x.shape), x.dtype)
-    if _local.rehearsing:
-        rows[...] = x
-    else:
-        _wait(_meet(group, "all_gather", x).Iallgather(_bytes(x), _bytes(rows)))
+    _wait(_meet(group, "all_gather", x).Iallgather(_bytes(x), _bytes(rows)))
     return rows
 
 
@@ -203,30 +203,26 @@ def reduce_scatter(rows: np.ndarray, group: Group) -> np.ndarray:
     """The sum of the rows that the ranks hold for this one."""
     sent = np.ascontiguousarray(rows, accumulator(rows.dtype))
     total = np.empty(rows.shape[1:], sent.dtype)
-    if _local.rehearsing:
-        total[...] = sent[0] * size(group)
-    else:
-        _wait(_meet(group, "reduce_scatter", rows).Ireduce_scatter_block(sent, total))
+    _wait(_meet(group, "reduce_scatter", rows).Ireduce_scatter_block(sent, total))
     return total.astype(rows.dtype, copy=False)
 
 
 def all_to_all(rows: np.ndarray, group: Group) -> np.ndarray:
     """Sends row i to rank i; row i of the result came from rank i."""
     received = np.empty(rows.shape, rows.dtype)
-    if _local.rehearsing:
-        received[...] = rows
-    else:
-        _wait(_meet(group, "all_to_all", rows).Ialltoall(_bytes(rows), _bytes(received)))
+    _wait(_meet(group, "all_to_all", rows).Ialltoall(_bytes(rows), _bytes(received)))
     return received
 
 
 def permute(x: np.ndarray, group: Group, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     """Sends along (source, destination) pairs; a rank that is sent nothing gets zeros."""
-    if _local.rehearsing:
-        return np.array(x)
     comm, received = _meet(group, "ppermute", x, pairs), np.zeros(x.shape, x.dtype)
     requests = [comm.Irecv(_bytes(received), s) for s, d in pairs if d == comm.rank]
     requests += [comm.Isend(_bytes(x), d) for s, d in pairs if s == comm.rank]
     for request in requests:
         _wait(request)
     return received
+
+
+if _launched() > 1:
+    _abort_on_failure()
