@@ -99,7 +99,7 @@ atan2 = elementwise(
 )
 sinh: Op = _unary("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Op = _unary("cosh", np.cosh, lambda out, x: sinh(x))
-tanh = _unary("tanh", np.tanh, lambda out, x: sub(like(out, 1), mul(out, out)))
+tanh = _unary("tanh", np.tanh, lambda out, x: sub(like(out, 1), integer_pow(out, n=2)))
 asinh = _unary("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
 acosh = _unary("acosh", np.arccosh, lambda out, x: _over(1, sqrt(neg(_one_minus_square(x)))))
 atanh = _unary("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))

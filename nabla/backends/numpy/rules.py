@@ -118,6 +118,8 @@ def _dot(equation: Equation, splat: Splat) -> Step | None:
         return None
     left, right, out = labels = equation.params["labels"]
     general = as_matmul(x.shape, y.shape, labels)
+    if len(out) > 2 and (step := _stacked_dot(equation, general)):
+        return step
     if (
         [len(k) for k in labels] != [2, 2, 2]
         or len({*left, *right}) != 3
@@ -138,6 +140,53 @@ def _dot(equation: Equation, splat: Splat) -> Step | None:
     return Step(product, aliases=False, takes_out=True)
 
 
+def _stacked_dot(equation: Equation, general: Callable[..., Any]) -> Step | None:
+    """One matrix against a stack of them, as under `vmap`, with no transposed copy of the stack."""
+    left, right, out = equation.params["labels"]
+    swap = len(left) == 2
+    own, other = (right, left) if swap else (left, right)
+    stack, matrix = (a.type.shape for a in equation.inputs[:: -1 if swap else 1])
+    shared = [k for k in own[-2:] if k in other]
+    if len(other) != 2 or own[:-2] != out[:-2] or len(shared) != 1 or shared[0] in out:
+        return None
+    if len(own) != len(out) or not math.prod(stack + matrix):
+        return None
+    first = out[-2] in other  # whether the matrix is the left factor
+    flip_stack, flip_matrix = (own[-1] == shared[0]) == first, (other[0] == shared[0]) == first
+    merged, shape = not (first or flip_stack), equation.outputs[0].type.shape
+    if min(matrix if merged else matrix + stack[-2:]) < (2 if merged else 8):
+        return None
+    if not merged and math.prod(matrix) > 16 * math.prod(stack[-2:]):
+        return None  # reading a large matrix again for each small one costs more than the copy
+
+    def product(x: Any, y: Any, out: Any = None) -> Any:
+        a, b = (y, x) if swap else (x, y)
+        packed = (a if merged else a[(0,) * (a.ndim - 2)]).flags.c_contiguous
+        if not (packed and b.flags.forc and (out is None or out.flags.c_contiguous)):
+            return general(x, y)
+        a, b = a.swapaxes(-1, -2) if flip_stack else a, b.T if flip_matrix else b
+        if merged:
+            out = None if out is None else out.reshape(-1, shape[-1])
+            return np.matmul(a.reshape(-1, stack[-1]), b, out=out).reshape(shape)
+        return np.matmul(b, a, out=out) if first else np.matmul(a, b, out=out)
+
+    return Step(product, aliases=False, takes_out=True)
+
+
+def _scatter(equation: Equation, splat: Splat) -> Step | None:
+    """Zeros from the allocator cost less than a copy of them, and nothing until they are touched."""
+    t, fill = equation.outputs[0].type, splat(equation.inputs[0])
+    if len(t.shape) != 1 or t.dtype not in _BLAS or equation.params["op"] != "add":
+        return None
+
+    def into_zeros(_: Any, index: Any, updates: Any) -> Any:
+        out = np.zeros(t.shape, t.dtype)
+        np.add.at(out, index, updates)
+        return out
+
+    return None if fill is None or any(fill.tobytes()) else Step(into_zeros, aliases=False)
+
+
 def _slice(equation: Equation, splat: Splat) -> Step:
     triples = zip(*(equation.params[key] for key in ("start", "shape", "step")))
     return Step(operator.itemgetter(tuple(slice(a, a + n * k, k) for a, n, k in triples)))
@@ -151,6 +200,7 @@ _RULES: dict[Primitive, Callable[[Equation, Splat], Step | None]] = {
     p.reduce_max: _extremum,
     p.reduce_min: _extremum,
     p.dot: _dot,
+    p.scatter: _scatter,
     p.slice: _slice,
     p.reshape: lambda e, _: Step(operator.methodcaller("reshape", e.params["shape"])),
     p.transpose: lambda e, _: Step(operator.methodcaller("transpose", e.params["axes"])),
