@@ -35,7 +35,7 @@ def _blocks(
     chunk_size: int | None,
     name: str,
 ) -> tuple[list[list[Raw]], list[Raw]]:
-    """The matrix of `fun`, by its first `count()` outputs and then its inputs, and the other outputs.
+    """The matrix of `fun`, by its first `count()` outputs and then its inputs; and the rest.
 
     In each block the input's axes come last if `forward`, and otherwise first.
     """
@@ -51,6 +51,8 @@ def _blocks(
                 ]
                 for row, out in zip(entries, linear.out_types)
             ], rest
+        if forward and chunk_size is None:
+            chunk_size = linear.cache_chunk()
     if size == 1:
         outs = list(fun(*(p.full(t.shape, 1, t.dtype) for t in types)))
         batched = [False] * len(outs)
@@ -71,7 +73,7 @@ def _split_rows(x: Raw, types: Sequence[ArrayType], last: bool) -> list[Raw]:
 
 
 def _assemble(flat: Differentiated, blocks: Sequence[Sequence[Raw]], aux: Sequence[Raw]) -> Any:
-    """The output's structure, holding at each leaf the input's; `blocks` go by output, then input."""
+    """The output's structure, with the input's at each leaf; `blocks` go by output, then input."""
     result = flat.outputs.fill(flat.inputs.fill(map(wrap, row)) for row in blocks)
     return (result, flat.aux.rebuild(aux)) if flat.has_aux else result
 

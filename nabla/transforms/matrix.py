@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import cut
 from ..interpreters.stage import FlatFunction, stage_closed
 from ..interpreters.transpose import Linear, transpose, unmasked
-from ..ir import ArrayType, Program, Raw, is_float
+from ..ir import CPU, ArrayType, Program, Raw, is_float
 from ..passes import sparsity
 from ..passes.sparsity import Pattern
 from .vmap import map_in_chunks
@@ -25,7 +26,9 @@ from .vmap import map_in_chunks
 # Detection handles an entry in the time of about 20 element writes. It may take a fixed allowance,
 # which is small beside tracing, and a share of one dense evaluation.
 ALLOWANCE, SHARE, STEP_COST = 60_000, 1 / 200, 1000
-MAX_ENTRIES = 50_000_000  # handled when a pattern is demanded, beyond a multiple of one pass
+CACHE_BYTES = 1 << 18  # for one array, of the several that are live
+MIN_CHUNK = 32  # fewer rows would starve a matrix product
+MAX_ENTRIES = 200_000_000  # handled when a pattern is demanded, beyond a multiple of one pass
 
 
 def starts_of(types: Sequence[ArrayType]) -> list[Any]:
@@ -94,9 +97,33 @@ class LinearMap:
     def __call__(self, *args: Raw) -> list[Raw]:
         return eval_program(self.program, [*self.fixed, *args])
 
-    @property
+    @cached_property
+    def symbols(self) -> list[Any]:
+        return sparsity.symbolic_sizes(self.linear)
+
+    @cached_property
     def work(self) -> int:
         return sparsity.work(self.linear, len(self.fixed))
+
+    def cache_chunk(self) -> int | None:
+        """How many passes fit the processor's cache, if all at once would stream through memory."""
+        program, width = self.linear, starts_of(self.in_types)[-1]
+        if width < 8 * MIN_CHUNK:
+            return None
+        looped = any(
+            e.primitive in (p.scan, p.while_, p.cond) or e.primitive.host for e in program.walk()
+        )
+        elsewhere = any(t.device != CPU for t in program.in_types)
+        if looped or elsewhere or self.program.effects or self.symbols:
+            return None
+        if self.work < 16 * starts_of(self.out_types)[-1]:  # joining the chunks would cost more
+            return None
+        size = lambda t: t.size * t.dtype.itemsize
+        made = sparsity.varying_equations(program, len(self.fixed))
+        largest = max([1, *(size(v.type) for e in made for v in e.outputs)])
+        # Each chunk reads the weights again, so it has to be at least as large as they are.
+        chunk = max(max([CACHE_BYTES, *map(size, program.in_types)]) // largest, MIN_CHUNK)
+        return chunk if width >= 8 * chunk else None
 
     def _pattern(self, budget: float, step_cost: float) -> Pattern:
         constants = sparsity.constants_behind(self.captured, budget)
@@ -109,7 +136,7 @@ class LinearMap:
 
     def cheaper_plan(self) -> Plan | None:
         """A plan, if one is found quickly and beats a pass for every column."""
-        if self._is_collective() or sparsity.symbolic_sizes(self.linear):
+        if self._is_collective() or self.symbols:
             return None
         width, work = starts_of(self.in_types)[-1], self.work
         try:
@@ -126,7 +153,7 @@ class LinearMap:
         """A plan at almost any cost. Symbolic sizes become static."""
         if self._is_collective():
             raise ValueError(f"{self.name}: the function uses a collective; use jacfwd or hessian")
-        for size in sparsity.symbolic_sizes(self.linear):
+        for size in self.symbols:
             int(size)
         budget = MAX_ENTRIES + 64 * self.work
         try:
@@ -134,7 +161,7 @@ class LinearMap:
         except sparsity.OverBudget:
             raise ValueError(
                 f"{self.name}: the matrix is not sparse, as far as its operations show: finding "
-                f"its pattern takes more than {budget:,} entries. Indices and masks narrow it only "
+                f"its pattern takes tens of millions of entries. Indices and masks narrow it only "
                 "if they are constant, as NumPy arrays that the function closes over are. For a "
                 "dense matrix use jacfwd or hessian with chunk_size, or products with it."
             ) from None
@@ -157,7 +184,7 @@ class LinearMap:
 
 
 class Plan:
-    """How to get the entries of a pattern: a pass for each colour, and one back for each long row."""
+    """How to get a pattern's entries: a pass for each colour, and one back for each long row."""
 
     def __init__(self, map: LinearMap, pattern: Pattern) -> None:
         self.map, self.pattern = map, pattern

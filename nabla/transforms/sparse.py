@@ -14,7 +14,7 @@ from ..interpreters.stage import stage
 from ..ir import Raw
 from ..ops.handle import printable, promote, unwrap, wrap
 from ..ops.tensor import Tensor
-from ..passes.sparsity import Pattern, symbolic_sizes
+from ..passes.sparsity import Pattern
 from .autodiff import Argnums, Differentiated, grad
 from .boundary import label, transformed
 from .jacobian import push_forward
@@ -29,8 +29,8 @@ CHUNK_ELEMENTS = 1 << 25  # about how many a chunk of passes writes, unless the 
 class SparseMatrix:
     """A matrix that holds `data[k]` at `(rows[k], columns[k])`, and zeros elsewhere.
 
-    It is a pytree whose one leaf is `data`, so it passes through `compile`, `grad` and `vmap`. SciPy's
-    iterative solvers take it as it is. `np.asarray` makes it dense.
+    It is a pytree whose one leaf is `data`, so it passes through `compile`, `grad` and `vmap`.
+    SciPy's iterative solvers take it as it is. `np.asarray` makes it dense.
     """
 
     def __init__(self, data: Tensor, pattern: Pattern) -> None:
@@ -201,9 +201,9 @@ def sparse_hessian(
 
 
 def _diagonal(linear: LinearMap, chunk_size: int | None) -> tuple[list[Raw], list[Raw]]:
-    """The diagonal of a map between like spaces, in the shapes of its inputs; and further outputs."""
+    """The diagonal of a map between like spaces, shaped as its inputs; and further outputs."""
     types = linear.in_types
-    for size in symbolic_sizes(linear.linear):
+    for size in linear.symbols:
         int(size)
     if plan := linear.cheaper_plan():
         blocks, rest = plan.evaluate(_chunk(linear, plan.passes, chunk_size))

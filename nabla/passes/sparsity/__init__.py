@@ -1,7 +1,8 @@
 """Which entries of a linear Program's matrix can be non-zero, and how to get them in few passes."""
 
 from .coloring import color_columns, long_rows
-from .dependence import constants_behind, find_pattern, symbolic_sizes, work
+from .dependence import constants_behind, find_pattern
+from .measures import symbolic_sizes, varying_equations, work
 from .sets import OverBudget, Pattern
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "find_pattern",
     "long_rows",
     "symbolic_sizes",
+    "varying_equations",
     "work",
 ]

@@ -19,8 +19,9 @@ from ...interpreters.core import QUIET
 from ...interpreters.flags import cut
 from ...interpreters.lower import expansion
 from ...interpreters.stage import StageTracer
-from ...ir import ArrayType, Atom, Dim, Equation, Literal, Primitive, Program, Raw, sub_programs
-from .sets import Ids, IndexSets, Pattern, compact, spread
+from ...ir import ArrayType, Atom, Equation, Literal, Primitive, Program, Raw, sub_programs
+from .measures import symbols_of, work_of
+from .sets import Ids, IndexSets, OverBudget, Pattern, compact, spread
 
 MAX_TURNS = 8  # of a while loop, before it is taken to mix everything
 
@@ -78,9 +79,9 @@ class Analysis(IndexSets):
             return unknown
         if not (primitive.elementwise or primitive in _RULES or primitive is p.iota):
             return unknown
-        if primitive is p.transfer or _symbols(equation):
+        if primitive is p.transfer or symbols_of(equation):
             return unknown
-        if (cost := _work(equation) / 16) > self.budget / 4:
+        if (cost := work_of(equation) / 16) > self.budget / 4:
             return unknown
         self.spend(cost)
         return [QUIET.copy().run(primitive.eval, *args, **equation.params)]
@@ -240,8 +241,10 @@ def _scan(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact
     fixed, carry, xs = cut(args, equation.params["consts"], equation.params["carries"])
     stacks = [v.type for v in equation.outputs[len(carry) :]]
     ys: list[Fact] = [None] * len(stacks)
-    analysis.spend(analysis.step_cost * length * len(body.equations))
+    if analysis.step_cost * length * len(body.equations) > analysis.budget:
+        raise OverBudget
     for i in range(length)[:: -1 if equation.params["reverse"] else 1]:
+        analysis.budget -= analysis.step_cost * len(body.equations)
         row = [Varying(x.ids[i, ...]) if _varies(x) else x if x is None else x[i] for x in xs]
         carry, outs = cut(analysis.run(body, fixed + carry + row), len(carry))
         for k, y in enumerate(outs):
@@ -256,7 +259,7 @@ def _while(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fac
     size = lambda facts: sum(1 + int(analysis.lengths(x.ids).sum()) for x in facts if _varies(x))
     carry = [analysis.either(x) for x in carry]
     for _ in range(MAX_TURNS):
-        analysis.spend(analysis.step_cost * len(body.equations))
+        analysis.budget -= analysis.step_cost * len(body.equations)
         before, carry = carry, list(map(analysis.either, carry, analysis.run(body, fixed + carry)))
         if size(carry) == size(before):
             (decision,) = analysis.run(equation.params["test"], fixed + carry)
@@ -281,40 +284,6 @@ _RULES: dict[Primitive, Callable[[Analysis, Equation, list[Fact]], Ids | None]] 
 }
 _CONTROL: dict[Primitive, Any] = {p.cond: _cond, p.scan: _scan, p.while_: _while}
 _CALLS = frozenset([p.barrier, p.call, p.checkpoint, p.custom_jvp, p.custom_linear])
-
-
-def _symbols(equation: Equation) -> list[Dim]:
-    sizes = [n for a in (*equation.inputs, *equation.outputs) for n in a.type.shape]
-    sizes += [*equation.params.get("start", ()), equation.params.get("length")]
-    return [n for n in sizes if type(n) is Dim]
-
-
-def symbolic_sizes(program: Program) -> list[Dim]:
-    """The sizes that are known only at run time. While there are any, there is no pattern."""
-    outer = [n for t in program.in_types + program.out_types for n in t.shape if type(n) is Dim]
-    return outer + [n for equation in program.walk() for n in _symbols(equation)]
-
-
-def _work(equation: Equation) -> Any:
-    if equation.primitive is p.dot:
-        left, right, _ = equation.params["labels"]
-        sizes = dict(zip(left + right, sum((a.type.shape for a in equation.inputs), ())))
-        return equation.outputs[0].type.size + math.prod(sizes.values()) // 32
-    if equation.primitive.multiple_results:
-        inner = sum(work(program) for program in sub_programs(equation.params))
-        return inner * equation.params.get("length", 1)
-    return 0 if equation.primitive in (p.broadcast, p.reshape) else equation.outputs[0].type.size
-
-
-def work(program: Program, fixed: int = 0) -> int:
-    """About how many elements are written on behalf of the inputs after the first `fixed`."""
-    varying: set[Atom] = set(program.inputs[fixed:])
-    total = sum(t.size for t in program.in_types[fixed:] + program.out_types)
-    for equation in program.equations:
-        if not varying.isdisjoint(equation.inputs):
-            varying.update(equation.outputs)
-            total += _work(equation)
-    return total
 
 
 def constants_behind(values: Sequence[Raw], budget: float) -> list[np.ndarray | None]:

@@ -71,17 +71,19 @@ def _appended(buffer: np.ndarray, used: int, new: np.ndarray) -> np.ndarray:
 class IndexSets:
     """A growing table of subsets of `range(width)`, in which set `j + 1` is `{j}`.
 
-    The `budget` is the number of members that may be handled in all.
+    The `budget` is the number of members that may be handled in all. Every Program takes several
+    steps, so one that needs a quarter of it is refused at once.
     """
 
     def __init__(self, width: int, budget: float) -> None:
         self.width, self.budget, self.count = width, budget, width + 1
+        self.largest_step = budget / 4
         self.members = np.arange(width, dtype=np.int32 if width < 2**31 else np.int64)
         self.starts = np.maximum(np.arange(-1, width + 1), 0)
 
     def spend(self, cost: float) -> None:
         self.budget -= cost
-        if self.budget < 0:
+        if self.budget < 0 or cost > self.largest_step:
             raise OverBudget
 
     def lengths(self, ids: Ids) -> np.ndarray:
@@ -91,14 +93,13 @@ class IndexSets:
         """The length of each set of a vector, and all their members one after another."""
         lengths = self.lengths(ids)
         total = int(lengths.sum())
-        self.spend(total)
+        self.spend(total + ids.size)
         places = (self.starts[1:][ids] - lengths.cumsum()).repeat(lengths)
         places += np.arange(total)
         return lengths, self.members[places]
 
     def merge(self, groups: np.ndarray, ids: Ids, count: int) -> Ids:
         """For each of `count` groups, the union of the sets that `groups` assigns to it."""
-        self.spend(ids.size)
         lengths, members = self.listed(ids.ravel())
         bits = self.width.bit_length()
         keys = (groups.ravel() << bits).repeat(lengths)
@@ -132,6 +133,7 @@ class IndexSets:
         (ids,) = compact(ids)
         small = tuple(1 if a in axes else n for a, n in enumerate(ids.shape))
         if small != ids.shape:
+            self.spend(ids.size / 8)
             groups = np.arange(np.prod(small)).reshape(small)
             ids = self.merge(spread(groups, ids.shape), ids, groups.size).reshape(small)
         return spread(ids, shape)

@@ -1,0 +1,212 @@
+"""Conjugate gradients and Lanczos: a solve and a spectrum from a symmetric matrix's products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import linalg
+from . import numpy as xp
+from .interpreters.eval import eval_program
+from .interpreters.stage import stage
+from .ops.handle import as_size, is_array, unwrap, wrap
+from .ops.scope import Scope
+from .ops.tensor import Tensor
+from .primitives.shape import accumulator
+from .transforms.autodiff import is_differentiable, stop_gradient, vjp
+from .transforms.boundary import Flat, entry_point
+from .transforms.control_flow import scan, while_loop
+from .transforms.custom import custom_vjp
+from .transforms.ravel import common, pieces
+from .transforms.vmap import vmap
+
+__all__ = ["Solution", "Spectrum", "conjugate_gradient", "lanczos"]
+
+Product = Callable[[list[Tensor], Tensor], Tensor]  # (what it closed over, vector) -> vector
+
+
+class Solution(NamedTuple):
+    x: Any
+    converged: Tensor
+    steps: Tensor
+    residual: Tensor  # the norm of b - A @ x, as the iteration has it
+
+
+class Spectrum(NamedTuple):
+    values: Tensor  # in ascending order
+    vectors: Any  # a pytree; each leaf has a leading axis that goes with `values`
+    errors: Tensor  # the norms of A @ v - value * v: some eigenvalue is at least that close
+
+
+class _Space:
+    """The pytrees that are like one, as flat vectors of at least 32 bits."""
+
+    def __init__(self, name: str, tree: Any) -> None:
+        self.name, self.flat = name, Flat(tree, is_differentiable)
+        if not self.flat.values:
+            raise TypeError(
+                f"{name} needs a vector with floating-point leaves, but got {tree!r:.60}"
+            )
+        vector = wrap(common(self.flat.values))
+        self.vector = vector.astype(accumulator(vector.dtype))
+
+    def tree(self, vector: Tensor) -> Any:
+        return self.flat.rebuild(pieces(self.flat, unwrap(vector)))
+
+    def ravel(self, tree: Any, what: str) -> Tensor:
+        values = self.flat.matching(tree, f"{self.name}: {what}")
+        return wrap(common(values)).astype(self.vector.dtype)
+
+    def product(self, matrix: Any, what: str) -> tuple[Product, list[Tensor]]:
+        """Traces the product once, so that every step meets one matrix, random or not."""
+        if not callable(matrix) and not is_array(matrix):
+            raise TypeError(
+                f"{self.name}: {what} must be a function of a vector, an array or a SparseMatrix, "
+                f"but is a {type(matrix).__name__}"
+            )
+        apply = matrix if callable(matrix) else lambda v: xp.matmul(matrix, v)
+
+        def flat(v: Any) -> list[Any]:
+            with Scope(self.name):
+                return [unwrap(self.ravel(apply(self.tree(wrap(v))), f"the product with {what}"))]
+
+        program, captured = stage(flat, [self.vector.type], self.name)
+        product = lambda held, v: wrap(*eval_program(program, [*map(unwrap, held), unwrap(v)]))
+        return product, [wrap(x) for x in captured]
+
+
+def _norm(v: Tensor) -> Tensor:
+    return xp.sqrt(v @ v)
+
+
+def _scale(v: Tensor) -> Tensor:
+    """What to divide by so that no square overflows or underflows."""
+    largest = xp.max(xp.concatenate([xp.abs(v), xp.zeros(1, v.dtype)]))
+    return stop_gradient(xp.where(largest > 0, largest, 1))
+
+
+def _iterate(
+    times: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    b: Tensor,
+    start: Tensor | None,
+    limits: tuple[Any, Any, Any],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (rtol, atol, max_steps), scale = limits, _scale(b)
+    b = b / scale
+    x = xp.zeros_like(b) if start is None else xp.where(xp.any(b != 0), start / scale, 0)
+    r = b if start is None else b - times(x)
+    goal = xp.maximum(rtol * _norm(b), atol / scale)
+
+    def unfinished(state: Any) -> Tensor:
+        _, r, _, _, steps, convex = state
+        return (_norm(r) > goal) & (steps < max_steps) & convex
+
+    def step(state: Any) -> Any:
+        x, r, direction, rz, steps, _ = state
+        product = times(direction)
+        curvature = direction @ product
+        convex = curvature > 0
+        x = xp.where(convex, x + rz / curvature * direction, x)
+        r = xp.where(convex, r - rz / curvature * product, r)
+        z = precondition(r)
+        return x, r, z + (r @ z) / rz * direction, r @ z, steps + convex, convex
+
+    z = precondition(r)
+    x, r, _, _, steps, _ = while_loop(unfinished, step, (x, r, z, r @ z, 0, True))
+    return x * scale, _norm(r) <= goal, steps, _norm(r) * scale
+
+
+@entry_point
+def conjugate_gradient(
+    matrix: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    max_steps: int | None = None,
+    preconditioner: Any = None,
+) -> Solution:
+    """Solves `A @ x = b` for a symmetric positive definite A, and a pytree `b`.
+
+    `matrix` is a function from a pytree like `b` to A times it, or an array; so is `preconditioner`,
+    which approximates the inverse. It stops when the residual's norm is at most
+    `max(rtol * norm(b), atol)`. It also stops, with `converged` false, after `max_steps` (ten times
+    the size by default) and before any direction whose curvature is not positive.
+
+    Reverse mode differentiates the exact solution, by one more solve, which gives NaN if it does
+    not converge. There is no forward mode.
+    """
+    space = _Space("conjugate_gradient", b)
+    product, held = space.product(matrix, "the matrix")
+    inverse, extra = space.product(
+        (lambda v: v) if preconditioner is None else preconditioner, "the preconditioner"
+    )
+    start = None if x0 is None else space.ravel(x0, "x0")
+    steps = 10 * space.vector.size if max_steps is None else max_steps
+    limits = (
+        xp.asarray(rtol, space.vector.dtype),
+        xp.asarray(atol, space.vector.dtype),
+        xp.asarray(steps),
+    )
+
+    @custom_vjp
+    def conjugate_gradient(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
+        return _iterate(lambda v: product(held, v), lambda v: inverse(extra, v), b, start, limits)
+
+    def forward(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
+        out = conjugate_gradient(held, b, start, extra, limits)
+        return out, (held, out[0], extra, limits)
+
+    def backward(saved: Any, cotangents: Any) -> Any:
+        held, x, extra, limits = saved
+        u, converged, _, _ = conjugate_gradient(held, cotangents[0], None, extra, limits)
+        u = xp.where(converged, u, np.nan)
+        return vjp(product, held, x)[1](-u)[0], u, None, None, None
+
+    conjugate_gradient.defvjp(forward, backward)
+    x, converged, steps, residual = conjugate_gradient(held, space.vector, start, extra, limits)
+    return Solution(space.tree(x), converged, steps, stop_gradient(residual))
+
+
+@entry_point
+def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
+    """Estimates of `steps` eigenvalues and eigenvectors of a symmetric matrix, the extreme ones best.
+
+    `matrix` is as for `conjugate_gradient`, and `v0` is a pytree to start from, best a random one.
+    It keeps `steps` vectors and holds them orthogonal, so with as many steps as there are elements
+    the whole spectrum is found, repeated eigenvalues included.
+    """
+    space = _Space("lanczos", v0)
+    size, dtype = int(space.vector.size), space.vector.dtype
+    if not 1 <= (steps := int(as_size("lanczos", steps))) <= size:
+        raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
+    product, held = space.product(matrix, "the matrix")
+
+    def outside(basis: Tensor, v: Tensor) -> Tensor:
+        return v - (basis @ v) @ basis
+
+    def step(state: Any, i: Tensor) -> Any:
+        basis, covered, w, left = state
+        # When the vectors so far span an invariant space, it goes on from the least covered axis.
+        ended = left <= 0
+        v = xp.where(ended, xp.arange(size) == xp.argmin(covered), w / _scale(w))
+        v = outside(basis, v)
+        v = v / _norm(v)
+        basis = xp.where((xp.arange(steps) == i)[:, None], v, basis)
+        image = product(held, v)
+        scale, w = _scale(image), outside(basis, image)
+        left = _norm(w / scale)
+        left = xp.where(left <= 8 * np.finfo(dtype).eps * _norm(image / scale), 0, left * scale)
+        return (basis, covered + v * v, w, left), (v @ image, left)
+
+    start = xp.zeros((steps, size), dtype), xp.zeros(size, dtype), space.vector
+    any_start = xp.any(space.vector != 0).astype(dtype)
+    (basis, *_), (diagonal, beside) = scan(step, (*start, any_start), xp.arange(steps))
+    values, mixes = linalg.eigh(
+        xp.diag(diagonal) + xp.diag(beside[:-1], 1) + xp.diag(beside[:-1], -1)
+    )
+    return Spectrum(values, vmap(space.tree)(mixes.T @ basis), beside[-1] * xp.abs(mixes[-1]))
