@@ -32,6 +32,7 @@ from .compat import (
     ndarange,
     neg,
     negate,
+    ones,
     pad,
     permute,
     realize_all,
@@ -54,7 +55,21 @@ from .compat import (
     unsqueeze,
     view_as_real_interleaved,
     xpr,
+    zeros,
 )  # fmt: skip
+from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
+from .kernels.threads import (
+    array1d,
+    array2d,
+    array3d,
+    array4d,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    kernel,
+    launch,
+    tid,
+)
 from .krylov import Solution, Spectrum, conjugate_gradient, lanczos
 from .numpy import (
     abs,
@@ -238,7 +253,6 @@ from .numpy import (
     nonzero,
     not_equal,
     one_hot,
-    ones,
     ones_like,
     outer,
     percentile,
@@ -321,7 +335,6 @@ from .numpy import (
     vstack,
     where,
     xlogy,
-    zeros,
     zeros_like,
 )  # fmt: skip
 from .ops.convolution import (

@@ -199,6 +199,18 @@ def _some(keys: list[str]) -> str:
     return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
 
 
+def restore(path: Any, stored: dict[str, Any], like: Any) -> Any:
+    """A tree like `like` from the stored leaves; `path` names the file in errors."""
+    leaves, treedef = tree_flatten(like)
+    keys = _paths("load_checkpoint", treedef)
+    missing, extra = [key for key in keys if key not in stored], sorted(stored.keys() - set(keys))
+    if missing or extra:
+        faults = [f"lacks {_some(missing)}"] * bool(missing)
+        faults += [f"holds {_some(extra)}, which `like` lacks"] * bool(extra)
+        raise ValueError(f"load_checkpoint: {path} {'; and it '.join(faults)}")
+    return treedef.unflatten(_restored(path, k, stored[k], x) for k, x in zip(keys, leaves))
+
+
 def load_checkpoint(path: str | os.PathLike[str], like: Any) -> Any:
     """A new pytree with the structure of `like` and the values in the file.
 
@@ -206,11 +218,4 @@ def load_checkpoint(path: str | os.PathLike[str], like: Any) -> Any:
     Tensors go to the devices of those in `like`. A damaged file raises `errors.FormatError`.
     """
     refuse_under_transforms("load_checkpoint")
-    leaves, treedef = tree_flatten(like)
-    keys, stored = _paths("load_checkpoint", treedef), read_checkpoint(path)
-    missing, extra = [key for key in keys if key not in stored], sorted(stored.keys() - set(keys))
-    if missing or extra:
-        faults = [f"lacks {_some(missing)}"] * bool(missing)
-        faults += [f"holds {_some(extra)}, which `like` lacks"] * bool(extra)
-        raise ValueError(f"load_checkpoint: {path} {'; and it '.join(faults)}")
-    return treedef.unflatten(_restored(path, k, stored[k], x) for k, x in zip(keys, leaves))
+    return restore(path, read_checkpoint(path), like)

@@ -21,6 +21,7 @@ from .ops import devices, reduction
 from .ops import handle as h
 from .ops.dtypes import as_dtype, default_dtype, default_float
 from .ops.handle import ArrayLike, as_axis, as_shape, tensor_of, wrap
+from .ops.imperative import with_requires_grad
 from .ops.methods import respelled
 from .ops.tensor import Tensor
 from .transforms.compile import clear_caches, compile
@@ -30,12 +31,14 @@ from .transforms.tree import tree_leaves
 sub, mul, div, neg, negate = xp.subtract, xp.multiply, xp.divide, xp.negative, xp.negative
 is_inf, is_nan, logsoftmax, swap_axes = xp.isinf, xp.isnan, xp.log_softmax, xp.swapaxes
 djit, _clear_caches = compile, clear_caches
+zeros, ones = with_requires_grad(xp.zeros), with_requires_grad(xp.ones)
 
 
 def _float_or(dtype: Any) -> Any:
     return default_float() if dtype is None else dtype
 
 
+@with_requires_grad
 def array(data: ArrayLike, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor that is float32 unless told otherwise, whatever the data. `asarray` keeps dtypes."""
     return xp.asarray(data, _float_or(dtype), device=device)
@@ -46,6 +49,7 @@ def constant(value: ArrayLike, *, dtype: Any = None, device: Any = None) -> Tens
     return xp.asarray(value, dtype, device=device)
 
 
+@with_requires_grad
 def full(
     shape: Any, fill_value: Any = None, dtype: Any = None, *, device: Any = None, value: Any = None
 ) -> Tensor:

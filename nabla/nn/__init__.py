@@ -1,6 +1,47 @@
-"""Modules, layers and optimizers."""
+"""Modules, layers, optimizers and fine-tuning."""
 
-from . import optim
+from . import finetune, functional, optim
+from .attention import MultiHeadAttention, TransformerDecoderLayer, TransformerEncoderLayer
+from .layers import (
+    GELU,
+    Conv2d,
+    Dropout,
+    Embedding,
+    Linear,
+    ReLU,
+    Sequential,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from .module import Module
+from .normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from .recurrent import GRU, LSTM
 
-__all__ = ["Module", "optim"]
+__all__ = [
+    "GELU",
+    "GRU",
+    "LSTM",
+    "BatchNorm",
+    "Conv2d",
+    "Dropout",
+    "Embedding",
+    "GroupNorm",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "MultiHeadAttention",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+    "TransformerDecoderLayer",
+    "TransformerEncoderLayer",
+    "finetune",
+    "functional",
+    "optim",
+]

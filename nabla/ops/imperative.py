@@ -6,9 +6,11 @@ A tensor requires a gradient when its value is a tracer of the recording interpr
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import operator
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import primitives as p
@@ -52,6 +54,27 @@ def refuse_under_transforms(what: str) -> None:
             f"{what} cannot run under {scopes.innermost.name}. Keep it outside the function, or "
             "write the step with nb.value_and_grad and an update such as nn.optim.adamw_update."
         )
+
+
+def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if mode.enabled or not own_leaf(self):
+            return NotImplemented
+        h.assign(self, _like("an in-place result", self._value, function(self, other)))
+        return self
+
+    return method
+
+
+def with_requires_grad(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A function that makes a tensor, with the further keyword `requires_grad`."""
+
+    @functools.wraps(make)
+    def made(*args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
+        x = make(*args, **options)
+        return x.detach().requires_grad_() if requires_grad else x
+
+    return made
 
 
 class Imperative:
@@ -116,6 +139,11 @@ class Imperative:
     ) -> None:
         """Overwrites `.grad` of each leaf behind this tensor; see `nb.backward`."""
         backward([self], [gradient], retain_graph=retain_graph, create_graph=create_graph)
+
+    # Under `no_grad` these change a leaf in place, as in `w -= lr * w.grad`. Otherwise Python falls
+    # back on the plain operator, and rebinds the name.
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
 
     def zero_(self: Any) -> Tensor:
         """Fills this tensor with zeros in place. Its history goes, but `requires_grad` stays."""

@@ -61,7 +61,7 @@ def linear_schedule(start: float, end: float, steps: int) -> Schedule:
 def cosine_schedule(
     peak: float, steps: int, *, warmup_steps: int = 0, end: float = 0.0
 ) -> Schedule:
-    """A line from 0 to `peak` at `warmup_steps`, and half a cosine from there to `end` at `steps`."""
+    """A line from 0 to `peak` at `warmup_steps`, and then half a cosine to `end` at `steps`."""
     _require_positive("cosine_schedule", **{"steps - warmup_steps": steps - warmup_steps})
 
     def schedule(step: Any) -> Any:

@@ -134,7 +134,10 @@ def adamw_step(
     weight_decay: float = 0.0,
     bias_correction: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One tensor's `(param, m, v)` after p - lr (m̂ / (√v̂ + eps) + weight_decay p); steps count from 1."""
+    """One tensor's `(param, m, v)` after p - lr (m̂ / (√v̂ + eps) + weight_decay p).
+
+    Steps count from 1.
+    """
     if bias_correction and type(step) is int and step < 1:
         raise ValueError(f"adamw_step: steps count from 1, but got {step}")
     m, v = beta1 * m + (1 - beta1) * grad, beta2 * v + (1 - beta2) * (grad * grad)

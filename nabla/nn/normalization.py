@@ -1,0 +1,164 @@
+"""Normalization layers. Channels are on the last axis, and statistics have at least 32 bits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ops.creation import ones, zeros
+from ..ops.elementwise import sqrt
+from ..ops.handle import ArrayLike, as_shape, assign, unwrap
+from ..ops.scope import scopes
+from ..ops.tensor import Tensor
+from ..parallel.collectives import pmean, psum
+from . import functional as F
+from .layers import positive, require_features
+from .module import Module
+
+
+class _Norm(Module):
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, shape: Any, eps: float, weight: bool, bias: bool, dtype: Any) -> None:
+        self.normalized_shape: Any = as_shape(type(self).__name__, shape)
+        self.eps = eps
+        self.register_parameter("weight", ones(shape, dtype) if weight else None)
+        self.register_parameter("bias", zeros(shape, dtype) if bias else None)
+
+    def _axes(self, x: ArrayLike) -> tuple[int, ...]:
+        require_features(self, x, *self.normalized_shape)
+        return tuple(range(-len(self.normalized_shape), 0))
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    """`functional.layer_norm` over the last axes, which have the shape `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, elementwise_affine, dtype)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.layer_norm(x, self.weight, self.bias, self.eps, self._axes(x))
+
+
+class RMSNorm(_Norm):
+    """`functional.rms_norm` over the last axes, which have the shape `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-6,
+        elementwise_affine: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, False, dtype)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.rms_norm(x, self.weight, self.eps, self._axes(x))
+
+
+class GroupNorm(_Norm):
+    """`functional.group_norm` of (batch, ..., num_channels)."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        dtype: Any = None,
+    ) -> None:
+        self.num_groups, _ = positive(self, num_groups=num_groups, num_channels=num_channels)
+        if num_channels % num_groups:
+            raise ValueError(f"GroupNorm: {num_channels} channels do not make {num_groups} groups")
+        super().__init__(num_channels, eps, affine, affine, dtype)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        require_features(self, x, *self.normalized_shape, rank=2)
+        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class BatchNorm(_Norm):
+    """Standardizes each channel of (..., num_features) over all the other axes.
+
+    In training it uses the batch's statistics, and moves the buffers `running_mean` and
+    `running_var` (unbiased) towards them by `momentum`; after `eval()` it uses the buffers. Under
+    a transform other than `compile`, train through `Module.apply`. With `axis_name`, the batch
+    also spans that axis of a `vmap` or a mesh.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        axis_name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(positive(self, num_features=num_features), eps, affine, affine, dtype)
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"BatchNorm: momentum must be in [0, 1], but is {momentum}")
+        self.momentum, self.axis_name = momentum, axis_name
+        self.track_running_stats = track_running_stats
+        if track_running_stats:
+            start, _ = F.widened(zeros(num_features, dtype))
+            self.register_buffer("running_mean", start)
+            self.register_buffer("running_var", start + 1)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        require_features(self, x, *self.normalized_shape)
+        x, dtype = F.widened(x)
+        if self.training or not self.track_running_stats:
+            mean, variance = self._statistics(x)
+        else:
+            mean, variance = self.running_mean.detach(), self.running_var.detach()
+        return F.affine((x - mean) * (1 / sqrt(variance + self.eps)), dtype, self.weight, self.bias)
+
+    def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        def average(y: Tensor) -> Tensor:
+            local = y.mean(tuple(range(x.ndim - 1)))
+            return local if self.axis_name is None else pmean(local, self.axis_name)
+
+        count: Any = math.prod(x.shape[:-1])
+        if self.axis_name is not None:
+            count = count * psum(1, self.axis_name)
+        if type(count) is int and count < 2:
+            raise ValueError(
+                f"BatchNorm: a batch of shape {x.shape} has fewer than two values for each "
+                "channel. Call eval(), or under vmap give both the same axis_name."
+            )
+        mean = average(x)
+        variance = average((x - mean) ** 2)
+        if self.training and self.track_running_stats:
+            self._track(self.running_mean, mean)
+            self._track(self.running_var, variance * count / (count - 1))
+        return mean, variance
+
+    def _track(self, buffer: Tensor, value: Tensor) -> None:
+        scope = scopes.innermost
+        if scope and scope is not scopes.capture and buffer._born < scope.start:
+            raise RuntimeError(
+                f"BatchNorm cannot update its statistics in place under {scope.name}. Write "
+                "`out, model = model.apply(x)` and return that model too (for grad, with "
+                "has_aux=True), or call model.eval()."
+            )
+        moved = (1 - self.momentum) * buffer + self.momentum * value
+        assign(buffer, unwrap(moved.detach(), buffer.dtype))
