@@ -402,9 +402,9 @@ from .random.seeded import (
     xavier_uniform,
 )
 from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
+from .transforms.branches import cond, switch
 from .transforms.clipping import clipped_grad
 from .transforms.compile import CompilationStats, CompiledFunction, compile, disable_jit, jit
-from .transforms.control_flow import checkpoint, cond, fori_loop, scan, switch, while_loop
 from .transforms.curvature import (
     Curvature,
     gauss_newton_operator,
@@ -415,8 +415,10 @@ from .transforms.curvature import (
 )
 from .transforms.custom import custom_jvp, custom_vjp
 from .transforms.jacobian import hessian, jacfwd, jacrev
+from .transforms.loops import fori_loop, scan, while_loop
 from .transforms.profile import profile
 from .transforms.ravel import ravel
+from .transforms.remat import checkpoint
 from .transforms.sparse import SparseMatrix, hessian_diagonal, sparse_hessian, sparse_jacobian
 from .transforms.tracing import trace
 from .transforms.tree import (

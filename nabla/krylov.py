@@ -17,8 +17,8 @@ from .ops.tensor import Tensor
 from .primitives.shape import accumulator
 from .transforms.autodiff import is_differentiable, stop_gradient, vjp
 from .transforms.boundary import Flat, entry_point
-from .transforms.control_flow import scan, while_loop
 from .transforms.custom import custom_vjp
+from .transforms.loops import scan, while_loop
 from .transforms.ravel import common, pieces
 from .transforms.vmap import vmap
 

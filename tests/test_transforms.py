@@ -5,11 +5,11 @@ import itertools
 
 import numpy as np
 import pytest
-from nabla.testing import check_grads
 from numpy.testing import assert_allclose
 
 import nabla as nb
 from nabla.errors import NablaWarning
+from nabla.testing import check_grads
 
 RNG = np.random.default_rng(0)
 PARAMS = {"b": RNG.normal(size=3), "w": [RNG.normal(size=(2, 3)), RNG.normal(size=3)]}

@@ -40,7 +40,8 @@ def linearize(fun: FlatFunction, primals: Sequence[Raw], name: str = "linearize"
         outs, douts = jvp(fun, primals, tangents, name)
         # A tangent that is known without the input tangents is a linear function of nothing.
         nonzero = [trace.owns(t) for t in douts]
-        return Linearized(outs, *trace.finish(chosen(nonzero, douts)), nonzero, primals)
+        program, residuals = trace.finish(chosen(nonzero, douts))
+    return Linearized(outs, program, residuals, nonzero, primals)
 
 
 class Split(NamedTuple):
@@ -59,7 +60,8 @@ class Split(NamedTuple):
 def split_program(program: Program, unknown: Flags, force: Flags = ()) -> Split:
     """Outputs flagged in `force` come from the unknown half even if they are known."""
     out_unknown = [*force, *[False] * (len(program.outputs) - len(force))]
-    halves, forwarded = [], []
+    halves: list[Program] = []
+    forwarded: list[int] = []
 
     def known_half(*known: Raw) -> list[Raw]:
         with PartialTrace("a rule") as trace:

@@ -50,7 +50,8 @@ def _print_eval(*values: Raw, pieces: tuple[str, ...], specs: tuple[str, ...], l
 def _formatted(x: Raw, spec: str) -> str:
     if not spec:
         return str(x)
-    return np.array2string(np.asarray(x), formatter={"all": lambda v: format(v.item(), spec)})
+    formatter: Any = {"all": lambda v: format(v.item(), spec)}
+    return np.array2string(np.asarray(x), formatter=formatter)
 
 
 def _print_batch(axis: Axis, args: Sequence[Raw], batched: list[bool], lanes: int, **p: Any) -> Any:

@@ -82,7 +82,8 @@ class Differentiated:
             i = self.outputs.selected.index(False)
             raise TypeError(
                 f"{self.name}: {self.outputs.treedef.paths('the output')[i]} is a "
-                f"{type(self.outputs.leaves[i]).__name__}, not a tensor; return it with has_aux=True"
+                f"{type(self.outputs.leaves[i]).__name__}, not a tensor; return it with "
+                "has_aux=True"
             )
         return self.outputs.values + self.aux.values
 
@@ -114,7 +115,8 @@ def value_and_grad(
         if flat.outputs.treedef is not LEAF or not is_float(linear.outs[0].dtype):
             found = flat.outputs.types[0] if flat.outputs.treedef is LEAF else flat.outputs.treedef
             raise TypeError(
-                f"{name}: the function must return one floating-point tensor, but returned {found}. "
+                f"{name}: the function must return one floating-point tensor, but returned "
+                f"{found}. "
                 "Use has_aux=True for extra outputs, or jacrev for a Jacobian."
             )
         out = linear.outs[0]

@@ -29,7 +29,8 @@ from .dispatch import MISS, Serve, serve_eagerly, serve_traced
 from .tracing import DynamicDims, Leaf, Traced, classify, trace_function
 from .tree import PyTreeDef, same_static, tree_flatten
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 RETRACES_BEFORE_WARNING = 8
 
 
@@ -43,7 +44,8 @@ _everyone: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 
 @contextlib.contextmanager
 def disable_jit(disable: bool = True) -> Iterator[None]:
-    """Runs compiled functions as plain Python in this block. NABLA_DISABLE_JIT=1 does so everywhere."""
+    """Runs compiled functions as plain Python in this block. NABLA_DISABLE_JIT=1 does so
+    everywhere."""
     before, _switch.off = _switch.off, disable
     try:
         yield
@@ -255,7 +257,8 @@ class CompiledFunction(Generic[P, R]):
                 continue
             if result is MISS:
                 raise RuntimeError(
-                    f"{self._name}: an argument changed while the function was traced. A registered "
+                    f"{self._name}: an argument changed while the function was traced. A "
+                    "registered "
                     "pytree's static data must compare equal from one flattening to the next."
                 )
             self._warn_of_retracing(entry)
@@ -283,7 +286,8 @@ class CompiledFunction(Generic[P, R]):
                 raise TypeError(f"{self._name}: {path} is an array, so it cannot be static")
             if not is_array(leaf) and type(leaf).__hash__ is None:
                 raise TypeError(
-                    f"{self._name}: {path} is a {type(leaf).__name__}, which is neither an array, a "
+                    f"{self._name}: {path} is a {type(leaf).__name__}, which is neither an array, "
+                    "a "
                     "pytree nor hashable. Use a dict or a dataclass, or nb.register_pytree_node."
                 )
         return {i for i, owner in enumerate(owners) if owner in chosen}
@@ -365,7 +369,8 @@ class CompiledFunction(Generic[P, R]):
 
 
 def _aliased(traced: Traced, values: Sequence[Any]) -> set[int]:
-    """The arguments that are a written handle under a second name. They are to be captured instead."""
+    """The arguments that are a written handle under a second name. They are to be captured
+    instead."""
     written = {id(values[t] if type(t) is int else t) for t in traced.writes}
     outer = {id(feed.source) for feed in traced.feeds} | {id(t) for t in traced.writes}
     ids = [id(x) for x in values]
@@ -402,7 +407,8 @@ def _difference(fun: Any, old: Entry, new: Entry) -> str:
             else kind == "static" and not same_static(a, b)
         ):
             return (
-                f"{path} changed from {a!r:.60} to {b!r:.60}. It is part of the signature, since it is "
+                f"{path} changed from {a!r:.60} to {b!r:.60}. It is part of the signature, since "
+                "it is "
                 "no array and the function uses it in Python."
             )
     names = [binding.name for binding in old.bindings if not binding.holds()]

@@ -32,7 +32,8 @@ from .autodiff import stop_gradient
 from .boundary import Flat, entry_point, label, positions
 from .tree import LEAF, PyTreeDef, tree_map
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Depth(threading.local):
@@ -179,7 +180,8 @@ class _Custom(Generic[P, R]):
     def _pair(self, result: Any, source: str, expected: str) -> Any:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
-                f"{self.name}: {source} must return {expected}, but returned {type(result).__name__}"
+                f"{self.name}: {source} must return {expected}, but returned "
+                f"{type(result).__name__}"
             )
         return result
 
@@ -229,7 +231,8 @@ class custom_jvp(_Custom[P, R]):
     """
 
     def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """`rule(primals, tangents)` gives `(output, its tangent)`, and is linear in the tangents."""
+        """`rule(primals, tangents)` gives `(output, its tangent)`, and is linear in the
+        tangents."""
         self._rules = rule
         return rule
 

@@ -207,7 +207,8 @@ def serve_traced(
         outer.update(t for t in traced.writes if type(t) is not int)
         ids = w.let(f"[*map(id, [{', '.join([*known, *map(w.constant, outer)])}])]")
         w.miss_if(
-            f"len(set({ids})) < len({ids}) and any({ids}.count(id(t)) > 1 for t in [{', '.join(targets)}])"
+            f"len(set({ids})) < len({ids}) and any({ids}.count(id(t)) > 1 for t in "
+            f"[{', '.join(targets)}])"
         )
     for result, function, operands in traced.steps:
         w.check_number(
@@ -229,11 +230,12 @@ def serve_traced(
             f"key, position = stream.key(), stream.position(stream.reserve({traced.draws}))",
             "traced = traced or isinstance(key, Tracer)",
         )
-    operands = "".join(f"{x}, " for x in [*map(w.constant, traced.constants), *arrays, *hidden])
+    inputs = "".join(f"{x}, " for x in [*map(w.constant, traced.constants), *arrays, *hidden])
     sizes = "".join(f"({w.constant(str(size))}, {w.sizes[size]}), " for size in symbols)
-    bound = f"call({operands}callee={w.constant(callee)}{f', sizes=({sizes})' * bool(sizes)})"
+    bound = f"call({inputs}callee={w.constant(callee)}{f', sizes=({sizes})' * bool(sizes)})"
     if not sizes and not any(e.startswith("collective:") for e in traced.program.effects):
-        bound = f"{bound} if traced or state.dynamic is not EVAL else {w.constant(callee)}.run({operands})"
+        direct = f"{w.constant(callee)}.run({inputs})"
+        bound = f"{bound} if traced or state.dynamic is not EVAL else {direct}"
     outs = w.unpack(bound, len(traced.program.outputs))
 
     results, handles = traced.results, []

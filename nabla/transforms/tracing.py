@@ -172,7 +172,8 @@ def classify(
                 )
             if sizes.setdefault(size, found.shape[axis]) != found.shape[axis]:
                 raise ValueError(
-                    f"{name}: the dynamic size {size!r} is both {sizes[size]} and {found.shape[axis]}"
+                    f"{name}: the dynamic size {size!r} is both {sizes[size]} and "
+                    f"{found.shape[axis]}"
                 )
             if size not in static and found.shape[axis] > 0:
                 shape[axis] = symbol(size)
@@ -183,7 +184,8 @@ def classify(
 def trace_function(
     fun: Callable[..., Any], arguments: PyTreeDef, leaves: Sequence[Leaf], name: str
 ) -> Traced:
-    """Raises `Specialize`, with leaf positions or symbol names, if the function needs their values."""
+    """Raises `Specialize`, with leaf positions or symbol names, if the function needs their
+    values."""
     with StageTrace(name) as trace, Capture(trace) as capture:
         trace.input_names = lambda: [
             path

@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import primitives as p
 from ...interpreters.core import QUIET
-from ...ir import Atom, Equation, Literal, Program, Raw, Var
+from ...ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var
 from .memory import plan
 from .rules import Step, step_for
 
@@ -90,7 +90,7 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
     targets, scratch_size = plan(program, steps)
     space: dict[str, Any] = {}
     names: dict[Atom, str] = {}
-    slots = []
+    slots: list[tuple[ArrayType, int]] = []
 
     def constant(value: Any) -> str:
         space[name := f"c{len(space)}"] = value

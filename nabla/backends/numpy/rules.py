@@ -174,7 +174,8 @@ def _stacked_dot(equation: Equation, general: Callable[..., Any]) -> Step | None
 
 
 def _scatter(equation: Equation, splat: Splat) -> Step | None:
-    """Zeros from the allocator cost less than a copy of them, and nothing until they are touched."""
+    """Zeros from the allocator cost less than a copy of them, and nothing until they are
+    touched."""
     t, fill = equation.outputs[0].type, splat(equation.inputs[0])
     if len(t.shape) != 1 or t.dtype not in _BLAS or equation.params["op"] != "add":
         return None

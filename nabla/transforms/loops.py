@@ -1,173 +1,29 @@
-"""Branches and loops that stay branches and loops in the Program."""
+"""Loops that stay loops in the Program."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .. import primitives as p
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen
-from ..interpreters.stage import StageTrace, stage_closed
-from ..ir import ArrayType, Program, Raw, Var, is_float, type_of
+from ..interpreters.stage import stage_closed
+from ..ir import Program, Raw, is_float, type_of
 from ..ops.dtypes import DType, promote_weak
 from ..ops.handle import (
     as_size,
     is_array,
     is_tensor,
     is_traced,
-    result_dtype,
     scalar_kind,
     unwrap,
     wrap,
 )
-from ..ops.scope import Scope
-from ..ops.stream import LaneStream
-from .boundary import F, Flat, entry_point, label, parameter_names, transformed
-
-INDEX = ArrayType((), DType.int64)
-
-
-class Staged(NamedTuple):
-    program: Program  # takes the captured values first
-    captured: list[Raw]
-    counts_steps: bool = False  # whether it takes the step's number as a last input
-
-
-def stage_body(
-    name: str,
-    fun: Callable[..., Any],
-    args: Flat,
-    read: Callable[[Any], Sequence[Raw]],
-    types: Sequence[ArrayType] | None = None,
-    loop: bool = False,
-) -> Staged:
-    """Stages `fun` on a tuple like `args`; `read` takes the raw results from what it returns."""
-    steps: list[Raw] = []
-
-    def step_number() -> Raw:
-        steps[:] = steps or [trace.new_input(INDEX)]
-        return steps[0]
-
-    def paths() -> list[str]:
-        parts = zip(args.treedef.children, parameter_names(fun, len(args.treedef.children)))
-        return chosen(args.selected, [path for part, root in parts for path in part.paths(root)])
-
-    with StageTrace(name) as trace, Scope(name, LaneStream(step_number) if loop else None):
-        trace.input_names = paths
-        inputs = [trace.new_input(t) for t in (args.types if types is None else types)]
-        program, captured = trace.finish(read(fun(*args.rebuild(inputs))))
-    return Staged(program.pruned(), captured, bool(steps))
-
-
-def _share_captured(parts: Sequence[Staged]) -> tuple[list[Program], list[Raw]]:
-    """The Programs, each taking what any of them captured."""
-    everything = {id(x): x for part in parts for x in part.captured}
-    programs = []
-    for program, captured, _ in parts:
-        own = dict(zip(map(id, captured), program.inputs))
-        inputs = [own.get(key) or Var(type_of(x)) for key, x in everything.items()]
-        programs.append(
-            Program(inputs + program.inputs[len(captured) :], program.equations, program.outputs)
-        )
-    return programs, list(everything.values())
-
-
-def _scalar(name: str, what: str, x: Any) -> Raw:
-    value = unwrap(x)
-    if value.shape:
-        raise ValueError(
-            f"{name}: {what} must be a scalar, but has shape {value.shape}; reduce it with any or all, or use where"
-        )
-    return value
-
-
-def _branch(
-    name: str, index: Raw, funs: Sequence[Callable[..., Any]], titles: Sequence[str], operands: Any
-) -> Any:
-    args, outs = Flat(operands, is_array), []
-
-    def read(out: Any) -> list[Raw]:
-        outs.append(Flat(out))
-        return outs[-1].values
-
-    parts = [stage_body(label(name, fun), fun, args, read) for fun in funs]
-    first = outs[0]
-    rows = [
-        first.treedef.flatten_up_to(
-            out.treedef.unflatten(out.leaves), f"{name}: the result of {title}"
-        )
-        for out, title in zip(outs, titles)
-    ]
-    # A Python number takes the dtype that the other branches give, and dicts pair up by key.
-    dtypes = [
-        result_dtype(column)
-        if any(map(scalar_kind, column))
-        and all(is_array(x) or scalar_kind(x) for x in column)
-        and len({x.dtype for x in column if is_tensor(x)}) < 2
-        else None
-        for column in zip(*rows)
-    ]
-    if any(dtype is not None for dtype in dtypes) or any(
-        out.treedef != first.treedef for out in outs
-    ):
-
-        def aligned(out: Any) -> list[Raw]:
-            leaves = zip(first.treedef.flatten_up_to(out), dtypes)
-            return read(
-                first.treedef.unflatten(x if d is None else wrap(unwrap(x, d)) for x, d in leaves)
-            )
-
-        outs.clear()
-        parts = [stage_body(label(name, fun), fun, args, aligned) for fun in funs]
-        first = outs[0]
-    for out, title in zip(outs[1:], titles[1:]):
-        for path, a, b in zip(
-            first.treedef.paths("the result"), _described(first), _described(out)
-        ):
-            if a != b:
-                raise TypeError(
-                    f"{name}: the branches must agree, but {path} is {a} from {titles[0]} and {b} from {title}"
-                )
-    branches, captured = _share_captured(parts)
-    return first.rebuild(p.cond(index, *captured, *args.values, branches=tuple(branches)))
-
-
-def _described(tree: Flat) -> list[str]:
-    types = iter(tree.types)
-    return [
-        str(ArrayType(*next(types)[:2])) if s else repr(x)
-        for x, s in zip(tree.leaves, tree.selected)
-    ]
-
-
-@entry_point
-def cond(
-    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any
-) -> Any:
-    """`true_fn(*operands) if pred else false_fn(*operands)`, for a `pred` that may be traced.
-
-    Both branches are traced, and must return the same structure, shapes and dtypes.
-    """
-    index = p.as_dtype(p.as_dtype(_scalar("cond", "pred", pred), DType.bool), DType.int64)
-    return _branch("cond", index, [false_fn, true_fn], ["false_fn", "true_fn"], operands)
-
-
-@entry_point
-def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
-    """`branches[index](*operands)`. As in JAX, an index out of range picks the nearest branch."""
-    value = _scalar("switch", "the index", index)
-    if is_float(value.dtype) or not len(branches):
-        raise TypeError(
-            f"switch needs an integer index and a branch, but got {value.dtype} and {len(branches)}"
-        )
-    value = p.as_dtype(value, DType.int64)
-    value = p.minimum(p.maximum(value, p.like(value, 0)), p.like(value, len(branches) - 1))
-    return _branch(
-        "switch", value, branches, [f"branch {i}" for i in range(len(branches))], operands
-    )
+from .bodies import Staged, as_scalar, share_captured, stage_body
+from .boundary import Flat, entry_point, label
 
 
 class Carry:
@@ -199,7 +55,8 @@ class Carry:
             for i, dtype in self.dtypes.items():
                 self.flat.values[i] = unwrap(numbers[i], dtype)
         raise TypeError(
-            f"{self.name}: the carry's dtypes change at every step; give the initial carry as tensors"
+            f"{self.name}: the carry's dtypes change at every step; give the initial carry as "
+            "tensors"
         )
 
 
@@ -216,8 +73,9 @@ def scan(
     All may be pytrees, and the carry keeps its structure, shapes and dtypes. Without `xs`, `length`
     gives the number of steps. With `reverse` it goes from the end; the ys still line up with `xs`.
     """
-    name, sliced, ys = label("scan", f), Flat(xs), []
-    sizes = {
+    name, sliced = label("scan", f), Flat(xs)
+    ys: list[Flat] = []
+    sizes: dict[str, Any] = {
         path: x.shape[0] if x.shape else "no axis"
         for path, x in zip(sliced.paths("xs"), sliced.values)
     }
@@ -235,7 +93,8 @@ def scan(
     def read(out: Any) -> list[Raw]:
         if not isinstance(out, (tuple, list)) or len(out) != 2:
             raise TypeError(
-                f"{name}: the body must return (carry, y), but returned {type(out).__name__}; y may be None"
+                f"{name}: the body must return (carry, y), but returned {type(out).__name__}; y "
+                "may be None"
             )
         ys[:] = [Flat(out[1])]
         return carry.read(out[0]) + ys[0].values
@@ -284,7 +143,7 @@ def while_loop(
             raise TypeError(
                 f"{name}: cond_fn must return a bool, but returned {Flat(out).types or out}"
             )
-        return [_scalar(name, "the result of cond_fn", out)]
+        return [as_scalar(name, "the result of cond_fn", out)]
 
     parts = [
         carry.settle(lambda init: stage_body(name, body_fn, Flat((init,)), carry.read, loop=True))
@@ -294,7 +153,7 @@ def while_loop(
             name, cond_fn, Flat((carry.flat.rebuild(carry.flat.values),)), decision, loop=True
         )
     )
-    (body, test), captured = _share_captured(parts)
+    (body, test), captured = share_captured(parts)
     values, consts = list(carry.flat.values), len(captured)
     if any(part.counts_steps for part in parts):
         values.append(np.array(0, DType.int64))
@@ -362,7 +221,7 @@ def fori_loop(
     With known bounds it is a `scan`. With traced ones it is a `while_loop`, and takes `max_steps`.
     """
     for bound in (lower, upper):
-        if is_float(_scalar("fori_loop", "a bound", bound).dtype):
+        if is_float(as_scalar("fori_loop", "a bound", bound).dtype):
             raise TypeError(
                 f"fori_loop: the bounds must be integers, but one is {unwrap(bound).dtype}"
             )
@@ -378,22 +237,3 @@ def fori_loop(
     if max_steps is not None and length > max_steps:
         raise RuntimeError(f"fori_loop: the loop has {length} steps, but max_steps={max_steps}")
     return scan(lambda state, _: (step(state), None), start, length=length)[0][1]
-
-
-def _checkpointed(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    inputs, outs = Flat((args, kwargs), is_array), []
-
-    def read(out: Any) -> list[Raw]:
-        outs.append(Flat(out, is_array))
-        return outs[0].values
-
-    body, captured, _ = stage_body(
-        label("checkpoint", fun), lambda args, kwargs: fun(*args, **kwargs), inputs, read
-    )
-    return outs[0].rebuild(p.checkpoint(*captured, *inputs.values, body=body, again=False))
-
-
-def checkpoint(fun: F) -> F:
-    """Makes reverse mode keep only the arguments of `fun`, and recompute the rest when it needs it."""
-    label("checkpoint", fun)
-    return transformed(fun)(lambda *args, **kwargs: _checkpointed(fun, args, kwargs))  # type: ignore[return-value]
