@@ -75,7 +75,7 @@ def _watch(primitive: Op, args: Sequence[Raw], out: Any) -> None:
 
 @contextlib.contextmanager
 def nans() -> Iterator[None]:
-    """Raises FloatingPointError where an operation in this block makes a NaN from operands with none.
+    """In this block, an operation that makes a NaN from none raises FloatingPointError.
 
     The error names the line, and says whether its value or its derivative was at fault. Compiled
     functions run eagerly meanwhile.

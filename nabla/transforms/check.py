@@ -35,7 +35,7 @@ def check_grads(
     """
     if order < 1 or not modes or not set(modes) <= {"fwd", "rev"}:
         raise ValueError(
-            f'check_grads: needs order >= 1 and modes among "fwd" and "rev", not {order} and {modes}'
+            f'check_grads: needs order >= 1 and the modes "fwd" or "rev", not {order}, {modes}'
         )
     rng, point = np.random.default_rng(0), Flat(tuple(args), is_differentiable)
     if not point.values:
@@ -67,7 +67,8 @@ def check_grads(
         out = g(*xs)
         cotangent = random_like(out)
         for mode in modes:
-            what = f"check_grads: order {len(history) + 1}, in the modes {' then '.join((*history, mode))}"
+            sequence = " then ".join((*history, mode))
+            what = f"check_grads: order {len(history) + 1}, in the modes {sequence}"
             derived: Callable[..., Any]
             if mode == "fwd":
                 derived = lambda *ys: jvp(g, ys, direction)[1]

@@ -412,7 +412,8 @@ def _difference(fun: Any, old: Entry, new: Entry) -> str:
                 "no array and the function uses it in Python."
             )
     names = [binding.name for binding in old.bindings if not binding.holds()]
-    return f"{names[0] if names else 'a tensor that it captures'} was changed. Pass that as an argument."
+    culprit = names[0] if names else "something that it captures, or a default,"
+    return f"{culprit} was changed. Pass that as an argument."
 
 
 @overload
