@@ -6,6 +6,7 @@ from .. import primitives as p
 from ..ir import ArrayType, Dim, Equation, Size
 
 TRAFFIC = 12  # reading or writing an element, which a matrix product does far less than it adds
+SCATTERED = 100  # adding an element at an index
 LAUNCH = 20_000  # starting a kernel
 TYPICAL_SIZE = 64  # stands in for a symbolic size
 
@@ -33,5 +34,7 @@ def equation_cost(equation: Equation) -> int:
         left, right, _ = equation.params["labels"]
         sizes = dict(zip(left + right, types[0].shape + types[1].shape))
         products = estimate(math.prod(sizes.values()))
+    elif equation.primitive is p.scatter:
+        products = SCATTERED * elements(types[2])
     width = 2 if types[-1].dtype.itemsize == 8 else 1
     return kernel_cost(width * products, width * sum(map(elements, types)))

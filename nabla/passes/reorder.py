@@ -29,7 +29,7 @@ from .cost import elements, equation_cost
 from .factored import Factored
 from .terms import Opaque
 
-MARGIN = 0.8  # the model is rough, so a rewrite must promise to cost at most this share
+MARGIN = 0.7  # the model is rough, so a rewrite must promise to cost at most this share
 ATTEMPTS = 3  # each leaves out what the one before could not factor
 TERMS_PER_EQUATION = 32  # a bound on the work, which keeps it linear in the Program's length
 
@@ -242,7 +242,8 @@ class Rewriter(StageTrace):
             return self.atom(result)
         except (Opaque, Specialize):
             region.failed = True
-            self.opaque.add(out)
+            if region.new_cost <= region.old_cost:  # else another attempt is not worth its time
+                self.opaque.add(out)
             return None
 
     def dense(self, atom: Atom, change: Any = lambda x: x) -> t.Term:
