@@ -35,6 +35,7 @@ CALLS = {
     "matrix_power": lambda la, to: tuple(la.matrix_power(to(A), n) for n in (-2, 0, 1, 5)),
     "vector_norm": lambda la, to: la.vector_norm(to(B), axis=(3, 0), ord=3, keepdims=True),
     "matrix_norm": lambda la, to: (la.matrix_norm(to(B)), la.matrix_norm(to(B), ord=1)),
+    "diagonals": lambda la, to: (la.diagonal(to(TALL), offset=-1), la.trace(to(A), offset=1)),
     "empty": lambda la, to: (
         la.det(to(A[:, :0, :0])),
         la.inv(to(A[:0])),

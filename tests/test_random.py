@@ -114,6 +114,12 @@ def test_the_stream_restarts_and_resumes():
     assert nb.gaussian((4,)).tolist() == first.tolist()
 
 
+def test_draws_take_the_default_dtype():
+    with nb.default_dtype("float64"):
+        draws = nb.uniform(), nb.randn(()), nb.random.normal(nb.random.key(0))
+    assert [x.dtype for x in draws] == [np.float64] * 3
+
+
 def test_keyless_draws_have_the_moments_asked_for():
     nb.seed(0)
     x, u = np.asarray(nb.normal((20_000,), 3.0, 2.0)), np.asarray(nb.uniform((20_000,), -1, 3))

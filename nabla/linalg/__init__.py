@@ -1,13 +1,17 @@
 """Linear algebra with NumPy's names, over any batch of matrices and under every transform."""
 
-from ..ops.contraction import matmul
+from ..ops.contraction import cross, matmul, outer, tensordot, vecdot
+from ..ops.shaping import matrix_transpose
+from .diagonals import diagonal, trace
 from .factorizations import cholesky, det, eigh, eigvalsh, matrix_rank, qr, slogdet, svd, svdvals
 from .norms import matrix_norm, norm, vector_norm
 from .solvers import inv, lstsq, matrix_power, pinv, solve, solve_triangular
 
 __all__ = [
     "cholesky",
+    "cross",
     "det",
+    "diagonal",
     "eigh",
     "eigvalsh",
     "inv",
@@ -16,7 +20,9 @@ __all__ = [
     "matrix_norm",
     "matrix_power",
     "matrix_rank",
+    "matrix_transpose",
     "norm",
+    "outer",
     "pinv",
     "qr",
     "slogdet",
@@ -24,5 +30,8 @@ __all__ = [
     "solve_triangular",
     "svd",
     "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
     "vector_norm",
 ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..ops.devices import place
-from ..ops.dtypes import DType, as_dtype
+from ..ops.dtypes import as_dtype, default_float
 from ..ops.handle import ArrayLike, as_shape, as_size, unwrap, wrap
 from ..ops.tensor import Tensor
 
@@ -23,7 +23,7 @@ def _draw(
         raise ValueError(f"{name}: the seed must be from 0 to 2**32 - 1, but is {seed}")
     shape = tuple(map(int, as_shape(name, shape)))
     values = getattr(np.random.RandomState(seed), law)(float(a), float(b), shape)
-    return wrap(place(values.astype(DType.float32 if dtype is None else as_dtype(dtype)), device))
+    return wrap(place(values.astype(default_float() if dtype is None else as_dtype(dtype)), device))
 
 
 def rand(
