@@ -132,8 +132,8 @@ def conjugate_gradient(
 ) -> Solution:
     """Solves `A @ x = b` for a symmetric positive definite A, and a pytree `b`.
 
-    `matrix` is a function from a pytree like `b` to A times it, or an array; so is `preconditioner`,
-    which approximates the inverse. It stops when the residual's norm is at most
+    `matrix` is a function from a pytree like `b` to A times it, or an array; `preconditioner` is
+    the same for something near A's inverse. It stops when the residual's norm is at most
     `max(rtol * norm(b), atol)`. It also stops, with `converged` false, after `max_steps` (ten times
     the size by default) and before any direction whose curvature is not positive.
 
@@ -153,28 +153,29 @@ def conjugate_gradient(
         xp.asarray(steps),
     )
 
-    @custom_vjp
     def conjugate_gradient(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
         return _iterate(lambda v: product(held, v), lambda v: inverse(extra, v), b, start, limits)
 
+    solve: Any = custom_vjp(conjugate_gradient)  # errors give the name of this function
+
     def forward(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
-        out = conjugate_gradient(held, b, start, extra, limits)
+        out = solve(held, b, start, extra, limits)
         return out, (held, out[0], extra, limits)
 
     def backward(saved: Any, cotangents: Any) -> Any:
         held, x, extra, limits = saved
-        u, converged, _, _ = conjugate_gradient(held, cotangents[0], None, extra, limits)
+        u, converged, _, _ = solve(held, cotangents[0], None, extra, limits)
         u = xp.where(converged, u, np.nan)
         return vjp(product, held, x)[1](-u)[0], u, None, None, None
 
-    conjugate_gradient.defvjp(forward, backward)
-    x, converged, steps, residual = conjugate_gradient(held, space.vector, start, extra, limits)
+    solve.defvjp(forward, backward)
+    x, converged, steps, residual = solve(held, space.vector, start, extra, limits)
     return Solution(space.tree(x), converged, steps, stop_gradient(residual))
 
 
 @entry_point
 def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
-    """Estimates of `steps` eigenvalues and eigenvectors of a symmetric matrix, the extreme ones best.
+    """Estimates `steps` eigenvalues and eigenvectors of a symmetric matrix, extreme ones best.
 
     `matrix` is as for `conjugate_gradient`, and `v0` is a pytree to start from, best a random one.
     It keeps `steps` vectors and holds them orthogonal, so with as many steps as there are elements

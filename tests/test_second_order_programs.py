@@ -67,10 +67,10 @@ def steps(rng):
 
 
 def random_program(seed):
-    """Each kind of step is forced into one seed's program, among others that are drawn."""
+    """Two kinds of step in turn, so that the first seeds meet them all, and one that is drawn."""
     rng = np.random.default_rng(seed)
     table = list(steps(rng).values())
-    picks = rng.permutation([seed % len(table), *rng.integers(0, len(table), 2)])
+    picks = rng.permutation([2 * seed, 2 * seed + 1, rng.integers(len(table))]) % len(table)
     partners = [rng.integers(0, n + 1) for n in range(len(picks))]
 
     def program(x, index):
@@ -82,7 +82,7 @@ def random_program(seed):
     return program, rng.normal(size=N)
 
 
-@pytest.mark.parametrize("seed", range(len(steps(np.random.default_rng(0)))))
+@pytest.mark.parametrize("seed", range((len(steps(np.random.default_rng(0))) + 1) // 2))
 def test_random_program(seed):
     f, x = random_program(seed)
     total = lambda x, index: xp.sum(f(x, index) ** 2)
@@ -100,3 +100,5 @@ def test_random_program(seed):
     for found, wanted in zip(structured(*args), expected, strict=True):
         np.testing.assert_allclose(np.asarray(found), wanted, rtol=1e-8, atol=1e-10)
     assert structured.stats.misses == 1
+    eager = nb.sparse_jacobian(f)(*args)  # here the index is a constant, and calls stay calls
+    np.testing.assert_allclose(np.asarray(eager), jacobian, rtol=1e-8, atol=1e-10)

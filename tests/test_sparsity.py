@@ -183,6 +183,16 @@ def test_custom_rules_decide_the_pattern():
     close(nb.compile(nb.jacrev(clipped))(draw(N)), np.eye(N))
 
 
+def test_a_full_column_behind_a_backward_rule_that_is_not_linear():
+    @nb.custom_vjp
+    def clipped(x):
+        return x
+
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (xp.where(g > 0.5, 0.5, g),))
+    jacobian, x = nb.jacrev(lambda x: clipped(x[1:] * x[0])), draw(N)
+    close(nb.compile(jacobian)(x), jacobian(x))
+
+
 def test_a_symbolic_size_stays_symbolic_unless_a_pattern_is_demanded():
     options = {"dynamic_dims": {0: {0: "n"}}}
     f = lambda x: xp.sum(x**3)

@@ -101,7 +101,8 @@ class LaplacianTrace(Trace):
 
     def along_each(self, fun: Callable[[list[Any]], Sequence[Any]], slopes: list[Any]) -> list[Any]:
         """Maps `fun` over the directions; None passes through."""
-        given, made = [x is not None for x in slopes], []
+        given = [x is not None for x in slopes]
+        made: list[bool] = []
 
         def lane(*vs: Raw) -> list[Raw]:
             results = fun(merge(given, vs))
@@ -164,7 +165,8 @@ class LaplacianTrace(Trace):
         Each direction carries an equal share of the Laplacian that came in.
         """
         shares = [None if x is None else self.directions.share(x) for x in laplacians]
-        varying, nonzero = [x is not None for x in slopes], []
+        varying = [x is not None for x in slopes]
+        nonzero: list[bool] = []
 
         def first(*args: Raw) -> list[Raw]:
             outs, douts = jvp(fun, args[: len(xs)], merge(varying, args[len(xs) :]), self.name)

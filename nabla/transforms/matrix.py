@@ -16,6 +16,7 @@ from ..interpreters.batch import Axis, batch
 from ..interpreters.core import instantiate
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import cut
+from ..interpreters.partial_eval import split_program
 from ..interpreters.stage import FlatFunction, stage_closed
 from ..interpreters.transpose import Linear, transpose, unmasked
 from ..ir import CPU, ArrayType, Program, Raw, is_float
@@ -167,8 +168,13 @@ class LinearMap:
             ) from None
 
     def transposed(self) -> LinearMap | None:
-        if not all(is_float(t.dtype) for t in self.in_types + self.out_types):
-            return None
+        """The map of the transposed matrix, if there is one to be had."""
+        unknown = [False] * len(self.fixed) + [True] * len(self.in_types)
+        made = [
+            v.type for e in split_program(self.linear, unknown).unknown.walk() for v in e.outputs
+        ]
+        if not all(is_float(t.dtype) for t in self.in_types + self.out_types + made):
+            return None  # a custom rule that compares its tangents is not linear
 
         def backwards(*args: Raw) -> list[Raw]:
             fixed, cotangents = cut(args, len(self.fixed))
@@ -180,7 +186,8 @@ class LinearMap:
             program = stage_closed(backwards, types).pruned(effects=False)
         except NotDifferentiableError:  # as through a while loop
             return None
-        return LinearMap(program, self.fixed, len(self.in_types), self.name)
+        result = LinearMap(program, self.fixed, len(self.in_types), self.name)
+        return None if result._is_collective() else result
 
 
 class Plan:
