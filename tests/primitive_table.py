@@ -184,6 +184,7 @@ for op, combine in (COMBINE | {"min": np.minimum, "max": np.maximum}).items():
 # A known answer from the authors' Random123 library.
 WORDS = [np.array([word], np.uint32) for word in (0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3)]
 row("threefry", lambda *_: ([0xC4923A9C], [0x483DF7A0]), *WORDS)
+row("threefry", lambda *_: ([0xC4923A9C] * 5, [0x483DF7A0] * 5), *np.repeat(WORDS, 5, axis=1))
 
 SQUARE, TALL, B = real(2, 3, 3) + 3 * np.eye(3), real(4, 2), real(2, 3, 2)
 SYMMETRIC = SQUARE @ SQUARE.mT

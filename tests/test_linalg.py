@@ -88,7 +88,8 @@ def test_16_bit_floats_are_widened_inside():
 @pytest.mark.parametrize("order", [2, 3])
 def test_a_norm_at_zero_has_no_slope_and_no_wrong_curvature(order):
     square = lambda x: linalg.norm(x, order) ** 2
-    assert nb.grad(square)(nb.zeros(2)).tolist() == [0, 0]
+    with nb.debug.nans():
+        assert nb.grad(square)(nb.zeros(2)).tolist() == [0, 0]
     for outer, inner in itertools.product([nb.jacfwd, nb.jacrev], repeat=2):
         assert np.isnan(outer(inner(square))(nb.zeros(2)).tolist()).all()
 

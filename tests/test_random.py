@@ -104,6 +104,21 @@ def test_randint_covers_a_whole_dtype():
     assert x.min() < -2e9 and x.max() > 2e9
 
 
+def test_rare_events_keep_their_odds_in_bfloat16():
+    hits = nb.random.bernoulli(nb.random.key(0), nb.asarray(0.001, "bfloat16"), (100_000,))
+    assert 70 < hits.sum() < 130
+
+
+def test_a_draw_does_not_depend_on_how_many_are_made():
+    """The hash takes one path for a few elements, and goes block by block for many."""
+    key = nb.random.key(5)
+    many = np.asarray(nb.random.bits(key, (7, 10_001)))
+    np.testing.assert_array_equal(
+        many, from_jax(lambda: jax.random.bits(jax.random.key(5), many.shape, "uint32"))
+    )
+    assert nb.random.bits(key, (3,)).tolist() == many[0, :3].tolist()
+
+
 def test_the_stream_restarts_and_resumes():
     nb.seed(7)
     first, state, second = nb.normal((4,)), nb.random.get_state(), nb.uniform((4,))

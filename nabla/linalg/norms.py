@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ops.handle import ArrayLike, as_axes, promote, wrap
+from ..ops.handle import ArrayLike, as_axes, promote, scalar_kind, wrap
 from ..ops.tensor import Tensor
 from ..primitives import linalg as la
 from ..primitives.rules import without
@@ -24,7 +24,7 @@ def _extreme(name: str, x: Raw, axes: Axes, largest: bool) -> Raw:
 
 
 def _of_vectors(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
-    if isinstance(order, str):
+    if order is not None and not scalar_kind(order):
         raise ValueError(f"{name}: the order of a vector's norm must be a number, not {order!r}")
     axes, order = tuple(sorted(axes)), 2.0 if order is None else float(order)
     if order == 2:

@@ -360,7 +360,9 @@ cofactors: Op = _lapack(
 
 def _root_jvp(dx: Raw, out: Raw, x: Raw, order: float) -> Raw:
     # The zero is written sqrt(x), so that the curvature there is NaN and not a wrong number.
-    return mul(dx, select(eq(x, like(x, 0)), sqrt(x), div(out, mul(like(x, order), x))))
+    zero = eq(x, like(x, 0))
+    slope = div(out, mul(like(x, order), select(zero, like(x, 1), x)))
+    return mul(dx, select(zero, sqrt(x), slope))
 
 
 # x ** (1 / order), except that its slope at zero is zero: the last step of a norm.

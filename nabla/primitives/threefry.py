@@ -1,5 +1,6 @@
 """Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,15 @@ from .shape import like
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
+_WORD = 2**32 - 1
+_BLOCK = 2**15  # this many elements stay in the cache through all the rounds
+_ON_INTS = (
+    lambda x, y: (x + y) & _WORD,
+    operator.xor,
+    lambda x, bits: (x << bits) & _WORD,
+    operator.rshift,
+    lambda x, k: k,
+)
 _ON_ARRAYS = (np.add, np.bitwise_xor, np.left_shift, np.right_shift, lambda x, k: np.uint32(k))
 _ON_TRACERS = (e.add, e.xor, e.shift_left, e.shift_right, like)
 
@@ -30,6 +40,22 @@ def _hash(k0: Raw, k1: Raw, x: Raw, y: Raw, arithmetic: Sequence[Any]) -> list[R
     return [x, y]
 
 
+def _eval(k0: Raw, k1: Raw, x: Raw, y: Raw) -> list[Raw]:
+    first, second = np.empty(x.shape, np.uint32), np.empty(x.shape, np.uint32)
+    words, outs = [w.reshape(-1) for w in (k0, k1, x, y)], (first.reshape(-1), second.reshape(-1))
+    parts: list[tuple[Any, list[Any], Any]]
+    if x.size <= 4:  # keys are split and folded one or two at a time, where Python's ints win
+        parts = [(i, [int(w[i]) for w in words], _ON_INTS) for i in range(x.size)]
+    else:
+        blocks = (slice(start, start + _BLOCK) for start in range(0, x.size, _BLOCK))
+        parts = [
+            (at, [w[at] if w.strides[0] else w[0] for w in words], _ON_ARRAYS) for at in blocks
+        ]
+    for at, (a, b, c, d), arithmetic in parts:
+        outs[0][at], outs[1][at] = _hash(a, b, c, d, arithmetic)
+    return [first, second]
+
+
 def _type(k0: ArrayType, k1: ArrayType, x: ArrayType, y: ArrayType) -> list[ArrayType]:
     require(x.dtype == np.uint32 and all(map(x.matches, (k0, k1, y))), "threefry", k0, k1, x, y)
     return [x, x]
@@ -43,7 +69,7 @@ def _batch(axis: Axis, args: Sequence[Raw], batched: Sequence[bool]) -> Any:
 threefry: Op = Op(
     "threefry",
     _type,
-    lambda *words: _hash(*words, _ON_ARRAYS),  # type: ignore[call-arg]
+    _eval,
     batch=_batch,
     expand=lambda *words: _hash(*words, _ON_TRACERS),  # type: ignore[call-arg]
     multiple_results=True,

@@ -43,8 +43,7 @@ def unit_interval(key: Raw, shape: Shape, dtype: np.dtype) -> Raw:
 
 
 def between(key: Raw, low: Raw, high: Raw) -> Raw:
-    x = p.add(p.mul(unit_interval(key, low.shape, low.dtype), p.sub(high, low)), low)
-    return p.maximum(low, x)
+    return p.add(p.mul(unit_interval(key, low.shape, low.dtype), p.sub(high, low)), low)
 
 
 def _from_erf(u: Raw) -> Raw:

@@ -25,19 +25,28 @@ from ..ops.handle import (
 )
 from ..ops.tensor import Tensor
 from ..primitives.rules import replaced, without
+from ..primitives.shape import accumulator
 from .continuous import spread, standard_gumbel, unit_interval
 from .keys import as_key, random_bits, two_keys
+
+
+def _odds(x: ArrayLike) -> Raw:
+    """Probabilities or logits in at least float32: a 16-bit draw is too coarse for rare events."""
+    (value,) = promote(x, inexact=True)
+    return prim.as_dtype(value, accumulator(value.dtype))
 
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Tensor:
     """Bools that are True with probability `p`."""
     key = as_key("bernoulli", key)
-    (chance,) = spread("bernoulli", shape, *promote(p, inexact=True))
+    (chance,) = spread("bernoulli", shape, _odds(p))
     return wrap(prim.lt(unit_interval(key, chance.shape, chance.dtype), chance))
 
 
 def _bound(bound: ArrayLike, dtype: np.dtype, excess: int) -> Raw:
     """A bound as int64, which must be a value of the dtype once `excess` is taken off."""
+    if type(bound) is int and not -(2**63) <= bound < 2**63:
+        raise ValueError(f"randint: the bound {bound} does not fit int64; see nb.random.bits")
     value = unwrap(bound, DType.int64 if scalar_kind(bound) is int else None)
     if value.dtype not in INTEGERS:
         raise TypeError(f"randint: the bounds must be integers, but one is {type_of(value)}")
@@ -111,7 +120,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
 
 def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None) -> Tensor:
     """Indices drawn from softmax(logits, axis). `shape` ends with the other axes of `logits`."""
-    key, (scores,) = as_key("categorical", key), promote(logits, inexact=True)
+    key, scores = as_key("categorical", key), _odds(logits)
     axis = as_axis("categorical", axis, len(scores.shape))
     batch, classes = without(scores.shape, [axis]), scores.shape[axis]
     shape = batch if shape is None else as_shape("categorical", shape)
@@ -159,7 +168,7 @@ def choice(
     if count == 0:
         index = prim.iota(size=0)
     elif p is not None:
-        (weights,) = promote(p, inexact=True)
+        weights = _odds(p)
         if weights.shape != (n,):
             raise ValueError(f"choice: p must have shape {(n,)}, but has {weights.shape}")
         index = _weighted(key, prim.stop_gradient(weights), count, replace)
