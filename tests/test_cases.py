@@ -137,6 +137,22 @@ def sums_of_16_bit_floats(x):
     return [x.sum(), x @ x]
 
 
+@case(right=[1] * 12)
+def equal_arguments_of_different_types_stay_apart():
+    results = []
+    for static in [(0,), ()]:
+        f = nb.compile(lambda k: nb.asarray(k), static_argnums=static)
+        results += [f(k) for k in (1, 1.0, True) * 2]
+    assert "".join(x.dtype.kind for x in results) == "ifb" * 4
+    return results
+
+
+@case(1.0, 2.0, right=[[1, 2]] * 3)
+def dicts_keep_their_order_and_may_mix_keys(x, y):
+    values = nb.jit(lambda d: xp.stack(list(d.values())))
+    return [values(dict(zip(keys, [x, y]))) for keys in ["za", "az", (0, "w")]]
+
+
 def run_all(arguments):
     return {name: CASES[name][0](*args) for name, args in arguments.items()}
 
@@ -173,16 +189,10 @@ def test_python_may_branch_on_a_value_under_grad(backend):
         assert nb.compile(slope, backend=backend)(nb.asarray([1.0, 2])).tolist() == [2, 4]
 
 
-@both_backends
-@pytest.mark.parametrize("static", [(0,), ()])
-def test_equal_arguments_of_different_types_stay_apart(backend, static):
-    f = nb.compile(lambda k: nb.asarray(k), static_argnums=static, backend=backend)
-    assert [f(k).dtype.kind for k in (1, 1.0, True) * 2] == list("ifbifb")
-
-
+# The next two need the same kernel, and so one graph; adding zero would need another.
 @both_backends
 def test_closures_over_different_values_share_no_answer(backend):
-    answer = lambda k: nb.jit(lambda x: x + k, backend=backend)(nb.asarray(0.0)).item()
+    answer = lambda k: nb.jit(lambda x: x + (k + 0.5), backend=backend)(nb.asarray(-0.5)).item()
     assert list(map(answer, range(200))) == list(range(200))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(200))) == list(range(200))
@@ -190,13 +200,6 @@ def test_closures_over_different_values_share_no_answer(backend):
 
 @both_backends
 def test_a_later_call_leaves_an_earlier_result_alone(backend):
-    f = nb.jit(lambda x, n: x * n, backend=backend)
-    results = [f(nb.ones(1), n) for n in range(5)]
+    f = nb.jit(lambda x, n: x + n, backend=backend)
+    results = [f(nb.zeros(()), n) for n in range(5)]
     assert [x.item() for x in results] == [0, 1, 2, 3, 4]
-
-
-@both_backends
-def test_dicts_keep_their_order_and_may_mix_keys(backend):
-    values = nb.jit(lambda d: xp.stack(list(d.values())), backend=backend)
-    for keys in ["za", "az", (0, "w")]:
-        assert values(dict(zip(keys, [1.0, 2.0]))).tolist() == [1, 2]
