@@ -1,6 +1,6 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import debug, errors, linalg, nn, numpy, random, testing
+from . import config, debug, errors, linalg, nn, numpy, random, testing
 from .checkpoints import load_checkpoint, save_checkpoint
 from .compat import (
     _clear_caches,
@@ -414,6 +414,7 @@ from .transforms.curvature import (
     laplacian,
 )
 from .transforms.custom import custom_jvp, custom_vjp
+from .transforms.export import Exported, export, load
 from .transforms.jacobian import hessian, jacfwd, jacrev
 from .transforms.loops import fori_loop, scan, while_loop
 from .transforms.profile import profile

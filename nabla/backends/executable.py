@@ -8,15 +8,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import passes
 from ..errors import BackendError
 from ..ir import CPU, Program, Raw
 from . import numpy as numpy_backend
-
-if TYPE_CHECKING:
-    from .auto.chooser import Chooser
+from .auto import background
+from .auto.chooser import Chooser
 
 __all__ = ["BACKENDS", "Executable", "Family"]
 
@@ -24,6 +23,7 @@ BACKENDS = ("auto", "numpy", "max")
 Run = Callable[..., Sequence[Raw]]
 
 _started: weakref.WeakSet[Executable] = weakref.WeakSet()
+_adopted: dict[str, bytes] = {}  # kept out of the disk cache, which other processes trust
 
 
 class Family:
@@ -107,12 +107,10 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            self.use(load_on_max(program, self.name), "max", reason)
+            self.use(_load_on_max(program, self.name), "max", reason)
         elif self.requested == "numpy":
             self.use(numpy_backend.lower(program), "numpy", 'backend="numpy" was asked for.')
         else:
-            from .auto.chooser import Chooser
-
             self._chooser = Chooser(program, self.name, numpy_backend.lower(program), self.use)
 
 
@@ -126,11 +124,9 @@ def _needs_max(program: Program) -> str | None:
 
 
 def compiled_plan(program: Program, name: str) -> Any:
-    """MAX's plan for an optimized Program, compiled now if the cache lacks it."""
-    from .max import prepare
-
-    plan = prepare(program)
-    if not plan.cached():
+    """MAX's plan for an optimized Program, compiled now if need be."""
+    plan = background.prepare(program)
+    if plan.key not in _adopted and not plan.cached():
         start, outcome = time.monotonic(), "stopped"
         _progress(f"nabla: compiling {name} with MAX, which can take a minute or two ...")
         try:
@@ -141,10 +137,16 @@ def compiled_plan(program: Program, name: str) -> Any:
     return plan
 
 
-def load_on_max(program: Program, name: str) -> Run:
-    from .auto import background
+def adopt(program: Program, key: str, artifact: bytes) -> bool:
+    """Lets this process use a saved artifact, if it is the one that the optimized Program needs."""
+    if fits := background.prepare(program).key == key:
+        _adopted[key] = artifact
+    return fits
 
-    return background.load(compiled_plan(program, name))
+
+def _load_on_max(program: Program, name: str) -> Run:
+    plan = compiled_plan(program, name)
+    return background.load(plan, _adopted.get(plan.key))
 
 
 def _progress(text: str) -> None:

@@ -16,14 +16,13 @@ import numpy as np
 from ...errors import BackendError
 from ...ir import Program, Raw
 from .. import cache
-from . import worker
 from .samples import Sample
 
 Run = Callable[..., Sequence[Raw]]
 
 FORKED = "This process was forked from one that had started MAX, whose threads do not survive that."
 _NOTE_VERSION = 1
-_RETRIAL_SECONDS = 24 * 3600  # MAX may have lost only because the machine was busy
+_RETRIAL_SECONDS = 3600  # MAX may have lost only because the machine was busy
 
 forked_from_max = False
 _max_started = False
@@ -108,6 +107,8 @@ class Task:
         self._key = hashlib.sha256(repr(facts).encode()).hexdigest()
         if outcome := self._recall(plan):
             return outcome
+        with _native:
+            from . import worker  # whose imports would slow `import nabla`
         with _queue:
             if self._abandoned:
                 return Outcome(None, "The function was dropped.")

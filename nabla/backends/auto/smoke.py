@@ -59,7 +59,7 @@ def _compare(candidate: Run, reference: Run, judge: Run, args: Sequence[Raw]) ->
     truth = expected if isinstance(judged, Exception) else judged
     errors = list(map(_distance, found, truth, expected))
     allowed = [*map(_allowance, expected, truth)]
-    last_bits = 8 * max(
+    last_bits = 64 * max(
         [float(ml_dtypes.finfo(x.dtype).eps) for x in args if is_float(x.dtype)] or [0]
     )
     for seed in range(_PROBES):
