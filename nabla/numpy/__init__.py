@@ -4,6 +4,8 @@
 follows nabla-ml where that differs.
 """
 
+# ruff: noqa: I001
+
 import sys
 from math import e, inf, nan, pi
 

@@ -1,5 +1,7 @@
 """`Tensor` and the NumPy-like functions: broadcasting, promotion and checks on the user's input."""
 
+# ruff: noqa: F401
+
 import importlib.util
 import sys
 from typing import Any

@@ -48,7 +48,7 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     row, inner, column = range(len(batch), len(batch) + 3)
 
     def labelled(v: Raw, own: tuple[int, ...]) -> tuple[Raw, tuple[int, ...]]:
-        """Drops the batch axes that would be broadcast, so that the contraction never copies them."""
+        """Drops the batch axes that would be broadcast, so that they are never copied."""
         lead = v.shape[:-2]
         kept = tuple(k for k, n in enumerate(lead, len(batch) - len(lead)) if n == batch[k])
         return p.reshaped(v, (*(batch[k] for k in kept), *v.shape[-2:])), kept + own

@@ -58,7 +58,7 @@ def array(
 
 
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    """x in another dtype. Floats become integers by truncation; NaN gives 0, and excess saturates."""
+    """x in another dtype. Floats truncate to integers; NaN gives 0, and excess saturates."""
     value = unwrap(x, as_dtype(dtype, "astype"))
     return wrap(value if device is None else place(value, device))
 
@@ -69,7 +69,7 @@ def copy(x: ArrayLike, /) -> Tensor:
 
 
 def from_dlpack(array: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
-    """A tensor from another library's array. With `copy=False` they share memory: do not write it."""
+    """A tensor from another library's array. `copy=False` shares its memory: do not write it."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(array).__name__} is not an array; use nb.asarray")
     if copy is False and not is_tensor(array):

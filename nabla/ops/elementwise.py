@@ -12,7 +12,7 @@ from ..interpreters.core import EVAL, QUIET, Op, state
 from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, INTEGERS
 from ..primitives.shape import accumulator
-from .dtypes import DType
+from .dtypes import DType, promote_types
 from .handle import HOST, ArrayLike, broadcast_together, promote, unwrap, wrap
 from .tensor import Tensor
 
@@ -55,14 +55,17 @@ def unary(
 
 
 def _weak(scalar: Any, dtype: np.dtype) -> Raw | None:
-    """A plain scalar in a tensor's dtype, if that is surely where it belongs and it fits."""
-    if dtype in FLOATS:
-        if type(scalar) in _REALS and -6e4 < (value := float(scalar)) < 6e4:
-            return dtype.type(value)
-    elif type(scalar) in _INTS and dtype in INTEGERS:
-        if 0 <= scalar < 128 or (dtype.itemsize > 2 and 0 <= scalar < 2**31):
-            return dtype.type(scalar)
-    return None
+    """A plain scalar as it meets a tensor of this dtype, if it surely fits; otherwise None."""
+    if type(scalar) in _INTS and dtype not in FLOATS:
+        dtype = DType.int64 if dtype == DType.bool else dtype
+        fits = 0 <= scalar < 128 or (
+            dtype.itemsize > 2 and -(dtype.kind == "i") * 2**31 <= int(scalar) < 2**31
+        )
+        return dtype.type(scalar) if fits else None
+    if type(scalar) not in _REALS:
+        return None
+    dtype, value = dtype if dtype in FLOATS else DType.float32, float(scalar)
+    return dtype.type(value) if -6e4 < value < 6e4 else QUIET.copy().run(dtype.type, value)
 
 
 def binary(
@@ -86,7 +89,16 @@ def binary(
             elif type(y) is Tensor:
                 b = y._value
                 a = _weak(x, b.dtype)
-        if a is None or b is None or a.dtype != b.dtype or a.dtype not in dtypes:
+        if a is not None and b is not None and (a.dtype != b.dtype or a.dtype not in dtypes):
+            dtype = promote_types(a.dtype, b.dtype)
+            dtype = DType.float32 if dtypes is FLOATS and dtype not in FLOATS else dtype
+            quick = dtype in dtypes and type(a) in HOST and type(b) in HOST and dtype.itemsize != 2
+            a, b = (
+                (a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+                if quick
+                else (None, None)
+            )
+        if a is None or b is None:
             a, b = operands(name, accepted, x, y)
         elif type(a) in HOST and type(b) in HOST and not state.observer:
             try:
@@ -266,7 +278,7 @@ def power(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     return wrap(p.sqrt(base)) if plain and y == 0.5 else _float_power(x, y)
 
 
-def select(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
+def _select(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
     if state.dynamic is EVAL and type(condition) is Tensor and not state.observer:
         a = x._value if type(x) is Tensor else _weak(x, y.dtype) if type(y) is Tensor else None
         b = y._value if type(y) is Tensor else None if a is None else _weak(y, a.dtype)
@@ -285,4 +297,6 @@ def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> 
 
     With the condition alone, this is `nonzero`.
     """
-    return wrap(unwrap(condition)).nonzero() if x is None and y is None else select(condition, x, y)
+    return (
+        wrap(unwrap(condition)).nonzero() if x is None and y is None else _select(condition, x, y)
+    )

@@ -16,8 +16,8 @@ from . import handle as h
 from .creation import full, iota
 from .dtypes import DType, as_dtype, default_float
 from .handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wrap
-from .indexing import Selection, as_index, as_mode, in_range, missing, scatter, shape_deciding
 from .reduction import along
+from .selection import Selection, as_index, as_mode, in_range, missing, shape_deciding
 from .shaping import ravel, stack
 from .tensor import Tensor
 
@@ -112,7 +112,7 @@ def put_along_axis(
         raise ValueError(f"{name}: indices {index.shape} are too large for the shape {shape}")
     index, _ = in_range(name, index, value.shape[axis], axis, "raise")
     update, last = h.fitted(name, unwrap(values, value.dtype), index.shape), len(index.shape) - 1
-    out = scatter(*(p.move_axis(v, axis, last) for v in (value, index, update)), op="set")
+    out = p.scatter(*(p.move_axis(v, axis, last) for v in (value, index, update)), op="set")
     out = p.reshaped(p.move_axis(out, last, axis), shape)
     return h.assign(x, out) if inplace else wrap(out)  # type: ignore[func-returns-value]
 

@@ -227,7 +227,7 @@ def as_size(name: str, size: Any) -> Any:
 
 
 def as_shape(name: str, shape: Any, wildcard: bool = False) -> Shape:
-    several = isinstance(shape, (tuple, list)) or getattr(shape, "ndim", 0)
+    several = isinstance(shape, (tuple, list)) or getattr(shape, "ndim", 0) > 0
     sizes = tuple([as_size(name, n) for n in (shape if several else [shape])])
     if any(n < (-1 if wildcard else 0) for n in sizes):
         raise ValueError(f"{name}: the shape {sizes} has a negative size")

@@ -12,7 +12,7 @@ import numpy as np
 from .. import primitives as p
 from ..interpreters.core import QUIET, Op
 from ..ir import Raw
-from ..ir.types import FLOATS
+from ..ir.types import DTYPES, FLOATS
 from ..primitives.rules import without
 from ..primitives.shape import accumulator
 from . import elementwise as e
@@ -20,8 +20,8 @@ from .dtypes import DType, as_dtype
 from .handle import ArrayLike, as_axes, as_axis, fitted, host_value, unwrap, wrap
 from .tensor import Tensor
 
-_NATIVE = frozenset([DType.float32, DType.float64, DType.int64])  # NumPy's rules are ours for these
-_NATIVE_FLOATS, _TRUTHS = _NATIVE & FLOATS, _NATIVE | {DType.bool}
+_NATIVE = DTYPES - {DType.float16, DType.bfloat16}  # NumPy's rules are ours for these
+_NATIVE_FLOATS = _NATIVE & FLOATS
 
 
 def _at_once(
@@ -29,7 +29,7 @@ def _at_once(
 ) -> Raw | None:
     """NumPy's answer, if nothing is tracing; None leaves the work, or the error, to our path."""
     value = host_value(x)
-    if value is None or value.dtype not in dtypes or not value.size:
+    if value is None or value.dtype not in dtypes or not value.size or not value.shape:
         return None
     try:
         return QUIET.copy().run(reduce, value, axis, None, None, keepdims)
@@ -144,6 +144,10 @@ def mean(
     return (wrap(total) / _count("mean", x, axis, keepdims, where)).astype(dtype)
 
 
+def _host_var(x: np.ndarray, axis: Any, *options: Any) -> Raw:
+    return _host_mean(np.square(x - _host_mean(x, axis, None, None, True)), axis, *options)
+
+
 def _variance(
     name: str, x: Tensor, axis: Any, ddof: Any, correction: Any, keepdims: bool, where: ArrayLike
 ) -> Tensor:
@@ -171,6 +175,9 @@ def var(
     where: ArrayLike = None,
 ) -> Tensor:
     """The sum of squared deviations from the mean, over n - ddof; `correction` is `ddof`."""
+    if dtype is where is correction is None and type(ddof) is int and ddof == 0:
+        if (out := _at_once(_host_var, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
+            return wrap(out)
     x, dtype = accumulating("var", x, dtype)
     return _variance("var", x, axis, ddof, correction, keepdims, where).astype(dtype)
 
@@ -187,6 +194,9 @@ def std(
     where: ArrayLike = None,
 ) -> Tensor:
     """The square root of `var`. Its gradient is 0 where all the elements are equal."""
+    if dtype is where is correction is None and type(ddof) is int and ddof == 0:
+        if (out := _at_once(_host_var, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
+            return wrap(np.sqrt(out))
     x, dtype = accumulating("std", x, dtype)
     variance = _variance("std", x, axis, ddof, correction, keepdims, where)
     flat = variance == 0
@@ -246,7 +256,7 @@ def any(
     x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = None
 ) -> Tensor:
     """Whether some element is not zero."""
-    out = _at_once(np.logical_or.reduce, x, axis, keepdims, _TRUTHS) if where is None else None
+    out = _at_once(np.logical_or.reduce, x, axis, keepdims) if where is None else None
     return wrap(_any("any", unwrap(x, DType.bool), axis, keepdims, where) if out is None else out)
 
 
@@ -254,7 +264,7 @@ def all(
     x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = None
 ) -> Tensor:
     """Whether no element is zero."""
-    out = _at_once(np.logical_and.reduce, x, axis, keepdims, _TRUTHS) if where is None else None
+    out = _at_once(np.logical_and.reduce, x, axis, keepdims) if where is None else None
     if out is None:
         out = p.not_(_any("all", p.not_(unwrap(x, DType.bool)), axis, keepdims, where))
     return wrap(out)

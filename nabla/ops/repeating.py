@@ -18,7 +18,7 @@ from .creation import iota
 from .dtypes import DType
 from .gathering import take
 from .handle import ArrayLike, as_axis, as_shape, as_size, scalar_kind, unwrap, wrap
-from .indexing import as_index, shape_deciding
+from .selection import as_index, shape_deciding
 from .shaping import concatenate
 from .sorting import median, searchsorted
 from .tensor import Tensor

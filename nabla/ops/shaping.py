@@ -24,7 +24,7 @@ def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """
     if (host := host_value(x)) is not None:
         try:
-            if (min(shape, default=0) if type(shape) in (tuple, list) else shape) >= -1:
+            if (min(shape or (0,)) if type(shape) in (tuple, list) else shape) >= -1:
                 return wrap(host.reshape(shape))
         except (TypeError, ValueError):
             pass  # said below in our own words
@@ -265,7 +265,7 @@ def _split(name: str, x: ArrayLike, sections: Any, axis: int) -> list[Tensor]:
     x = h.tensor_of(x)
     axis = as_axis(name, axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(sections, (list, tuple, range)) or getattr(sections, "ndim", 0):
+    if isinstance(sections, (list, tuple, range)) or getattr(sections, "ndim", 0) > 0:
         ends = [as_size(name, i) for i in sections]
     else:
         count = int(as_size(name, sections))

@@ -69,6 +69,8 @@ def _parse(subscripts: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Label
     if not arrow:
         right = "..." + "".join(sorted(k for k in used if k.isalpha() and used.count(k) == 1))
     output = expanded(right, spare, None)
+    if spare and "..." not in right:
+        raise fail("the operands have axes under '...', so the result needs '...' too")
     if len(set(output)) < len(output):
         raise fail("the result names an axis twice")
     if unknown := [k for k in output if k not in used]:

@@ -28,7 +28,7 @@ _PRINT_OPTIONS: dict[str, Any] = {
 
 
 class Tensor(Operators, Methods, NablaMLMethods, Imperative):
-    """An n-dimensional array. Its value never changes; `x[i] = v` points this handle at a new one."""
+    """An n-dimensional array. Its value never changes; `x[i] = v` points it at a new one."""
 
     __slots__ = ("__weakref__", "_born", "_value")
     __array_priority__ = 100
