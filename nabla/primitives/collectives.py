@@ -271,6 +271,7 @@ count_once: Op = Op(
     jvp=_once_jvp,
     transpose=_once_transpose,
     batch=_once_batch,
+    expand=lambda x, *witnesses, over, step: [x],
     multiple_results=True,
     effect=_effect,
 )
