@@ -46,13 +46,14 @@ NABLA = SimpleNamespace(
     custom_vjp=_custom_vjp,
     while_loop=nb.while_loop,
     compile=functools.partial(nb.compile, backend="numpy", fullgraph=True),
+    guard=lambda taken, x: x,
     conv=lambda x, w: nb.conv1d(x, w, padding="SAME"),
 )
 
 
 @functools.cache
 def jax_library():
-    """JAX lacks forward mode for custom_vjp and reverse for while_loop, so both are respelled."""
+    """The same in JAX, which needs `where` guarded and custom_vjp and while_loop respelled."""
     import jax
 
     def while_loop(test, body, carry, max_steps):
@@ -71,12 +72,19 @@ def jax_library():
         custom_vjp=_custom_jvp,
         while_loop=while_loop,
         compile=lambda f: f,
+        guard=lambda taken, x: jax.numpy.where(taken, x, 1.0),
         conv=conv,
     )
 
 
 def _definite(xp, x):
     return x @ x.T + np.diag([1.0, 4.0])
+
+
+def _partial_function(lib, xp, x, y):
+    """The branch that is not taken is NaN."""
+    safe = lib.guard(x > 0.17, x)
+    return xp.where(x > 0.17, xp.sin(xp.sqrt(safe) * y + xp.log(safe)), y)
 
 
 # Each takes a library, its array functions, and two arrays of SHAPE, and gives a third.
@@ -96,6 +104,7 @@ OPERATIONS = {
     "abs": lambda lib, xp, x, y: xp.abs(x - OFFSETS / 3) - lib.nn.relu(y + OFFSETS / 7),
     "clip": lambda lib, xp, x, y: xp.clip(x, -0.41, 0.63) * y,
     "where": lambda lib, xp, x, y: xp.where(x > 0.17, xp.sqrt(1 + y * y), x),
+    "where with NaN": _partial_function,
     "softmax": lambda lib, xp, x, y: lib.nn.softmax(x, axis=0) * lib.nn.sigmoid(y),
     "logsumexp": lambda lib, xp, x, y: lib.nn.logsumexp(x, axis=1, keepdims=True) - y,
     "sum": lambda lib, xp, x, y: xp.sin(x.sum(0) + y.mean()) * y,

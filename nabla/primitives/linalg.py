@@ -114,7 +114,8 @@ def _lapack(
         return (out, [True] * len(out)) if several else out
 
     type_rule = result_types if several else lambda *xs, **params: result_types(*xs, **params)[0]
-    op: Op = Op(name, type_rule, eval, host=True, **{"batch": batch} | rules)
+    rules.setdefault("batch", batch)
+    op: Op = Op(name, type_rule, eval, host=True, **rules)
     return op
 
 
@@ -257,7 +258,9 @@ def _svd_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: str) -> A
 
 def _svd_shapes(m: int, n: int, vectors: str) -> list[Shape]:
     k = min(m, n)
-    return {"none": [(k,)], "thin": [(m, k), (k,), (k, n)], "full": [(m, m), (k,), (n, n)]}[vectors]
+    if vectors == "none":
+        return [(k,)]
+    return [(m, m), (k,), (n, n)] if vectors == "full" else [(m, k), (k,), (k, n)]
 
 
 svd: Op = _lapack(
