@@ -103,6 +103,14 @@ def test_the_laplacian_nests_with_other_transforms():
     close(nb.laplacian(quartic)(np.zeros(0)), 0)
 
 
+def test_the_laplacian_follows_a_custom_rule():
+    rounded = nb.custom_jvp(lambda x: xp.round(x))
+    rounded.defjvp(lambda primals, tangents: (rounded(*primals), *tangents))
+    f, x = lambda x: xp.sum(rounded(x) ** 3), np.array([0.9, 2.2])
+    close(nb.laplacian(f)(x), 18)
+    close(np.trace(nb.hessian(f)(x)), 18)
+
+
 def test_the_laplacian_runs_a_loop_and_its_effects_once(capsys):
     def f(x):
         def square(state):
