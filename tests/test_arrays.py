@@ -1,6 +1,7 @@
 """Dtypes, stability, errors, and how Tensors meet other libraries."""
 
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -158,6 +159,22 @@ def test_numpy_meets_tensors():
     for transform in (nb.grad, nb.vmap, lambda f: nb.compile(f, fullgraph=True)):
         with pytest.raises(nb.errors.ConcretizationError, match="nabla.numpy"):
             transform(lambda x: np.sin(x).sum())(x)
+
+
+def test_float_does_not_drop_a_derivative():
+    with pytest.raises(nb.errors.ConcretizationError, match="lose its derivative"):
+        nb.grad(lambda x: x * math.sin(x))(1.0)
+    assert nb.grad(lambda x: x * x.item() * len(f"{x:.1f}") if x else x)(2.0) == 6
+    assert float(nb.ones((), requires_grad=True) * 2) == 2
+
+
+def test_a_run_time_number_keeps_a_numpy_scalars_dtype():
+    def f(k):
+        scaled = k * np.float64(0.1)
+        return [xp.asarray(scaled), xp.sin(scaled), xp.add(scaled, 1), xp.ones(1) * scaled]
+
+    for eager, compiled in zip(f(3), nb.compile(f)(3)):
+        np.testing.assert_array_equal(compiled, eager, strict=True)
 
 
 def test_einops():

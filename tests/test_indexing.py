@@ -148,6 +148,14 @@ def test_assignment_changes_one_handle():
     assert x.tolist() == [6, 2, 5]
 
 
+def test_a_captured_mask_can_be_read_through_and_changed():
+    mask = xp.asarray([True, False, True])
+    f = nb.compile(lambda x: x[mask], fullgraph=True)
+    assert f(xp.arange(3)).tolist() == [0, 2]
+    mask[1] = True
+    assert f(xp.arange(3)).tolist() == [0, 1, 2]
+
+
 def test_repeated_indices_in_gradients():
     assert nb.grad(lambda x: x[[1, 1, 2]].sum())(xp.ones(3)).tolist() == [0, 2, 1]
     assert nb.grad(lambda v: xp.zeros(2).at[[0, 0]].set(v).sum())(xp.ones(2)).tolist() == [0, 1]

@@ -70,6 +70,10 @@ class DeviceArray:
     def to_host(self) -> np.ndarray:
         raise NotImplementedError
 
+    def wait(self) -> None:
+        """Returns once the device has written the buffer."""
+        self.to_host()
+
     @classmethod
     def from_host(cls, array: np.ndarray, device: Device) -> DeviceArray:
         raise NotImplementedError

@@ -38,6 +38,12 @@ def scalar_kind(x: Any) -> type | None:
     return _KINDS.get(type(x.example if type(x) is Number else x))
 
 
+def _numpy_dtype(scalar: Any) -> np.dtype | None:
+    """The dtype of a NumPy scalar, or of a run-time number that stands for one."""
+    example = scalar.example if type(scalar) is Number else scalar
+    return CANONICAL[example.dtype] if issubclass(type(example), np.generic) else None
+
+
 def is_tensor(x: Any) -> bool:
     """Unlike `isinstance`, this does not make a run-time number static."""
     return issubclass(type(x), tensor.Tensor)
@@ -57,7 +63,7 @@ def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
         value = capture.read(x) if capture and x._born < capture.start else x._value
     elif kind := scalar_kind(x):
         if dtype is None:
-            dtype = CANONICAL[x.dtype] if issubclass(type(x), np.generic) else DEFAULTS[kind]
+            dtype = DEFAULTS[kind] if (own := _numpy_dtype(x)) is None else own
         if type(x) is Number:
             return x.capture.number(x, dtype)
         if type(x) is not Dim:
@@ -85,7 +91,7 @@ def host_value(x: ArrayLike) -> Raw | None:
 def is_python_data(x: Any) -> bool:
     """Whether x holds nothing but Python's numbers, and so has no dtype of its own."""
     leaves = _leaves(x, 0) if type(x) in (list, tuple) else [x]
-    return all(scalar_kind(v) and not issubclass(type(v), np.generic) for v in leaves)
+    return all(scalar_kind(v) and _numpy_dtype(v) is None for v in leaves)
 
 
 def scalar(x: Any, dtype: np.dtype) -> Raw:
@@ -144,7 +150,7 @@ def result_dtype(operands: Sequence[ArrayLike]) -> np.dtype:
         x.dtype if is_tensor(x) else unwrap(x).dtype for x, k in zip(operands, kinds) if not k
     }
     if not strong:
-        strong = {CANONICAL[x.dtype] for x in operands if issubclass(type(x), np.generic)}
+        strong = {own for own in map(_numpy_dtype, operands) if own is not None}
     dtype = functools.reduce(promote_types, sorted(strong, key=_floats_first)) if strong else None
     for kind in filter(None, kinds):
         dtype = promote_weak(dtype, kind)
@@ -254,14 +260,19 @@ def as_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
 
 def value_of(x: tensor.Tensor, use: str) -> np.ndarray:
     """The host array behind a handle. It must not be written to."""
+    return concrete(peeked(x), use)
+
+
+def peeked(x: ArrayLike) -> Raw:
+    """Like `unwrap`, but a tensor that `compile` captures is a constant, and not an input."""
     capture = scopes.capture
-    return concrete(capture.peek(x) if capture and x._born < capture.start else x._value, use)
+    return capture.peek(x) if capture and is_tensor(x) and x._born < capture.start else unwrap(x)
 
 
 def wait_for(x: tensor.Tensor) -> None:
     """Returns once a device has finished computing x."""
     if isinstance(x._value, DeviceArray):
-        getattr(x._value, "wait", x._value.to_host)()
+        x._value.wait()
 
 
 def assign(handle: tensor.Tensor, value: Raw) -> None:

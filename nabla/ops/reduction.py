@@ -22,6 +22,10 @@ from .tensor import Tensor
 
 _NATIVE = DTYPES - {DType.float16, DType.bfloat16}  # NumPy's rules are ours for these
 _NATIVE_FLOATS = _NATIVE & FLOATS
+_TOTALS: dict[str, Any] = {
+    "sum": (np.add, p.reduce_sum, e.add),
+    "prod": (np.multiply, p.reduce_prod, e.multiply),
+}
 
 
 def _at_once(
@@ -77,6 +81,18 @@ def _filled(name: str, x: Raw, where: ArrayLike, fill: Any) -> Raw:
     return unwrap(e.where(mask_for(name, x, where), wrap(x), wrap(unwrap(fill, x.dtype))))
 
 
+def _total(
+    name: str, x: ArrayLike, axis: Any, dtype: Any, keepdims: bool, initial: Any, where: Any
+) -> Tensor:
+    ufunc, primitive, combine = _TOTALS[name]
+    if dtype is where is initial is None:
+        if (out := _at_once(ufunc.reduce, x, axis, keepdims)) is not None:
+            return wrap(out)
+    terms = _filled(name, widened(name, x, dtype), where, ufunc.identity)
+    total = wrap(_reduce(name, primitive, terms, axis, keepdims))
+    return total if initial is None else combine(total, wrap(unwrap(initial, total.dtype)))
+
+
 def sum(
     x: ArrayLike,
     /,
@@ -88,12 +104,7 @@ def sum(
     where: ArrayLike = None,
 ) -> Tensor:
     """The sum. Integers and bools add up in 64 bits, and 16-bit floats in float32."""
-    if dtype is None and where is None and initial is None:
-        if (out := _at_once(np.add.reduce, x, axis, keepdims)) is not None:
-            return wrap(out)
-    terms = _filled("sum", widened("sum", x, dtype), where, 0)
-    total = wrap(_reduce("sum", p.reduce_sum, terms, axis, keepdims))
-    return total if initial is None else total + wrap(unwrap(initial, total.dtype))
+    return _total("sum", x, axis, dtype, keepdims, initial, where)
 
 
 def prod(
@@ -107,12 +118,7 @@ def prod(
     where: ArrayLike = None,
 ) -> Tensor:
     """The product. Its derivatives are right at zeros."""
-    if dtype is None and where is None and initial is None:
-        if (out := _at_once(np.multiply.reduce, x, axis, keepdims)) is not None:
-            return wrap(out)
-    factors = _filled("prod", widened("prod", x, dtype), where, 1)
-    total = wrap(_reduce("prod", p.reduce_prod, factors, axis, keepdims))
-    return total if initial is None else total * wrap(unwrap(initial, total.dtype))
+    return _total("prod", x, axis, dtype, keepdims, initial, where)
 
 
 def _count(name: str, x: Tensor, axis: Any, keepdims: bool, where: ArrayLike) -> Any:

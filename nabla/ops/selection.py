@@ -111,6 +111,8 @@ def _item(item: Any) -> Any:
             return operator.index(item)
         if not hasattr(item, "__array__"):
             raise IndexError(f"indexing: {item!r} is no integer, slice, array, None or ...")
+    if is_tensor(item) and item.dtype == DType.bool:
+        return item
     value = unwrap(item)
     return wrap(value if value.dtype == DType.bool else as_index("indexing", item))
 
@@ -145,7 +147,7 @@ class Selection:
                 if not is_tensor(item):
                     self._integer(item)
                 elif item.dtype == DType.bool:
-                    self._mask(unwrap(item), traceable)
+                    self._mask(unwrap(item) if traceable else h.peeked(item), traceable)
                 else:
                     self._array(unwrap(item))
         # As in NumPy, the arrays' axes stay in place if they are neighbours, and else come first.

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import ConcretizationError
 from ..ir import ArrayType, Device, Raw, Shape, type_of
-from ..ir.types import INTEGERS
+from ..ir.types import FLOATS, INTEGERS
 from .imperative import Imperative
 from .methods import Methods, NablaMLMethods
 from .operators import Operators
@@ -86,7 +86,13 @@ class Tensor(Operators, Methods, NablaMLMethods, Imperative):
         return bool(self._scalar("a Python `if` or bool()"))
 
     def __float__(self) -> float:
-        return float(self._scalar("float()"))
+        value = self._scalar("float()")
+        if self.dtype in FLOATS and h.is_traced(self):
+            raise ConcretizationError(
+                "float() of this tensor would lose its derivative. In place of a function of "
+                "`math`, call nabla.numpy's; if the value is all you need, use x.item()."
+            )
+        return float(value)
 
     def __int__(self) -> int:
         return int(self._scalar("int()"))

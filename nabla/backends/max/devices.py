@@ -32,6 +32,9 @@ class MaxArray(DeviceArray):
     def to_host(self) -> np.ndarray:
         return from_buffer(self.buffer, self.dtype)
 
+    def wait(self) -> None:
+        self.buffer.device.synchronize()
+
     @classmethod
     def from_host(cls, array: np.ndarray, device: Device) -> DeviceArray:
         return upload(array, device)
