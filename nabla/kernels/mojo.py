@@ -62,7 +62,7 @@ def call_custom_kernel(
     package = Path(kernel_path).resolve()
     if not (package / "__init__.mojo").is_file():
         raise FileNotFoundError(
-            f"call_custom_kernel: {package} is no Mojo package, which is a folder with __init__.mojo"
+            f"call_custom_kernel: {package} is no Mojo package: a folder with __init__.mojo"
         )
     for key, value in (parameters or {}).items():
         if not isinstance(value, (bool, int, float, str, np.dtype)):

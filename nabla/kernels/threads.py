@@ -149,6 +149,8 @@ class KernelArray:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._grid.name} must index {self._name}, as in {self._name}[i] or [:]")
 
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __array__
+
     def _is_own(self, key: tuple[Any, ...]) -> bool:
         """Whether each thread names the element at its own position, which needs no gather."""
         grid = self._grid

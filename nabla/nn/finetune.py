@@ -197,7 +197,7 @@ def save_finetune_checkpoint(
 def load_finetune_checkpoint(
     path: str | os.PathLike[str], *, lora_template: Any, optimizer_template: Any = None
 ) -> tuple[Any, Any, dict[str, Any]]:
-    """`(adapters, optimizer state or None, meta)`, in the structures and dtypes of the templates."""
+    """`(adapters, optimizer state or None, meta)`, in the templates' structures and dtypes."""
     file = Path(path, _FILE)
     stored = read_checkpoint(file)
     try:

@@ -99,7 +99,9 @@ class Layout:
         return hash(tuple(self.paths))
 
     def difference(self, other: Layout) -> str:
-        """Why two layouts with the same leaves are unequal, for an error message."""
+        """Why two layouts are unequal, for an error message."""
+        if lone := sorted(set(self.paths) ^ set(other.paths)):
+            return f"only one of the modules has {lone[0]}"
         for path, a, b in zip(self.paths, self.leaf_roles, other.leaf_roles):
             if a != b:
                 return f"{path} is {a} in one and {b} in the other"

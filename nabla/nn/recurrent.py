@@ -9,7 +9,7 @@ from ..ops.elementwise import sigmoid, tanh
 from ..ops.handle import ArrayLike
 from ..ops.tensor import Tensor
 from ..random.keyless import uniform
-from ..transforms.control_flow import scan
+from ..transforms.loops import scan
 from . import functional as F
 from .layers import positive, require_features
 from .module import Module
@@ -45,7 +45,7 @@ class _Recurrent(Module):
         return [x[..., k * size : (k + 1) * size] for k in range(self.gates)]
 
     def _run(self, step: Any, x: ArrayLike, *state: ArrayLike) -> tuple[Tensor, Any]:
-        """`step(state, from_input, from_hidden)` gives the next state, whose first part is output."""
+        """`step(state, from_input, from_hidden)` gives the next state; its first part is h."""
         require_features(self, x, self.input_size, rank=2)
         inputs = F.linear(xp.moveaxis(x, -2, 0), self.weight_ih, self.bias_ih)  # all steps at once
         shape = (*inputs.shape[1:-1], self.hidden_size)

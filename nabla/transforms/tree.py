@@ -160,6 +160,9 @@ class PyTreeDef:
                 if len(children := list(children)) == len(self.children):
                     return children
         found = tree_structure(tree, lambda x: x is not tree)
+        if found.cls is self.cls and hasattr(self.static, "difference"):
+            why = self.static.difference(found.static)  # a module's layout knows more than names
+            raise ValueError(f"the structures differ at {path() or 'the root'}: {why}")
         raise ValueError(
             f"the structures differ at {path() or 'the root'}: expected {self._outline()}, but got "
             f"{type(tree).__name__ if found is LEAF else found._outline()}"

@@ -1,0 +1,175 @@
+"""Checkpoints: round trips, mismatches, damage and interrupted writes."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import nabla as nb
+from nabla import nn
+from nabla.errors import FormatError
+from nabla.nn import finetune
+
+VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.safetensors"
+
+
+def sample():
+    return {
+        "w": nb.arange(6).reshape(2, 3).T,
+        "more": [nb.asarray(1.5, "bfloat16"), nb.zeros((0, 2)), np.array([True]), np.int8(-3)],
+        7: (None, 2**70, -0.0, float("inf"), True, 'é"\n'),
+    }
+
+
+def spelled(tree):
+    return [
+        (type(x), x.dtype, x.shape, np.asarray(x).tobytes()) if hasattr(x, "dtype") else repr(x)
+        for x in nb.tree_leaves(tree)
+    ]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+def test_every_kind_of_leaf_comes_back_from_a_new_file_and_from_version_1(path):
+    nb.save_checkpoint(path, sample())
+    like = nb.tree_map(lambda x: x * 0 if isinstance(x, (nb.Tensor, str)) else x, sample())
+    for file in path, VERSION_1:
+        assert spelled(nb.load_checkpoint(file, like)) == spelled(sample())
+    assert safetensors.numpy.load_file(path)['tree["w"]'].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_imperative_training_resumes_with_the_same_bits(path):
+    def start():
+        model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.BatchNorm(3))
+        return model, nn.optim.Adam(model, lr=0.1)
+
+    def train(model, optimizer):
+        for _ in range(2):
+            (model(nb.normal((4, 3))) ** 3).sum().backward()
+            optimizer.step()
+        return model.state_dict(), optimizer.state_dict(), nb.random.get_state()
+
+    first = start()
+    nb.save_checkpoint(path, like := train(*first))
+    unbroken = train(*first)
+    model, optimizer = start()
+    weights, state, stream = nb.load_checkpoint(path, like)
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    nb.random.set_state(stream)
+    assert spelled(train(model, optimizer)) == spelled(unbroken)
+
+
+@pytest.mark.parametrize(
+    "like, text",
+    [
+        (nn.Linear(2, 4), r"tree.bias is f32\[1,3\] in .*, but f32\[1,4\]"),
+        (nn.Linear(2, 3, dtype="float64"), r"tree.bias is f32\[1,3\] in .*, but f64\[1,3\]"),
+        (nn.Linear(2, 3, bias=False), "holds tree.bias, which `like` lacks"),
+        ({"w": 1}, r'lacks tree\["w"\]'),
+    ],
+)
+def test_a_mismatch_names_the_leaf(path, like, text):
+    nb.save_checkpoint(path, nn.Linear(2, 3))
+    with pytest.raises(ValueError, match=text):
+        nb.load_checkpoint(path, like)
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def dies(arrays, file, metadata):
+        Path(file).write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    nb.save_checkpoint(path, 1)
+    with pytest.raises(TypeError, match=r'tree\["f"\] is a function'):
+        nb.save_checkpoint(path, {"f": dies})
+    monkeypatch.setattr(safetensors.numpy, "save_file", dies)
+    with pytest.raises(KeyboardInterrupt):
+        nb.save_checkpoint(path, 2)
+    assert nb.load_checkpoint(path, 0) == 1 and os.listdir(path.parent) == [path.name]
+
+
+def loads_exactly_or_is_refused(path):
+    try:
+        loaded = nb.load_checkpoint(path, sample())
+    except FormatError as error:
+        assert path.name in str(error)
+        return False
+    assert spelled(loaded) == spelled(sample())
+    return True
+
+
+def test_damaged_bytes_never_load_as_something_else(path):
+    rng, good, loaded = random.Random(0), VERSION_1.read_bytes(), 0
+    for _ in range(600):
+        data, at = bytearray(good), rng.randrange(len(good))
+        match rng.randrange(4):
+            case 0:
+                del data[at:]
+            case 1:
+                data[at] ^= 1 << rng.randrange(8)
+            case 2:
+                data[at:at] = rng.randbytes(3)
+            case 3:
+                data[at] = rng.choice(b'0123456789"[]{},-')
+        path.write_bytes(data)
+        loaded += loads_exactly_or_is_refused(path)
+    assert loaded < 30
+    path.write_bytes(good[:-8] + b"\xff" + good[-7:])
+    with pytest.raises(FormatError, match=r'tree\["w"\] in .* is damaged'):
+        nb.load_checkpoint(path, sample())
+
+
+def test_damaged_headers_never_load_as_something_else(path):
+    good = VERSION_1.read_bytes()
+    end, rng = 8 + int.from_bytes(good[:8], "little"), random.Random(0)
+    junk = [None, [], {}, "", -1, 1.0, True, 2**64, [[1]], [1] * 99, "I32", "F8_E4M3", "[" * 9999]
+    for _ in range(400):
+        header = json.loads(good[8:end])
+        entry = json.loads(header["__metadata__"]["nabla.checkpoint"])
+        node = root = rng.choice([header, entry])
+        while type(node[key := rng.choice(list(node))]) is dict and rng.random() < 0.8:
+            node = node[key]
+        node[key] = rng.choice(junk)
+        if rng.random() < 0.2:
+            del node[key]
+        if root is entry:
+            header["__metadata__"]["nabla.checkpoint"] = json.dumps(entry)
+        text = json.dumps(header).encode()
+        path.write_bytes(len(text).to_bytes(8, "little") + text + good[end:])
+        loads_exactly_or_is_refused(path)
+
+
+def test_other_files_are_told_apart(path):
+    with pytest.raises(FileNotFoundError):
+        nb.load_checkpoint(path, 0)
+    for metadata, text in [
+        (None, "not a Nabla"),
+        ({"nabla.checkpoint": '{"version": 2}'}, "version 2"),
+    ]:
+        safetensors.numpy.save_file({}, path, metadata)
+        with pytest.raises(FormatError, match=text):
+            nb.load_checkpoint(path, 0)
+
+
+def test_a_finetune_checkpoint_takes_the_dtypes_of_its_templates(tmp_path):
+    lora = finetune.init_lora_adapter(nb.ones((3, 2)), 2)
+    lora, state = finetune.adamw_update(lora, lora, finetune.adamw_init(lora), lr=0.1)
+    finetune.save_finetune_checkpoint(
+        tmp_path, lora_params=lora, optimizer_state=state, metadata={"rank": 2}
+    )
+    *loaded, meta = finetune.load_finetune_checkpoint(
+        tmp_path, lora_template=lora, optimizer_template=finetune.adamw_init(lora)
+    )
+    assert spelled(loaded) == spelled([lora, state])
+    assert (meta["step"], meta["user_metadata"]) == (1, {"rank": 2})
+    half = nb.tree_map(lambda x: x.astype("float16"), lora)
+    loaded = finetune.load_finetune_checkpoint(tmp_path, lora_template=half)
+    assert spelled(loaded[:2]) == spelled(half)
