@@ -6,6 +6,7 @@ One change, quickly:  python -m benchmarks wide tall -c jax numpy --grow
 
 import argparse
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,11 +90,12 @@ def run(name: str, options: argparse.Namespace) -> Results:
 def main(argv: Sequence[str] | None = None) -> int:
     options, failures = parse(argv), []
     data = load(options.json, options.scale)
-    if not options.report and not options.warm:
-        data["machine"] = machine.describe()
+    measured = {} if options.report or options.warm else {"machine": machine.describe()}
     for name in [] if options.report else options.workloads or WORKLOADS:
-        entry = data["workloads"].setdefault(name, {"contenders": {}})
         results = warm(name, options) if options.warm else run(name, options)
+        # Read again, since another run may have added to the file meanwhile.
+        data = (load(options.json, options.scale) if options.json else data) | measured
+        entry = data["workloads"].setdefault(name, {"contenders": {}})
         for contender, result in results.items():
             errors = (r["error"] for r in (result, result.get("large", {})) if "error" in r)
             failures += [f"{name} on {contender}: {error}" for error in errors]
@@ -124,4 +126,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # Exiting in good order ends the contenders, which notice nothing while they are stopped.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     sys.exit(main())

@@ -73,7 +73,9 @@ class Contender:
                 warm_up()
                 self.function.wait()
                 report |= {"backend": self.function.backend, "reason": self.function.reason}
-        self.estimate = min(self._calls(1) for _ in range(2))
+        start = time.perf_counter()
+        self.result = self.xp.finish(self.function(*self.args))
+        report["second_s"] = self.estimate = time.perf_counter() - start
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         if self.contender == "max" and children.ru_utime > COMPILER_SECONDS:
             unit = 2**20 if sys.platform == "darwin" else 2**10
@@ -106,13 +108,15 @@ class Contender:
 
     def save_answer(self) -> str:
         path = self.folder / f"{self.contender}.npz"
-        np.savez(path, *answer(self.workload, self.xp, self.args, self.function(*self.args)))
+        np.savez(path, *answer(self.workload, self.xp, self.args, self.result))
+        del self.result
         return str(path)
 
     def round(self, seconds: float) -> float:
         """Seconds for each call, over about this many in all."""
         if self.estimate < seconds / 2:
-            self.estimate = self._calls(max(1, int(seconds / 5 / self.estimate)))  # wakes threads
+            self._calls(1)  # wakes the threads
+            self.estimate = self._calls(max(1, int(seconds / 5 / self.estimate)))
         return self._calls(max(1, int(seconds / self.estimate)))
 
 

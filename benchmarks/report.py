@@ -43,7 +43,8 @@ def speedup(entry: Json, contender: str) -> float | None:
 def _steady(result: Json, _: Json) -> str:
     rounds, middle = result["rounds_s"], result["steady_s"]
     served = {"max": " (MAX)", "numpy": " (NumPy)"}.get(result.get("backend", ""), "")
-    return f"{duration(middle)} ±{50 * (max(rounds) - min(rounds)) / middle:.0f}%{served}"
+    spread = f" ±{50 * (max(rounds) - min(rounds)) / middle:.0f}%" if rounds[1:] else ""
+    return duration(middle) + spread + served
 
 
 def _share(machine: Json) -> Cell:
@@ -78,7 +79,8 @@ def _by_contender(data: Json, cell: Cell, last: Callable[[str], str] | None = No
     cells = {name: {c: text(e, c) for c in TITLES} for name, e in _entries(data).items()}
     columns = [c for c in TITLES if any(row[c] for row in cells.values())]
     rows = [[f"`{name}`", *(row[c] or "" for c in columns)] for name, row in cells.items()]
-    rows += [["Training, geometric mean", *map(last, columns)]] if last else []
+    if last and any(means := [*map(last, columns)]):
+        rows.append(["Training, geometric mean", *means])
     return _table(["Workload", *(TITLES[c] for c in columns)], rows) if columns else ""
 
 

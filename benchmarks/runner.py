@@ -11,6 +11,7 @@ import numpy as np
 from .answers import TOLERANCE, difference
 from .contender import Failure, Process
 
+PATIENCE = 3  # seconds; a contender whose calls add up to this gets no more rounds
 Results = dict[str, dict[str, Any]]  # by contender
 
 
@@ -50,7 +51,10 @@ def measure(
                 results[name] |= {"compared_with": judge, "difference": error}
 
         def time(name: str) -> None:
-            results[name].setdefault("rounds_s", []).append(running[name].ask("round", seconds))
+            second = results[name]["second_s"]
+            times = results[name].setdefault("rounds_s", [second] if second > PATIENCE else [])
+            if sum(times) < PATIENCE:
+                times.append(running[name].ask("round", seconds))
 
         running = {name: launch(name) for name in contenders}
         answers: dict[str, tuple[str, list[np.ndarray]]] = {}

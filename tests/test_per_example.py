@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import nabla as nb
+from nabla import nn
 from nabla import numpy as xp
 from nabla.ir import check_program
 from nabla.passes import optimize, simplify
@@ -237,6 +238,17 @@ def test_one_layer_that_cannot_be_factored_does_not_stop_the_others():
     dots = [e for e in optimize(nb.trace(function, params, x)).walk() if e.primitive.name == "dot"]
     assert sum(e.outputs[0].type.size == B * D * D for e in dots) == 1
     assert_close(nb.compile(function)(params, x), function(params, x))
+
+
+def test_a_model_made_of_modules():
+    nb.seed(0)
+    layers = nn.Embedding(200, D), nn.TransformerEncoderLayer(D, 4, 2 * D), nn.Linear(D, 200)
+    model = nn.Sequential(*layers)
+    model.eval()
+    clipped = nb.clipped_grad(lambda model, ids: nb.sum(model(ids) ** 2), 1.0)
+    function = lambda model, ids: nb.ravel(clipped(model, ids))[0]
+    assert largest_array(optimize(nb.trace(clipped, model, tokens(B, 4)))) < B * D * D / 2
+    assert_close(nb.compile(function)(model, tokens(B, 4)), function(model, tokens(B, 4)))
 
 
 def test_it_reaches_into_loops():
