@@ -203,3 +203,42 @@ def test_a_later_call_leaves_an_earlier_result_alone(backend):
     f = nb.jit(lambda x, n: x + n, backend=backend)
     results = [f(nb.zeros(()), n) for n in range(5)]
     assert [x.item() for x in results] == [0, 1, 2, 3, 4]
+
+
+def partial_function(x):
+    return xp.where(x > 0, xp.sqrt(x) ** 3, x)
+
+
+def looped(step, xs):
+    return nb.scan(lambda carry, x: (carry, step(x)), 0.0, xs)[1]
+
+
+def chosen(branch, x):
+    return nb.cond(x[0] < 0, branch, lambda x: x, x)
+
+
+# Each is `partial_function`, with the NaN and the `where` on various sides of a boundary.
+ACROSS_BOUNDARIES = {
+    "in a scan": lambda x: looped(partial_function, x),
+    "closed over by a scan": lambda x: looped(lambda k: k * partial_function(x), xp.ones(2)) / 2,
+    "before a scan": lambda x: looped(
+        lambda r: xp.where(r[0] > 0, r[1], r[0]), (x, xp.sqrt(x) ** 3)
+    ),
+    "after a scan": lambda x: xp.where(x > 0, looped(xp.sqrt, x) ** 3, x),
+    "in a cond": lambda x: chosen(partial_function, x),
+    "before a cond": lambda x: chosen(lambda _, y=xp.sqrt(x) ** 3: xp.where(x > 0, y, x), x),
+    "after a cond": lambda x: xp.where(x > 0, chosen(xp.sqrt, x) ** 3, x),
+    "in a bounded while": lambda x: nb.while_loop(
+        lambda c: c[0] < 1, lambda c: (c[0] + 1, partial_function(c[1])), (0, x), max_steps=2
+    )[1],
+    "in a checkpoint": nb.checkpoint(partial_function),
+    "in a compiled function": nb.jit(partial_function),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_BOUNDARIES)
+def test_the_branch_not_taken_gives_no_nan_across_control_flow(name):
+    f, x = lambda x: ACROSS_BOUNDARIES[name](x).sum(), nb.asarray([-1.0, 4.0])
+    np.testing.assert_allclose(nb.grad(f)(x), [1, 3], rtol=1e-6)
+    for hessian in second_derivatives(f):
+        np.testing.assert_allclose(hessian(x), [[0, 0], [0, 0.375]], atol=1e-6)

@@ -13,10 +13,10 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
-from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Linear, Masked, is_linear, transpose
+from ..interpreters.transpose import is_linear
 from ..ir import ArrayType, Program, Raw
 from ..ir.specialize import substitute
+from .backwards import backward_operands, backwards, cotangents_from, layout_of
 from .scan import require_types
 
 Sizes = tuple[tuple[str, int], ...]
@@ -38,45 +38,6 @@ def _derive(callee: Callee, key: Hashable, make: Callable[[], Sequence[Any]]) ->
     if key not in callee.derived:
         callee.derived[key] = [callee.sibling(x) if isinstance(x, Program) else x for x in make()]
     return callee.derived[key]
-
-
-def _layout(cotangents: Sequence[Any]) -> tuple[int, ...]:
-    """How many arrays each cotangent has: none for a zero, and two with a mask."""
-    return tuple(0 if ct is None else 2 if type(ct) is Masked else 1 for ct in cotangents)
-
-
-def _arrays(cotangents: Sequence[Any]) -> list[Raw]:
-    groups = ([] if ct is None else ct if type(ct) is Masked else [ct] for ct in cotangents)
-    return [x for group in groups for x in group]
-
-
-def _cotangents(layout: Sequence[int], arrays: Sequence[Raw]) -> list[Any]:
-    groups = cut(arrays, *layout)[:-1]
-    return [Masked(*group) if len(group) == 2 else group[0] if group else None for group in groups]
-
-
-def _backwards(program: Program, args: Sequence[Any], cts: Sequence[Any]) -> tuple[Program, Any]:
-    """A Program from the known operands and `_arrays(cts)` to arrays of the returned layout."""
-    linear = [is_linear(x) for x in args]
-    wanted = [Linear(t, x.wants_mask) for t, x in chosen(linear, zip(program.in_types, args))]
-    types = others(linear, program.in_types)
-    for t, count in zip(program.out_types, _layout(cts)):
-        types += [t, t._replace(dtype=np.dtype(bool))][:count]
-    layout: list[int] = []
-
-    def run(*xs: Raw) -> list[Raw]:
-        known, arrays = cut(xs, linear.count(False))
-        results = transpose(
-            program, merge(linear, wanted, known), _cotangents(_layout(cts), arrays)
-        )
-        layout.extend(_layout(results))
-        return _arrays(results)
-
-    return stage_closed(run, types), layout
-
-
-def _backward_operands(args: Sequence[Any], cts: Sequence[Any]) -> list[Raw]:
-    return [x for x in args if not is_linear(x)] + _arrays(cts)
 
 
 def _call_type(*args: ArrayType, callee: Callee, sizes: Sizes = ()) -> Sequence[ArrayType]:
@@ -111,9 +72,9 @@ def _call_partial_eval(
 
 
 def _call_transpose(cts: Sequence[Any], *args: Any, callee: Callee, **p: Sizes) -> list[Any]:
-    key = "transpose", _layout(cts), tuple(x.wants_mask if is_linear(x) else None for x in args)
-    new, layout = _derive(callee, key, lambda: _backwards(callee.program, args, cts))
-    return _cotangents(layout, call(*_backward_operands(args, cts), callee=new, **p))
+    key = "transpose", layout_of(cts), tuple(x.wants_mask if is_linear(x) else None for x in args)
+    new, layout = _derive(callee, key, lambda: backwards(callee.program, args, cts))
+    return cotangents_from(layout, call(*backward_operands(args, cts), callee=new, **p))
 
 
 def _call_batch(axis: Axis, args: Sequence[Raw], batched: Flags, callee: Callee, **p: Sizes) -> Any:
@@ -170,8 +131,8 @@ def _checkpoint_partial_eval(
 
 
 def _checkpoint_transpose(cts: Sequence[Any], *args: Any, body: Program, again: bool) -> list[Any]:
-    new, layout = _backwards(body, args, cts)
-    return _cotangents(layout, checkpoint(*_backward_operands(args, cts), body=new, again=again))
+    new, layout = backwards(body, args, cts)
+    return cotangents_from(layout, checkpoint(*backward_operands(args, cts), body=new, again=again))
 
 
 def _checkpoint_batch(axis: Axis, args: list[Raw], batched: Flags, body: Program, **p: Any) -> Any:

@@ -10,10 +10,11 @@ from ..interpreters.flags import Flags, chosen, cut, merge, others, union
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import is_linear, transpose, unmasked
+from ..interpreters.transpose import Masked, unmasked
 from ..ir import ArrayType, Equation, Program, Raw, Var, type_of
 from . import shape as s
-from .elementwise import as_dtype, eq, select, stop_gradient
+from .backwards import backward_operands, backwards, cotangents_from
+from .elementwise import BOOL, as_dtype, eq, select, stop_gradient
 from .indexing import gather
 from .reduction import argmax, reduce_max
 from .rules import require
@@ -86,23 +87,31 @@ def _partial_eval(trace: PartialTrace, operands: Sequence[Raw], branches: Branch
     return merge(out_unknown, rest, outs)
 
 
-def _transpose(cts: Sequence[Raw], index: Raw, *args: Any, branches: Branches) -> list[Raw]:
-    linear, given = [is_linear(x) for x in args], [ct is not None for ct in cts]
-    operands = others(linear, args) + chosen(given, cts)
+def _transpose(cts: Sequence[Any], index: Raw, *args: Any, branches: Branches) -> list[Any]:
+    """An operand gets a mask if a branch masks or ignores it, and a slope lies behind it."""
+    programs, layouts = zip(*(backwards(branch, args, cts) for branch in branches))
+    layout = [
+        0 if not any(counts) else 2 if x.wants_mask and set(counts) != {1} else 1
+        for x, counts in zip(args, zip(*layouts))
+    ]
 
-    def backwards(branch: Program) -> Program:
+    def arrays(ct: Any, x: Any, count: int) -> list[Raw]:
+        if count < 2:
+            return [instantiate(unmasked(ct), x.type)] if count else []
+        if type(ct) is Masked:
+            return list(ct)
+        return [instantiate(ct, x.type), s.full(x.shape, ct is not None, BOOL)]
+
+    def conformed(program: Program, own: Sequence[int]) -> Program:
         def run(*xs: Raw) -> list[Raw]:
-            known, cts = cut(xs, linear.count(False))
-            results = transpose(
-                branch, merge(linear, chosen(linear, args), known), merge(given, cts)
-            )
-            return [
-                instantiate(unmasked(ct), x.type) for ct, x in chosen(linear, zip(results, args))
-            ]
+            results = cotangents_from(own, eval_program(program, xs))
+            return [x for group in map(arrays, results, args, layout) for x in group]
 
-        return stage_closed(run, [type_of(x) for x in operands])
+        return stage_closed(run, program.in_types)
 
-    return [None, *merge(linear, cond(index, *operands, branches=tuple(map(backwards, branches))))]
+    branches = tuple(map(conformed, programs, layouts))
+    results = cond(index, *backward_operands(args, cts), branches=branches)
+    return [None, *cotangents_from(layout, results)]
 
 
 def mirror_active(active: Raw, args: Sequence[Raw], batched: Flags) -> list[Raw]:
@@ -179,4 +188,5 @@ cond: Op = Op(
     transpose=_transpose,
     batch=_batch,
     multiple_results=True,
+    masking="own",
 )

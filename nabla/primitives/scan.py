@@ -17,8 +17,9 @@ from ..interpreters.flags import Flags, chosen, cut, fixed_point, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Linear, is_linear, transpose, unmasked
+from ..interpreters.transpose import Linear, unmasked
 from ..ir import ArrayType, Atom, Program, Raw, Size, Var, type_of
+from .backwards import arrays_of, backward_operands, backwards, cotangents_from
 from .rules import filled, require
 from .shape import move_axis
 
@@ -161,28 +162,33 @@ def _transpose(
     length: Size,
     reverse: bool,
 ) -> list[Raw]:
-    fixed, _, sliced = cut([is_linear(x) for x in args], consts, carries)
-    fixed_types, carry_types, slice_types = cut(body.in_types, consts, carries)
-    linear, given = fixed + [True] * carries + sliced, [ct is not None for ct in cts[carries:]]
-    linear_types = chosen(linear, body.in_types)
+    """Masks cross with the consts and the slices, where residuals travel, but not the carries."""
+    carry_types = body.out_types[:carries]
+    fixed, _, sliced = cut(args, consts, carries)
+    ct_carry = [instantiate(unmasked(ct), t) for ct, t in zip(cts, carry_types)]
+    operands = [*fixed, *map(Linear, carry_types), *sliced]
+    back, layout = backwards(body, operands, [*ct_carry, *cts[carries:]])
+    known, known_xs = backward_operands(fixed, []), backward_operands(sliced, [])
+    totals = back.out_types[: sum(layout[:consts])]
 
-    def step(*xs: Raw) -> list[Raw]:
-        known, sums, ct_carry, known_xs, ct_ys = cut(
-            xs, fixed.count(False), sum(fixed), carries, sliced.count(False)
+    def step(*values: Raw) -> list[Raw]:
+        steady, sums, carry, xs, ct_ys = cut(
+            values, len(known), len(totals), carries, len(known_xs)
         )
-        operands = merge(linear, map(Linear, linear_types), known + known_xs)
-        results = chosen(linear, transpose(body, operands, ct_carry + merge(given, ct_ys)))
-        terms, rest = cut([unmasked(ct) for ct in results], len(sums))
-        sums = [total if ct is None else Basics.add(total, ct) for total, ct in zip(sums, terms)]
-        return sums + list(map(instantiate, rest, linear_types[len(sums) :]))
+        results = cotangents_from(layout, eval_program(back, steady + xs + carry + ct_ys))
+        terms, carry, ct_xs = cut(results, consts, carries)
+        sums = [
+            (Basics.either if total.dtype == bool else Basics.add)(total, term)
+            for total, term in zip(sums, arrays_of(terms))
+        ]
+        return [*sums, *map(instantiate, map(unmasked, carry), carry_types), *arrays_of(ct_xs)]
 
-    known, totals = others(fixed, args), chosen(fixed, fixed_types)
-    xs = others(sliced, args[consts + carries :]) + chosen(given, cts[carries:])
-    types = others(fixed, fixed_types) + totals + carry_types
+    xs = known_xs + arrays_of(cts[carries:])
+    types = back.in_types[: len(known)] + totals + carry_types
     results = scan(
         *known,
         *map(Basics.zeros, totals),
-        *map(instantiate, cts, carry_types),
+        *ct_carry,
         *xs,
         body=stage_closed(step, types + [type_of(x).with_shape(x.shape[1:]) for x in xs]),
         consts=len(known),
@@ -190,7 +196,7 @@ def _transpose(
         length=length,
         reverse=not reverse,
     )
-    return merge(linear, results)
+    return cotangents_from([*layout[:consts], *[1] * carries, *layout[consts + carries :]], results)
 
 
 def _batch(
@@ -226,4 +232,5 @@ scan: Op = Op(
     transpose=_transpose,
     batch=_batch,
     multiple_results=True,
+    masking="own",
 )
