@@ -9,6 +9,7 @@ import textwrap
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -231,6 +232,28 @@ def test_a_broken_worker_costs_one_warning(fake, monkeypatch, command, timeout, 
     assert len(caught) == 1 and f.backend == "numpy" and not worker._running
 
 
+def test_workers_that_share_a_cache_compile_once(monkeypatch, tmp_path):
+    """As MPI ranks do. Only the compiler is a stand-in, and MAX refuses its output."""
+    command = f"""
+        import time
+        from nabla.backends.max import compiler
+        def build(job):
+            with open({str(tmp_path / "builds")!r}, "a") as file:
+                file.write("x")
+            time.sleep(1)
+            return b"not machine code"
+        compiler.build = build
+    """
+    monkeypatch.setenv("NABLA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(worker, "COMMAND", textwrap.dedent(command) + worker.COMMAND)
+    program = passes.optimize(nb.trace(fun, X))
+    with ThreadPoolExecutor() as ranks:
+        key = background.prepare(program).key
+        jobs = [ranks.submit(worker.run, program, [X], key, 60) for _ in range(2)]
+    assert all(isinstance(job.exception(), BackendError) for job in jobs)
+    assert (tmp_path / "builds").read_text() == "x"
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -245,8 +268,8 @@ def test_nothing_outlives_a_script_with_no_main_guard(tmp_path, ending):
     report = tmp_path / "pids"
     command = (
         "import pathlib, subprocess, time; child = subprocess.Popen(['sleep', '100']); "
-        f"pathlib.Path({str(report)!r}).write_text(f'{{os.getpid()}} {{child.pid}} {{os.nice(0)}}');"
-        " time.sleep(100)"
+        f"pathlib.Path({str(report)!r})"
+        ".write_text(f'{os.getpid()} {child.pid} {os.nice(0)}'); time.sleep(100)"
     )
     script = f"""
         import os, time, types, nabla as nb
@@ -323,7 +346,7 @@ def test_the_check_sees_past_inputs_that_are_all_zero():
 def test_the_check_allows_what_rounding_explains():
     x = np.random.default_rng(0).normal(1000, 1, 5000).astype("float32")
     centred = lambda x: (x - x.mean()).sum()
-    backwards = lambda x: (x - nb.cumsum(x[::-1], 0)[-1] / 5000).sum()
+    backwards = lambda x: (x - nb.cumsum(x.reshape(100, 50).sum(1), 0)[-1] / 5000).sum()
     assert abs(float(centred(nb.asarray(x)) - backwards(nb.asarray(x)))) > 0.01
     assert fault_of(centred, backwards, x) is None
 
@@ -356,7 +379,11 @@ REAL = """
         assert f.backend == "max", f.reason
         if not os.fork():
             expect(f)
-            os._exit(f.backend != "numpy")
+            try:
+                nb.compile(fun, backend="max")(x, i)
+            except nb.errors.BackendError as error:
+                os._exit(f.backend != "numpy" or "fork" not in str(error))
+            os._exit(1)
         assert os.wait()[1] == 0
         nb.export(fun, x, i).save("f.nabla", artifact=True)
     else:

@@ -22,7 +22,7 @@ from .types import DTYPES, ArrayType, Device, DeviceArray, Raw
 
 MAX_NESTING = 64
 MAX_RANK = 64
-_MAX_TERMS = 256  # of a shape's sizes multiplied together
+_MAX_TERMS = 256  # of a shape's sizes multiplied together, and of all a file's sizes summed
 _MAX_DEGREE = 16
 _ALIGNMENT = 64
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
@@ -122,6 +122,7 @@ class Decoder:
 
     def __init__(self, header: Any, data: np.ndarray, sizes: Mapping[str, Size]) -> None:
         self.sizes = sizes
+        self._monomials: set[tuple[str, ...]] = set()
         self.types: list[ArrayType] = []
         self.arrays: list[np.ndarray] = []
         for entry in listed(header["types"]):
@@ -175,6 +176,8 @@ class Decoder:
         for names, factor in terms:
             known = len(listed(names)) <= _MAX_DEGREE and all(n in self.sizes for n in names)
             expect(known and type(factor) is int and abs(factor) < 1 << 60, "an impossible size")
+            self._monomials.add(tuple(sorted(names)))
+        expect(len(self._monomials) <= _MAX_TERMS, "sizes with too many different terms")
         size = polynomial((tuple(sorted(names)), factor) for names, factor in terms)
         return size.evaluate(self.sizes) if type(size) is Dim else size
 

@@ -23,7 +23,7 @@ Sizes = tuple[int, ...]
 
 _HOT_CALLS = 3
 _MAX_CALL_SECONDS = 10e-6  # no call into MAX is quicker than this
-_TRIAL_CALLS, _TRIAL_SECONDS = 30, 1.0  # MAX has lost after either, and `_HOT_CALLS` calls
+_TRIAL_SECONDS = 0.5  # long enough for the threads of NumPy's BLAS to stop spinning
 _KEPT_SIZES = 64
 
 
@@ -163,7 +163,7 @@ class Chooser:
                 if not self.closest or elapsed / rival < self.closest[0] / self.closest[1]:
                     self.closest = elapsed, rival
             won = self.closest and self.closest[0] < self.closest[1]
-            spent = self.calls >= _TRIAL_CALLS or self.seconds >= _TRIAL_SECONDS
+            spent = self.seconds >= _TRIAL_SECONDS
             if self.calls < _HOT_CALLS or not (won or spent):
                 return
             if not self.closest:

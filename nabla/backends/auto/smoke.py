@@ -110,7 +110,7 @@ def widened(program: Program) -> Program:
             return Literal(_widen(a.value))
         return variables.setdefault(a, Var(_parameter(a.type)))
 
-    equations = []
+    equations: list[Equation] = []
     for equation in program.equations:
         inputs, outputs = [*map(atom, equation.inputs)], [*map(atom, equation.outputs)]
         if equation.primitive in (p.bitcast, p.nextafter):  # these depend on the width

@@ -72,7 +72,7 @@ class Contents:
         for name, kind, operands in listed(header["steps"]):
             arity = 1 if name in UNARY else 2
             expect(name in OPERATORS and len(listed(operands)) == arity, "unknown arithmetic")
-            sources = [self._source(*operand, numeric=True) for operand in operands]
+            sources = [self._source(sort, item, numeric=True) for sort, item in operands]
             self.steps.append((getattr(operator, name), _KINDS[kind], sources))
             self._is_number.append(True)
 

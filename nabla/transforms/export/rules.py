@@ -28,8 +28,9 @@ def _without_calls(program: Program) -> Program:
     def emit(equation: Equation, operands: list[Raw]) -> list[Raw] | None:
         if equation.primitive is p.call:
             return None
-        out = equation.primitive(*operands, **equation.params)
-        return out if equation.primitive.multiple_results else [out]
+        primitive: Any = equation.primitive
+        out = primitive(*operands, **equation.params)
+        return out if primitive.multiple_results else [out]
 
     if all(equation.primitive is not p.call for equation in program.equations):
         return program
