@@ -105,7 +105,7 @@ SMOOTH = [
         xp.std(a, correction=1); xp.max(a, 1, where=q, initial=-1); xp.sum(a[:0], 0); a.sum(())
         xp.cumulative_prod(a, axis=1, include_initial=True); xp.diff(a, 2, 0, prepend=s)
         xp.average(a, 1, u[0]); xp.polyval(v, a); xp.trapezoid(a, v); xp.cov(a, b, rowvar=False)
-        xp.quantile(t, [0.1, 0.75], 1, keepdims=True); xp.percentile(a, 30); xp.top_k(a, 2)
+        xp.quantile(t, [0.1, 0.75], 1, keepdims=True); xp.percentile(a, q=30); xp.top_k(a, 2)
         xp.sort(t, 1); xp.sort(a, None); xp.interp(a, xp.cumsum(u[0]) - 1, v)
         xp.interp(a, u[0], v, period=2.0); xp.interp(a, xp.sort(w), v, -1.0, s)
         xp.linspace(s, v, 5, axis=1); xp.linspace(s, 2, 4, endpoint=False); xp.logspace(s, 1, 3)
@@ -114,7 +114,7 @@ SMOOTH = [
         xp.squeeze(t[:1, :, :1]); xp.broadcast_to(a[:, :1], (2, 3, 5)); xp.broadcast_arrays(a, v)
         xp.meshgrid(v, a[:, 0]); xp.block([[a, b], [m, m]]); xp.concat([a, v], axis=None)
         xp.split(a, 2, 1); xp.split(v, [1, 3]); xp.array_split(v, 3); xp.unstack(t, axis=1)
-        xp.tile(a, (2, 1, 2)); xp.repeat(a, 2, 1); xp.repeat(v, [1, 0, 2, 3]); xp.roll(a, 5)
+        xp.tile(a, reps=(2, 1, 2)); xp.repeat(a, 2, 1); xp.repeat(v, [1, 0, 2, 3]); xp.roll(a, 5)
         xp.roll(t, (1, -6), (1, 2)); xp.roll(v, k[0]); xp.pad(a, 1, constant_values=(2, 3))
         xp.diag(v, -2); xp.diagonal(t, 1, 2, 1); xp.trace(m, -1); xp.triu(t, 1); xp.full((2, 4), v)
         xp.asarray([v, w]); xp.delete(a, [0, 2], 1); t @ m; v @ w; t @ t.mT; xp.dot(t, m)
@@ -123,7 +123,7 @@ SMOOTH = [
         xp.einsum('ii,i,ai->ia', m, v, a); xp.einsum(a, [0, 1], v, [1], [1, 0])
         a[1]; a[::-1, 1::2]; t[None, ..., -1]; a[k]; a[:, k]; t[1, :, k]; t[:, k[:, None], j]
         a[k[0]]; a[[0, 0, 2], [1, 1, 3]]; v[np.array([True, False, True, True])]; a[2:2]
-        xp.take(a, j, 1); xp.take(a, i, mode='wrap'); xp.take(v, i, mode='clip')
+        xp.take(a, indices=j, axis=1); xp.take(a, i, mode='wrap'); xp.take(v, i, mode='clip')
         xp.take_along_axis(a, j[:, :2], 1); xp.take_along_axis(a, k[None, :1], 0)
         updated(t, S[k[:2] % 2, :, 1], a[:2, :3], 'add'); updated(t, S[:, q], v[:2, None], 'set')
     """),

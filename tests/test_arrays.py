@@ -74,6 +74,16 @@ def test_dtypes():
     ]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_reductions_agree_eager_and_traced(dtype):
+    x = xp.asarray([[1, 0, 3], [2, 120, 0]], dtype)
+    names = "sum prod mean var std max min any all argmax".split()
+    f = lambda x: [getattr(xp, name)(x, axis) for name in names for axis in (None, 1)]
+    for eager, traced in zip(f(x), nb.compile(f)(x)):
+        assert eager.type == traced.type
+        assert_allclose(eager, traced)
+
+
 def test_values_do_not_alias_the_users_memory():
     source = np.zeros(2)
     made = [xp.asarray(source), xp.reshape(source, 2), xp.broadcast_to(source, 2), xp.flip(source)]

@@ -121,7 +121,7 @@ def iota(size: Any) -> Tensor:
 
 
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
     """start, start + step, and so on, short of stop. The length must be known when tracing."""
     start, stop = (0, start) if stop is None else (start, stop)
@@ -144,7 +144,6 @@ def arange(
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,
-    /,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
@@ -179,7 +178,6 @@ def linspace(
 def logspace(
     start: ArrayLike,
     stop: ArrayLike,
-    /,
     num: int = 50,
     endpoint: bool = True,
     base: float = 10.0,

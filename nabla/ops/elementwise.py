@@ -13,7 +13,7 @@ from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, INTEGERS
 from ..primitives.shape import accumulator
 from .dtypes import DType, promote_types
-from .handle import HOST, ArrayLike, broadcast_together, promote, unwrap, wrap
+from .handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
 from .tensor import Tensor
 
 NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | {DType.bool}
@@ -266,6 +266,8 @@ def power(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     plain = type(y) in _REALS
     if type(x) is Tensor and x._value.dtype in FLOATS and plain:
         base = unwrap(x)
+        if y == 2 and host_value(x) is not None:
+            return wrap(QUIET.copy().run(np.multiply, base, base))
     else:
         base, exponent = operands("power", NUMBERS, x, y)
     whole = base.dtype not in FLOATS

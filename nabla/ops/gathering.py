@@ -25,7 +25,6 @@ from .tensor import Tensor
 def take(
     x: ArrayLike,
     indices: ArrayLike,
-    /,
     axis: int | None = None,
     *,
     mode: str | None = None,
@@ -76,7 +75,6 @@ def gather_along(x: Raw, index: Raw, axis: int) -> Raw:
 def take_along_axis(
     x: ArrayLike,
     indices: ArrayLike,
-    /,
     axis: int | None = -1,
     *,
     mode: str | None = None,
@@ -98,7 +96,6 @@ def put_along_axis(
     x: ArrayLike,
     indices: ArrayLike,
     values: ArrayLike,
-    /,
     axis: int | None,
     *,
     inplace: bool = True,

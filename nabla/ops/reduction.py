@@ -20,7 +20,8 @@ from .dtypes import DType, as_dtype
 from .handle import ArrayLike, as_axes, as_axis, fitted, host_value, unwrap, wrap
 from .tensor import Tensor
 
-_NATIVE = DTYPES - {DType.float16, DType.bfloat16}  # NumPy's rules are ours for these
+_HALVES = frozenset([DType.float16, DType.bfloat16])
+_NATIVE = DTYPES - _HALVES  # NumPy's rules are ours for these
 _NATIVE_FLOATS = _NATIVE & FLOATS
 _TOTALS: dict[str, Any] = {
     "sum": (np.add, p.reduce_sum, e.add),
@@ -33,9 +34,14 @@ def _at_once(
 ) -> Raw | None:
     """NumPy's answer, if nothing is tracing; None leaves the work, or the error, to our path."""
     value = host_value(x)
-    if value is None or value.dtype not in dtypes or not value.size or not value.shape:
+    if value is None or not value.size or not value.shape:
         return None
     try:
+        if value.dtype in _HALVES:
+            wide = QUIET.copy().run(reduce, value.astype(DType.float32), axis, None, None, keepdims)
+            return wide if wide.dtype == DType.bool else QUIET.copy().run(wide.astype, value.dtype)
+        if value.dtype not in dtypes:
+            return None
         return QUIET.copy().run(reduce, value, axis, None, None, keepdims)
     except (TypeError, ValueError):
         return None
@@ -154,6 +160,10 @@ def _host_var(x: np.ndarray, axis: Any, *options: Any) -> Raw:
     return _host_mean(np.square(x - _host_mean(x, axis, None, None, True)), axis, *options)
 
 
+def _host_std(x: np.ndarray, *options: Any) -> Raw:
+    return np.sqrt(_host_var(x, *options))
+
+
 def _variance(
     name: str, x: Tensor, axis: Any, ddof: Any, correction: Any, keepdims: bool, where: ArrayLike
 ) -> Tensor:
@@ -201,8 +211,8 @@ def std(
 ) -> Tensor:
     """The square root of `var`. Its gradient is 0 where all the elements are equal."""
     if dtype is where is correction is None and type(ddof) is int and ddof == 0:
-        if (out := _at_once(_host_var, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
-            return wrap(np.sqrt(out))
+        if (out := _at_once(_host_std, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
+            return wrap(out)
     x, dtype = accumulating("std", x, dtype)
     variance = _variance("std", x, axis, ddof, correction, keepdims, where)
     flat = variance == 0

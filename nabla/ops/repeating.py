@@ -27,7 +27,7 @@ _STATISTICS: dict[str, Any] = {"maximum": r.max, "minimum": r.min, "mean": r.mea
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "linear_ramp", *_STATISTICS)
 
 
-def tile(x: ArrayLike, reps: Any, /) -> Tensor:
+def tile(x: ArrayLike, reps: Any) -> Tensor:
     """Repeats the whole of x along each axis."""
     value, reps = unwrap(x), as_shape("tile", reps)
     rank = max(len(value.shape), len(reps))

@@ -79,7 +79,7 @@ def searchsorted(
     return count
 
 
-def digitize(x: ArrayLike, bins: ArrayLike, /, right: bool = False) -> Tensor:
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
     """The bin of each element, given edges that increase or decrease."""
     bins, side = tensor_of(bins), "left" if right else "right"
     rising = searchsorted(bins, x, side)
@@ -102,7 +102,6 @@ def interp(
     x: ArrayLike,
     xp: ArrayLike,
     fp: ArrayLike,
-    /,
     left: ArrayLike = None,
     right: ArrayLike = None,
     period: Any = None,
@@ -155,14 +154,14 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
 
 
 def quantile(
-    x: ArrayLike, q: Any, /, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+    x: ArrayLike, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
     """The value below which a fraction q of the elements lie. The axes of q come first."""
     return _quantile("quantile", x, q, axis, method, keepdims)
 
 
 def percentile(
-    x: ArrayLike, q: Any, /, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+    x: ArrayLike, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
     """`quantile`, with q out of 100."""
     return _quantile("percentile", x, Tensor(q, "float64") / 100, axis, method, keepdims)

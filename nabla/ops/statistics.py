@@ -123,7 +123,6 @@ def average(
 def cov(
     x: ArrayLike,
     y: ArrayLike = None,
-    /,
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
@@ -138,7 +137,7 @@ def cov(
     return squeeze(data @ data.T / freedom).astype(parts[0][1] if y is None else data.dtype)
 
 
-def corrcoef(x: ArrayLike, y: ArrayLike = None, /, rowvar: bool = True) -> Tensor:
+def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
     """Pearson's correlations of variables that are rows, or without `rowvar` columns."""
     if not (c := cov(x, y, rowvar)).ndim:
         return c / c
