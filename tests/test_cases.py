@@ -153,6 +153,15 @@ def dicts_keep_their_order_and_may_mix_keys(x, y):
     return [values(dict(zip(keys, [x, y]))) for keys in ["za", "az", (0, "w")]]
 
 
+@case([-1.0, 3], right=[[2, 6]] * 4)
+def custom_rules_that_branch_under_vmap(x):
+    scaled = lambda x, dx: nb.cond(x > 0, lambda: 2 * x * dx, lambda: 2 * dx)
+    by_jvp, by_vjp = nb.custom_jvp(lambda x: x), nb.custom_vjp(lambda x: x)
+    by_jvp.defjvp(lambda xs, dxs: (xs[0], scaled(*xs, *dxs)))
+    by_vjp.defvjp(lambda x: (x, x), lambda x, ct: (scaled(x, ct),))
+    return [d(lambda x, f=f: nb.vmap(f)(x).sum())(x) for f in (by_jvp, by_vjp) for d in MODES]
+
+
 def run_all(arguments):
     return {name: CASES[name][0](*args) for name, args in arguments.items()}
 
@@ -209,6 +218,10 @@ def partial_function(x):
     return xp.where(x > 0, xp.sqrt(x) ** 3, x)
 
 
+def picked(positive, x):
+    return xp.where(x > 0, positive, x)
+
+
 def looped(step, xs):
     return nb.scan(lambda carry, x: (carry, step(x)), 0.0, xs)[1]
 
@@ -226,7 +239,7 @@ ACROSS_BOUNDARIES = {
     ),
     "after a scan": lambda x: xp.where(x > 0, looped(xp.sqrt, x) ** 3, x),
     "in a cond": lambda x: chosen(partial_function, x),
-    "before a cond": lambda x: chosen(lambda _, y=xp.sqrt(x) ** 3: xp.where(x > 0, y, x), x),
+    "before a cond": lambda x: chosen(functools.partial(picked, xp.sqrt(x) ** 3), x),
     "after a cond": lambda x: xp.where(x > 0, chosen(xp.sqrt, x) ** 3, x),
     "in a bounded while": lambda x: nb.while_loop(
         lambda c: c[0] < 1, lambda c: (c[0] + 1, partial_function(c[1])), (0, x), max_steps=2

@@ -175,7 +175,16 @@ convert: Op = elementwise(
     masking="keep",
 )
 bitcast = elementwise("bitcast", lambda x, dtype: x.view(dtype), None, type_rule=_bitcast_type)
-stop_gradient = elementwise("stop_gradient", lambda x: x, None, dtypes=DTYPES, expand=lambda x: x)
+# It is linear too: a batched `cond` inside a custom rule applies it to tangents.
+stop_gradient: Op = elementwise(
+    "stop_gradient",
+    lambda x: x,
+    None,
+    dtypes=DTYPES,
+    transpose=lambda ct, x: [stop_gradient(ct)],
+    expand=lambda x: x,
+    masking="keep",
+)
 
 
 def as_dtype(x: Raw, dtype: np.dtype) -> Raw:
