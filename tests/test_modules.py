@@ -102,6 +102,7 @@ def test_compile_sees_every_change_to_a_module(captured):
         lambda: net.heads.update(a=nn.Linear(3, 1)),
         lambda: setattr(net, "scale", nb.full((3,), 2.0)),
         lambda: net.offset.__setitem__(0, 1.0),
+        lambda: net.layers.reverse(),
         model.train,
     ]
     for change in [lambda: None, *changes]:

@@ -2,14 +2,14 @@
 
 The whole graph of modules and containers is one pytree node, so that an object held in two places
 is still one object afterwards. A compiled training step does this on every call, so a module keeps
-its last flattening, with a snapshot that tells in one pass whether anything was changed since.
+its last flattening, which is good until an attribute is set or one of its containers changes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from operator import is_
+from functools import cached_property
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 from ..interpreters.record import Recorded, Step, leaf_of
@@ -22,45 +22,32 @@ from ..transforms.tree import KINDS, MAX_DEPTH, same_static
 Place = tuple[Any, ...]  # an attribute's name, and then a position in each container on the way
 
 
+class Edits:
+    """Ticks whenever an attribute of any module is set or deleted."""
+
+    count = 0
+
+
 class Node:
     """What the layout needs of a module. Its `__dict__` holds only the user's attributes."""
 
     __slots__ = ("__dict__", "__weakref__", "_born", "_flat", "_marked", "_roles")
     _born: int
-    _flat: Flattened | None
-    _marked: bool  # whether its parameters have been made leaves since it was built
     _roles: dict[Place, str]  # replaced, never changed: rebuilt modules share it
+    _flat: Flattened  # unset until it is flattened
+    _marked: bool  # unset until its parameters have been made leaves
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = object.__new__(cls)
         _born(self, Clock.now)
-        _flat(self, None)
-        _marked(self, False)
         _roles(self, {})
         return self
 
 
 # The slots' own setters skip `Module.__setattr__`.
-_born, _flat, _marked, _roles = (
-    vars(Node)[name].__set__ for name in ("_born", "_flat", "_marked", "_roles")
+_born, _flat, _roles, _attributes = (
+    vars(Node)[name].__set__ for name in ("_born", "_flat", "_roles", "__dict__")
 )
-
-
-class Snapshot:
-    """What some dicts and lists hold, by identity."""
-
-    __slots__ = ("dicts", "items", "lists", "sizes")
-
-    def __init__(self, dicts: list[dict[Any, Any]], lists: list[list[Any]]) -> None:
-        self.dicts, self.lists = dicts, lists
-        self.sizes, self.items = [*map(len, dicts), *map(len, lists)], [*self._items()]
-
-    def _items(self) -> Iterator[Any]:
-        return chain(*self.dicts, *map(dict.values, self.dicts), *self.lists)
-
-    def holds(self) -> bool:
-        sizes = [*map(len, self.dicts), *map(len, self.lists)]
-        return sizes == self.sizes and all(map(is_, self._items(), self.items))
 
 
 class Part(NamedTuple):
@@ -118,45 +105,77 @@ class Layout:
                 if 0 <= (i := i - len(self.paths)) < len(self.constants):
                     yield f"{part.cls.__name__}.{name}", self.constants[i]
 
+    @cached_property
+    def _steps(self) -> list[tuple[Any, ...]]:
+        # With two more indices the getter always gives a tuple.
+        return [(c, static, itemgetter(*items, 0, 0), r) for c, static, items, r in self.parts]
+
     def build(self, leaves: Sequence[Any]) -> Any:
         """A module around these leaves. Any history that they have stays behind."""
         leaves = list(leaves)
         for i, leaf in enumerate(leaves):
-            if is_tensor(leaf) and type(x := leaf._value) is Recorded and type(x.source) is Step:
+            if type(x := getattr(leaf, "_value", None)) is Recorded and type(x.source) is Step:
                 leaves[i] = wrap(x.value)
-        objects, dicts, lists = leaves + self.constants, [], []  # type: ignore[var-annotated]
-        get, now = objects.__getitem__, Clock.now
-        for cls, static, items, roles in self.parts:
+        objects, containers, now, new = leaves + self.constants, [], Clock.now, object.__new__
+        for cls, static, pick, roles in self._steps:
             if roles is None:
-                built = KINDS[cls].unflatten(static, [*map(get, items)])  # type: ignore[union-attr]
-                _watch(built, dicts, lists)
+                built = KINDS[cls].unflatten(static, [*pick(objects)[:-2]])  # type: ignore[union-attr]
+                containers.append(built)
             else:
-                built = object.__new__(cls)
+                built = new(cls)
+                _attributes(built, dict(zip(static, pick(objects))))
                 _born(built, now)
-                _flat(built, None)
-                _marked(built, False)
                 _roles(built, roles)
-                dicts.append(built.__dict__)
-                dicts[-1].update(zip(static, map(get, items)))
             objects.append(built)
-        _flat(built, Flattened(leaves, self, Snapshot(dicts, lists), Choices.epoch))
+        _flat(built, Flattened(leaves, self, objects, containers))
         return built
 
 
-class Flattened(NamedTuple):
-    leaves: list[Any]
-    layout: Layout
-    snapshot: Snapshot
-    epoch: int
+class Flattened:
+    """A module's leaves and layout, and the means to tell whether they are still right."""
+
+    __slots__ = ("contents", "edits", "epoch", "holders", "layout", "leaves", "objects", "root")
+
+    def __init__(
+        self, leaves: list[Any], layout: Layout, objects: list[Any], containers: list[Any]
+    ) -> None:
+        self.leaves, self.layout, self.objects = leaves, layout, objects
+        self.root = vars(objects.pop())  # keeping the module itself would make a cycle
+        self.edits, self.epoch = Edits.count, Choices.epoch
+        self.holders = containers and [*filter(_is_mutable, containers)]
+        self.contents = self.holders and _contents(self.holders)
+
+    def holds(self) -> bool:
+        if self.edits != Edits.count:
+            count, first = Edits.count, len(self.leaves) + len(self.layout.constants)
+            for i, (_, names, items, roles) in enumerate(self.layout.parts, first):
+                if roles is not None:
+                    now = vars(self.objects[i]) if i < len(self.objects) else self.root
+                    then = [self.objects[k] for k in items]
+                    if tuple(now) != names or not all(map(is_, now.values(), then)):
+                        return False
+            self.edits = count
+        if not self.holders:
+            return True
+        contents = _contents(self.holders)
+        return len(contents) == len(self.contents) and all(map(is_, contents, self.contents))
 
 
-def _watch(container: Any, dicts: list[Any], lists: list[Any]) -> None:
-    if type(container) is list:
-        lists.append(container)
-    elif isinstance(container, dict):
-        dicts.append(container)
-    elif hasattr(container, "__dict__"):
-        dicts.append(vars(container))
+def _is_mutable(container: Any) -> bool:
+    return type(container) is list or isinstance(container, dict) or hasattr(container, "__dict__")
+
+
+def _contents(holders: list[Any]) -> list[Any]:
+    """All that these containers hold, each followed by itself to mark its end."""
+    contents: list[Any] = []
+    for holder in holders:
+        if type(holder) is list:
+            contents += holder
+        else:
+            mapping = holder if isinstance(holder, dict) else vars(holder)
+            contents += (*mapping, *mapping.values())
+        contents.append(holder)
+    return contents
 
 
 def opened(value: Any, depth: int) -> tuple[list[Any], Any, list[str]] | None:
@@ -201,8 +220,7 @@ class _Walk:
         self.roles: list[str] = []
         self.constants: list[Any] = []
         self.parts: list[tuple[Any, ...]] = []
-        self.dicts: list[Any] = []
-        self.lists: list[Any] = []
+        self.built: list[Any] = []  # the object behind each part
         self.seen: dict[int, tuple[Any, tuple[int, int]]] = {}
 
     def module(self, module: Node, path: str, depth: int) -> tuple[int, int]:
@@ -222,7 +240,7 @@ class _Walk:
             name: self.visit(attributes[name], module, (name,), roles, f"{path}.{name}", depth)
             for name in sorted(attributes, key=group)
         }
-        self.dicts.append(attributes)
+        self.built.append(module)
         self.parts.append((type(module), tuple(attributes), [*map(found.get, attributes)], roles))
         return 2, len(self.parts) - 1
 
@@ -255,7 +273,7 @@ class _Walk:
         if type(value) is tuple and all(group == 1 for group, _ in items):
             self.constants[len(self.constants) - len(items) :] = [value]
             return 1, len(self.constants) - 1
-        _watch(value, self.dicts, self.lists)
+        self.built.append(value)
         self.parts.append((type(value), container[1], items, None))
         return 2, len(self.parts) - 1
 
@@ -266,12 +284,14 @@ class _Walk:
             for cls, static, items, roles in self.parts
         ]
         layout = Layout(self.paths, self.roles, self.constants, parts)
-        return Flattened(self.leaves, layout, Snapshot(self.dicts, self.lists), Choices.epoch)
+        objects = self.leaves + self.constants + self.built
+        containers = [x for x in self.built if not issubclass(type(x), Node)]
+        return Flattened(self.leaves, layout, objects, containers)
 
 
 def flattened(module: Node) -> Flattened:
-    flat = module._flat
-    if flat is None or flat.epoch != Choices.epoch or not flat.snapshot.holds():
+    flat = getattr(module, "_flat", None)
+    if flat is None or flat.epoch != Choices.epoch or not flat.holds():
         walk = _Walk()
         walk.module(module, "", 0)
         _flat(module, flat := walk.finish())
@@ -279,9 +299,10 @@ def flattened(module: Node) -> Flattened:
 
 
 def flatten(module: Node) -> tuple[Any, Any]:
-    return flattened(module)[:2]
+    flat = flattened(module)
+    return flat.leaves, flat.layout
 
 
 def guard(module: Node) -> Callable[[], bool]:
     """A check that a module which a compiled function captures is still as it is now."""
-    return flattened(module).snapshot.holds
+    return flattened(module).holds

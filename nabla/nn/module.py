@@ -19,7 +19,7 @@ from ..ops.scope import scopes
 from ..ops.tensor import Tensor
 from ..transforms.roles import BUFFER, FROZEN, PARAMETER
 from ..transforms.tree import register_pytree_node, tree_map
-from .layout import Layout, Node, flatten, flattened, guard, members, role_of
+from .layout import Edits, Layout, Node, flatten, flattened, guard, members, role_of
 
 M = TypeVar("M", bound="Module")
 
@@ -33,7 +33,7 @@ def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
             if self._born < capture.start and id(self) not in capture.guarded:
                 capture.guarded.update(map(id, self.modules()))
                 capture.guards.append(functools.partial(guard, self))
-        elif not self._marked and mode.enabled and not scopes.innermost:
+        elif not hasattr(self, "_marked") and mode.enabled and not scopes.innermost:
             self._mark()
         return call(self, *args, **kwargs)
 
@@ -104,6 +104,12 @@ class Module(Node):
                     make_leaf(item, parameter=True)
         object.__setattr__(self, name, value)
         object.__setattr__(self, "_roles", roles)
+        Edits.count += 1
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            self._register(name, None, None)
+        object.__delattr__(self, name)
 
     def register_parameter(self, name: str, tensor: ArrayLike) -> None:
         """Makes a floating-point tensor a parameter. This also works under a transform."""
@@ -198,7 +204,7 @@ class Module(Node):
     def train(self: M, mode: bool = True) -> M:
         """Sets `training` here and in every module below."""
         for module in self.modules():
-            vars(module)["training"] = bool(mode)
+            module.training = bool(mode)
         return self
 
     def eval(self: M) -> M:
