@@ -57,8 +57,10 @@ def call_custom_kernel(
     with new types waits for the compiler. For a derivative, call it from an `Operation` or under
     `custom_jvp` or `custom_vjp`.
     """
-    if type(kernel_path) in (list, tuple) and len(kernel_path) == 1:  # type: ignore[arg-type]
-        (kernel_path,) = kernel_path  # type: ignore[misc]
+    if isinstance(kernel_path, (list, tuple)):
+        if len(kernel_path) != 1:
+            raise ValueError("call_custom_kernel: name the one package that holds the kernel")
+        (kernel_path,) = kernel_path
     package = Path(kernel_path).resolve()
     if not (package / "__init__.mojo").is_file():
         raise FileNotFoundError(
@@ -134,7 +136,7 @@ class Operation:
             return self._listed("kernel", self.kernel(args, kwargs))
 
         def forward(args: list[Tensor]) -> Any:
-            outputs = function(args)
+            outputs = ruled(args)
             return outputs, (args, outputs)
 
         def backward(saved: Any, cotangents: list[Tensor]) -> Any:
@@ -143,19 +145,19 @@ class Operation:
             )
 
         def rule(primals: Any, tangents: Any) -> Any:
-            outputs = function(*primals)
+            outputs = ruled(*primals)
             found = self.jvp_rule(primals[0], tangents[0], outputs, kwargs)
             return outputs, self._listed("jvp_rule", found)
 
         run.__name__ = str(getattr(self, "name", type(self).__name__))
-        function: Any = run
+        ruled: Any = run
         if self._defines("vjp_rule"):
-            function = custom_vjp(run)
-            function.defvjp(forward, backward)
+            ruled = custom_vjp(run)
+            ruled.defvjp(forward, backward)
         elif self._has_jvp():
-            function = custom_jvp(run)
-            function.defjvp(rule)
-        return function(operands)
+            ruled = custom_jvp(run)
+            ruled.defjvp(rule)
+        return ruled(operands)
 
     def _listed(self, method: str, result: Any) -> list[Any]:
         if not (is_tensor(result) or isinstance(result, (list, tuple))):
