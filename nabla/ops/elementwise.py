@@ -114,9 +114,9 @@ def binary(
     return _named(function, name, doc)
 
 
-add = binary("add", p.add, "x + y.", on_bools=p.or_)
+add: Binary = binary("add", p.add, "x + y.", on_bools=p.or_)
 subtract = binary("subtract", p.sub, "x - y.")
-multiply = binary("multiply", p.mul, "x * y.", on_bools=p.and_)
+multiply: Binary = binary("multiply", p.mul, "x * y.", on_bools=p.and_)
 divide = binary("divide", p.div, "x / y. Integers give float32.", FLOATS)
 floor_divide = binary("floor_divide", p.floor_div, "x // y, rounded towards minus infinity.")
 remainder = binary("remainder", p.rem, "x % y, with the sign of y.")
