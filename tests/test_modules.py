@@ -130,6 +130,41 @@ def test_functional_training_gathers_no_history(step):
     assert loss(model) < loss(first)
 
 
+def test_history_that_was_asked_for_goes_through_a_rebuilt_module():
+    model = nn.Linear(3, 1)
+    vector, rebuild = nb.ravel(model)
+    vector = vector.detach().requires_grad_()
+    loss(rebuild(vector)).backward()
+    assert_allclose(vector.grad, nb.ravel(nb.grad(loss)(model))[0], atol=1e-6)
+
+    def adapted(model):
+        return loss(nb.tree_map(lambda p, g: p - 0.1 * g, model, nb.grad(loss)(model)))
+
+    with nb.Tape():
+        adapted(model).backward()
+    assert_allclose(model.weight.grad, nb.grad(adapted)(model).weight, atol=1e-6)
+
+
+def test_a_scaled_initial_value_is_a_parameter_but_a_kept_activation_is_not():
+    model = nn.Linear(3, 1)
+    model.gain = 0.1 * nb.ones(3, requires_grad=True)
+    model.last = model(X * model.gain)
+    model.last.sum().backward()
+    assert model.gain.grad.all() and [name for name, _ in model.named_buffers()] == ["last"]
+
+
+def test_compile_sees_settings_that_are_read_outside_a_call():
+    class Scaler(nn.Module):
+        def scale(self, x):
+            return x * (2 if self.training else 1)
+
+    model = Scaler()
+    for compiled in nb.compile(model.scale), nb.compile(lambda x: model.scale(x)):
+        for mode in True, False, True:
+            assert_array_equal(model.train(mode).scale(X), compiled(X))
+        assert compiled.stats.misses == 2
+
+
 def test_a_module_is_freed_without_the_cycle_collector():
     gc.disable()
     try:

@@ -34,14 +34,18 @@ class Leaf:
 
 
 class Step:
-    """One application of a primitive. `args` is None once `backward` has freed it."""
+    """One application of a primitive. `args` is None once `backward` has freed it.
 
-    __slots__ = ("args", "line", "order", "out", "params", "primitive")
+    It is `wanted` if the user asked for it, by a `Tape` or by a leaf that is no parameter.
+    """
+
+    __slots__ = ("args", "line", "order", "out", "params", "primitive", "wanted")
 
     def __init__(self, primitive: Op, args: Sequence[Raw], params: dict[str, Any], out: Raw):
         self.primitive, self.params, self.out = primitive, params, out
         self.args: Sequence[Raw] | None = args
         self.order, self.line = next(_order), user_line()
+        self.wanted: bool = mode.tapes > 0 or any(map(is_wanted, args))
 
 
 class Recorded(Tracer):
@@ -71,6 +75,24 @@ def leaf_of(x: Raw, owner: Any = None) -> Leaf | None:
     if type(x) is Recorded and type(x.source) is Leaf:
         return x.source if owner is None or x.source.owner() is owner else None
     return None
+
+
+def is_wanted(x: Raw) -> bool:
+    if type(x) is not Recorded:
+        return False
+    return x.source.wanted if isinstance(x.source, Step) else not x.source.parameter
+
+
+def is_orphan(x: Raw) -> bool:
+    """Whether this is a recorded result, and every handle that could read a gradient is gone."""
+    pending, seen = [x], set()
+    while pending:
+        if type(value := pending.pop()) is Recorded and value.source not in seen:
+            seen.add(source := value.source)
+            if source.owner() is not None if isinstance(source, Leaf) else source.args is None:
+                return False
+            pending += getattr(source, "args", ())
+    return bool(seen)
 
 
 def overwritten(old: Recorded, new: Raw, owner: Any) -> Raw:

@@ -7,12 +7,12 @@ its last flattening, which is good until an attribute is set or one of its conta
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
-from ..interpreters.record import Recorded, Step, leaf_of
+from ..interpreters.record import Recorded, Step, is_orphan, leaf_of
 from ..ops.handle import is_array, is_tensor, wrap
 from ..ops.imperative import Choices, own_leaf
 from ..ops.scope import Clock
@@ -111,11 +111,11 @@ class Layout:
         return [(c, static, itemgetter(*items, 0, 0), r) for c, static, items, r in self.parts]
 
     def build(self, leaves: Sequence[Any]) -> Any:
-        """A module around these leaves. Any history that they have stays behind."""
+        """A module around these leaves. A history that nobody asked for stays behind."""
         leaves = list(leaves)
         for i, leaf in enumerate(leaves):
             if type(x := getattr(leaf, "_value", None)) is Recorded and type(x.source) is Step:
-                leaves[i] = wrap(x.value)
+                leaves[i] = leaf if x.source.wanted else wrap(x.value)
         objects, containers, now, new = leaves + self.constants, [], Clock.now, object.__new__
         for cls, static, pick, roles in self._steps:
             if roles is None:
@@ -205,6 +205,10 @@ def role_of(tensor: Any, declared: str | None) -> str:
     if not is_tensor(tensor):
         return declared or BUFFER
     if own_leaf(tensor) or (declared is None and leaf_of(tensor._value)):
+        return PARAMETER
+    if declared is None and is_orphan(
+        tensor._value
+    ):  # as in `0.1 * nb.ones(3, requires_grad=True)`
         return PARAMETER
     if declared != BUFFER and id(tensor) in Choices.declined:
         return FROZEN
@@ -301,8 +305,3 @@ def flattened(module: Node) -> Flattened:
 def flatten(module: Node) -> tuple[Any, Any]:
     flat = flattened(module)
     return flat.leaves, flat.layout
-
-
-def guard(module: Node) -> Callable[[], bool]:
-    """A check that a module which a compiled function captures is still as it is now."""
-    return flattened(module).holds

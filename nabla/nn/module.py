@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .. import primitives as p
-from ..interpreters.record import leaf_of, mode, plain
+from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, plain
 from ..ir import is_float
 from ..ops.devices import as_device, is_device, place
 from ..ops.dtypes import as_dtype
@@ -19,9 +19,15 @@ from ..ops.scope import scopes
 from ..ops.tensor import Tensor
 from ..transforms.roles import BUFFER, FROZEN, PARAMETER
 from ..transforms.tree import register_pytree_node, tree_map
-from .layout import Edits, Layout, Node, flatten, flattened, guard, members, role_of
+from .layout import Edits, Layout, Node, flatten, flattened, members, role_of
 
 M = TypeVar("M", bound="Module")
+
+
+def _make_parameter(x: Tensor) -> None:
+    """Makes it a leaf, unless a gradient is wanted further back."""
+    if x.is_leaf or not is_wanted(x._value) or is_orphan(x._value):
+        make_leaf(x, parameter=True)
 
 
 def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,7 +38,7 @@ def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
         if capture := scopes.capture:
             if self._born < capture.start and id(self) not in capture.guarded:
                 capture.guarded.update(map(id, self.modules()))
-                capture.guards.append(functools.partial(guard, self))
+                capture.guards.append(self._guard)
         elif not hasattr(self, "_marked") and mode.enabled and not scopes.innermost:
             self._mark()
         return call(self, *args, **kwargs)
@@ -75,6 +81,10 @@ class Module(Node):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def _guard(self) -> Callable[[], bool]:
+        """For `compile`, when it captures this module: a check that it is still as it is now."""
+        return flattened(self).holds
+
     def apply(self: M, /, *args: Any, **kwargs: Any) -> tuple[Any, M]:
         """Calls a copy of this module, and returns the output and that copy.
 
@@ -101,7 +111,7 @@ class Module(Node):
             if is_tensor(item):
                 roles[at] = role_of(item, role or self._roles.get(at))
                 if roles[at] == PARAMETER and not scopes.capture:
-                    make_leaf(item, parameter=True)
+                    _make_parameter(item)
         object.__setattr__(self, name, value)
         object.__setattr__(self, "_roles", roles)
         Edits.count += 1
@@ -165,7 +175,7 @@ class Module(Node):
         flat = flattened(self)
         for x, role in zip(flat.leaves, flat.layout.leaf_roles):
             if role == PARAMETER and is_tensor(x) and not leaf_of(x._value):
-                make_leaf(x, parameter=True)
+                _make_parameter(x)
         for module in self.modules():
             object.__setattr__(module, "_marked", True)
 

@@ -126,7 +126,8 @@ class Tensor(Operators, Methods, NablaMLMethods, Imperative):
         return 1, 0  # the export is always in host memory
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self.to_numpy(),)
+        state = (None, {"requires_grad": True}) if self.requires_grad else None
+        return Tensor, (self.to_numpy(),), state
 
     def __copy__(self) -> Tensor:
         return h.wrap(h.unwrap(self))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import primitives as p
+from ...compat import block_until_ready
 from ...interpreters.record import recording
 from ...ir import type_of
 from ...ops import elementwise as e
@@ -167,14 +168,19 @@ def adamw_update(
     beta2: float = 0.999,
     eps: float = 1e-8,
     bias_correction: bool = True,
+    realize: bool | None = None,
 ) -> tuple[Any, State]:
-    """The new `(params, state)`, by Adam with weight decay apart from the moments."""
+    """The new `(params, state)`, by Adam with weight decay apart from the moments.
+
+    With `realize` it waits until the devices have computed them.
+    """
     fixed: Any = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": weight_decay}
 
     def rule(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: Any, lr: Any) -> Any:
         return adamw_step(param, grad, m, v, step, lr=lr, bias_correction=bias_correction, **fixed)
 
-    return _update("adamw_update", params, grads, state, ("m", "v"), rule, lr=lr, **fixed)
+    result = _update("adamw_update", params, grads, state, ("m", "v"), rule, lr=lr, **fixed)
+    return block_until_ready(result) if realize else result
 
 
 def adam_update(
