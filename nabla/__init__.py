@@ -2,8 +2,8 @@
 
 from . import config, debug, errors, linalg, nn, numpy, random, testing
 from .checkpoints import load_checkpoint, save_checkpoint
+from .compat import _clear_caches as _clear_caches  # fmt: skip
 from .compat import (
-    _clear_caches,
     arange,
     argmax,
     argmin,
@@ -56,7 +56,7 @@ from .compat import (
     view_as_real_interleaved,
     xpr,
     zeros,
-)  # fmt: skip
+)
 from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
 from .kernels.threads import (
     array1d,
@@ -437,3 +437,65 @@ __version__ = "0.1.0"
 
 Array = Tensor
 gaussian = normal
+
+__all__ = [
+    "Accelerator", "Array", "BinaryOperation", "CPU", "CompilationStats", "CompiledFunction",
+    "Curvature", "DType", "DeviceMesh", "Exported", "Operation", "P", "PartitionSpec", "PyTreeDef",
+    "Sharded", "Solution", "SparseMatrix", "Spectrum", "Tape", "Tensor", "UnaryOperation", "abs",
+    "absolute", "accelerator", "accelerator_count", "acos", "acosh", "add", "all", "all_gather",
+    "all_to_all", "allclose", "amax", "amin", "any", "append", "arange", "arccos", "arccosh",
+    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere",
+    "around", "array", "array1d", "array2d", "array3d", "array4d", "array_equal", "array_split",
+    "as_interleaved_complex", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "atleast_1d", "atleast_2d", "atleast_3d", "atomic_add", "atomic_max", "atomic_min", "average",
+    "avg_pool1d", "avg_pool2d", "axis_index", "axis_size", "backward", "bfloat16", "bincount",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "block", "block_until_ready", "bool_", "broadcast_arrays",
+    "broadcast_shapes", "broadcast_to", "call_custom_kernel", "can_cast", "cast", "cbrt", "ceil",
+    "checkpoint", "chunk", "clip", "clipped_grad", "column_stack", "compile", "concat",
+    "concatenate", "cond", "config", "conj", "conjugate", "conjugate_gradient", "constant",
+    "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "convolve", "copy", "copysign",
+    "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov", "cpu", "cross", "cumprod",
+    "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "debug",
+    "default_device", "default_dtype", "defaults", "defaults_like", "deg2rad", "degrees", "delete",
+    "device", "diag", "diag_indices", "diagonal", "diff", "digamma", "digitize", "disable_jit",
+    "div", "divide", "divmod", "djit", "dot", "dstack", "einsum", "empty", "empty_like", "equal",
+    "erf", "erfc", "erfinv", "errors", "exp", "exp2", "expand_dims", "expm1", "export", "eye",
+    "fabs", "finfo", "flatnonzero", "flatten", "flip", "fliplr", "flipud", "float16", "float32",
+    "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop", "from_dlpack", "full",
+    "full_like", "gather", "gauss_newton_operator", "gauss_newton_product", "gaussian", "gelu",
+    "glorot_normal", "glorot_uniform", "gpu", "grad", "greater", "greater_equal", "hann_window",
+    "he_normal", "he_uniform", "heaviside", "hessian", "hessian_diagonal", "hessian_operator",
+    "hessian_product", "hstack", "hvp", "hypot", "identity", "iinfo", "imag", "indices", "inf",
+    "inner", "int16", "int32", "int64", "int8", "interp", "invert", "is_inf", "is_nan", "is_tensor",
+    "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf",
+    "issubdtype", "jacfwd", "jacrev", "jit", "jvp", "kernel", "kron", "lanczos", "laplacian",
+    "launch", "lecun_normal", "lecun_uniform", "left_shift", "less", "less_equal", "lgamma",
+    "linalg", "linearize", "linspace", "load", "load_checkpoint", "load_sharded", "log", "log10",
+    "log1p", "log2", "log_sigmoid", "log_softmax", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsoftmax", "logspace", "logsumexp", "matmul",
+    "matrix_transpose", "max", "max_pool1d", "max_pool2d", "maximum", "mean", "median", "meshgrid",
+    "min", "minimum", "minmax", "mod", "moveaxis", "mul", "multiply", "nan", "nan_to_num", "nanmax",
+    "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "ndarange", "ndim", "neg", "negate",
+    "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normal", "not_equal", "numpy",
+    "one_hot", "ones", "ones_like", "outer", "pad", "percentile", "permute", "permute_dims", "pi",
+    "pmax", "pmean", "pmin", "polyval", "positive", "pow", "power", "ppermute", "process_count",
+    "process_index", "prod", "profile", "promote_types", "psum", "ptp", "put_along_axis",
+    "quantile", "rad2deg", "radians", "rand", "rand_like", "randn", "randn_like", "random", "ravel",
+    "real", "realize_all", "rebind", "reciprocal", "reduce_max", "reduce_min", "reduce_scatter",
+    "reduce_sum", "register_pytree_node", "relu", "remainder", "repeat", "reshape", "result_type",
+    "right_shift", "rint", "roll", "round", "rsqrt", "save_checkpoint", "scan", "scatter",
+    "searchsorted", "seed", "segment_max", "segment_min", "segment_sum", "select", "shape", "shard",
+    "shard_map", "sigmoid", "sign", "signbit", "silu", "sin", "sinc", "sinh", "size",
+    "slice_tensor", "slice_update", "softmax", "softplus", "sort", "sparse_hessian",
+    "sparse_jacobian", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "sub",
+    "subtract", "sum", "swap_axes", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh",
+    "tensor_leaves", "tensordot", "testing", "tid", "tile", "to_device", "top_k", "trace",
+    "transfer_to", "transpose", "trapezoid", "tree_flatten", "tree_leaves", "tree_map",
+    "tree_structure", "tree_unflatten", "tri", "tril", "tril_indices", "triu", "triu_indices",
+    "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unbind", "uniform", "unique",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unshard",
+    "unsqueeze", "unstack", "value_and_grad", "var", "vdot", "vecdot", "view_as_real_interleaved",
+    "vjp", "vmap", "vstack", "where", "while_loop", "xavier_normal", "xavier_uniform", "xlogy",
+    "xpr", "zeros", "zeros_like",
+]  # fmt: skip

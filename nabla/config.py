@@ -30,3 +30,9 @@ set_tracing = functools.partial(_set, "TRACING")
 eager_max_graph_context = functools.partial(_within, "EAGER_MAX_GRAPH")
 verify_eager_shapes_context = functools.partial(_within, "VERIFY_EAGER_SHAPES")
 tracing_context = functools.partial(_within, "TRACING")
+
+__all__ = [
+    "EAGER_MAX_GRAPH", "TRACING", "VERIFY_EAGER_SHAPES", "eager_max_graph_context",
+    "set_eager_max_graph", "set_tracing", "set_verify_eager_shapes", "tracing_context",
+    "verify_eager_shapes_context",
+]  # fmt: skip
