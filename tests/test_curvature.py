@@ -239,3 +239,23 @@ def test_lanczos_goes_on_after_an_invariant_space(start):
     close(nb.lanczos(lambda v: d * v, start, 6).values, d)
     with pytest.raises(ValueError, match="from 1 to the vector's size 6, not 7"):
         nb.lanczos(lambda v: v, start, 7)
+
+
+@pytest.mark.max
+def test_on_max():
+    @nb.compile(backend="max")
+    def everything(x):
+        matrix = nb.sparse_hessian(rosenbrock)(x)
+        return (
+            nb.hessian(rosenbrock)(x),
+            matrix,
+            nb.laplacian(rosenbrock)(x),
+            nb.conjugate_gradient(matrix, x, rtol=1e-13).x,
+            nb.lanczos(matrix, x, 40).values,
+        )
+
+    x = 1 + draw(40) / 1000
+    dense = scipy.optimize.rosen_hess(x)
+    expected = dense, dense, np.trace(dense), np.linalg.solve(dense, x), np.linalg.eigvalsh(dense)
+    for found, wanted in zip(everything(x), expected, strict=True):
+        close(np.asarray(found), wanted, 1e-8)
