@@ -165,6 +165,27 @@ def test_compile_sees_settings_that_are_read_outside_a_call():
         assert compiled.stats.misses == 2
 
 
+def test_a_rebuilt_module_shows_its_attributes_by_every_route():
+    class Mixin:
+        pass
+
+    class Shadowed(nn.Linear):
+        in_features = None
+
+        @property
+        def broken(self):
+            return self.absent
+
+    for cls in nn.Linear, Shadowed, type("Mixed", (Mixin, nn.Linear), {}):
+        rebuilt = lambda cls=cls: nb.tree_map(lambda x: x, cls(3, 2))
+        assert rebuilt().in_features == vars(rebuilt())["in_features"] == 3
+        assert "weight" in dir(rebuilt()) and copy.copy(rebuilt()).weight.shape == (3, 2)
+        (edited := rebuilt()).bias = None
+        assert len(nb.tree_leaves(edited)) == 1
+    with pytest.raises(AttributeError, match="absent"):
+        _ = Shadowed(3, 2).broken
+
+
 def test_a_module_is_freed_without_the_cycle_collector():
     gc.disable()
     try:

@@ -3,13 +3,15 @@
 The whole graph of modules and containers is one pytree node, so that an object held in two places
 is still one object afterwards. A compiled training step does this on every call, so a module keeps
 its last flattening, which is good until an attribute is set or one of its containers changes.
+And a rebuilt module that only goes on to the next step is never filled in.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any, NamedTuple
 
 from ..interpreters.record import Recorded, Step, is_orphan, leaf_of
@@ -28,26 +30,48 @@ class Edits:
     count = 0
 
 
-class Node:
-    """What the layout needs of a module. Its `__dict__` holds only the user's attributes."""
-
+class _Storage:
     __slots__ = ("__dict__", "__weakref__", "_born", "_flat", "_marked", "_roles")
     _born: int
+    _flat: Flattened | None
+    _marked: bool  # whether its parameters have been made leaves since it was built
     _roles: dict[Place, str]  # replaced, never changed: rebuilt modules share it
-    _flat: Flattened  # unset until it is flattened
-    _marked: bool  # unset until its parameters have been made leaves
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        self = object.__new__(cls)
-        _born(self, Clock.now)
-        _roles(self, {})
-        return self
 
 
 # The slots' own setters skip `Module.__setattr__`.
-_born, _flat, _roles, _attributes = (
-    vars(Node)[name].__set__ for name in ("_born", "_flat", "_roles", "__dict__")
-)
+_born, _flat, _marked, _roles = (vars(_Storage)[name].__set__ for name in _Storage.__slots__[2:])
+_attributes = vars(_Storage)["__dict__"].__get__
+RESERVED = frozenset(_Storage.__slots__)
+_filling = threading.RLock()
+
+
+def _blank(cls: type, born: int, roles: dict[Place, str], flat: Flattened | None = None) -> Any:
+    module: Any = object.__new__(cls)
+    _born(module, born)
+    _flat(module, flat)
+    _marked(module, False)
+    _roles(module, roles)
+    return module
+
+
+class Node(_Storage):
+    """What the layout needs of a module. A rebuilt one gets its attributes when first asked."""
+
+    __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _blank(cls, Clock.now, {})
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        if self._flat and self._flat.objects is None:
+            self._flat.fill(self)
+        return _attributes(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in RESERVED:
+            vars(self)
+        return object.__getattribute__(self, name)
 
 
 class Part(NamedTuple):
@@ -106,9 +130,12 @@ class Layout:
                     yield f"{part.cls.__name__}.{name}", self.constants[i]
 
     @cached_property
-    def _steps(self) -> list[tuple[Any, ...]]:
-        # With two more indices the getter always gives a tuple.
-        return [(c, static, itemgetter(*items, 0, 0), r) for c, static, items, r in self.parts]
+    def _can_wait(self) -> bool:
+        """Whether every way to read an attribute that is not there yet leads to `Node`."""
+        cls, names, _, _ = self.parts[-1]
+        definer = lambda name: next((base for base in cls.__mro__ if name in vars(base)), None)
+        usual = {"__dict__": Node, "__getattr__": Node, "__getattribute__": object}
+        return all(definer(name) is usual.get(name) for name in (*usual, *names))
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """A module around these leaves. A history that nobody asked for stays behind."""
@@ -116,47 +143,56 @@ class Layout:
         for i, leaf in enumerate(leaves):
             if type(x := getattr(leaf, "_value", None)) is Recorded and type(x.source) is Step:
                 leaves[i] = leaf if x.source.wanted else wrap(x.value)
-        objects, containers, now, new = leaves + self.constants, [], Clock.now, object.__new__
-        for cls, static, pick, roles in self._steps:
-            if roles is None:
-                built = KINDS[cls].unflatten(static, [*pick(objects)[:-2]])  # type: ignore[union-attr]
-                containers.append(built)
-            else:
-                built = new(cls)
-                _attributes(built, dict(zip(static, pick(objects))))
-                _born(built, now)
-                _roles(built, roles)
-            objects.append(built)
-        _flat(built, Flattened(leaves, self, objects, containers))
-        return built
+        root, flat = self.parts[-1], Flattened(leaves, self)
+        module = _blank(root.cls, Clock.now, root.roles or {}, flat)
+        if not self._can_wait:
+            flat.fill(module)
+        return module
 
 
 class Flattened:
     """A module's leaves and layout, and the means to tell whether they are still right."""
 
-    __slots__ = ("contents", "edits", "epoch", "holders", "layout", "leaves", "objects", "root")
+    objects: list[Any] | None = None  # all that the parts index, once the module is filled in
 
-    def __init__(
-        self, leaves: list[Any], layout: Layout, objects: list[Any], containers: list[Any]
-    ) -> None:
-        self.leaves, self.layout, self.objects = leaves, layout, objects
-        self.root = vars(objects.pop())  # keeping the module itself would make a cycle
-        self.edits, self.epoch = Edits.count, Choices.epoch
-        self.holders = containers and [*filter(_is_mutable, containers)]
-        self.contents = self.holders and _contents(self.holders)
+    def __init__(self, leaves: list[Any], layout: Layout) -> None:
+        self.leaves, self.layout, self.epoch = leaves, layout, Choices.epoch
+
+    def fill(self, module: Node) -> None:
+        """Makes the children and containers of a module that so far has only its leaves."""
+        with _filling:
+            if self.objects is None:
+                objects, last = self.leaves + self.layout.constants, self.layout.parts[-1]
+                for part in self.layout.parts:
+                    items = [objects[i] for i in part.items]
+                    if part.roles is None:
+                        built = KINDS[part.cls].unflatten(part.static, items)  # type: ignore[union-attr]
+                    else:
+                        built = (
+                            module if part is last else _blank(part.cls, module._born, part.roles)
+                        )
+                        _attributes(built).update(zip(part.static, items))
+                    objects.append(built)
+                self.watch(objects)
+
+    def watch(self, objects: list[Any]) -> None:
+        self.root = _attributes(objects.pop())  # keeping the module itself would make a cycle
+        self.first = len(self.leaves) + len(self.layout.constants)
+        parts = zip(self.layout.parts, objects[self.first :])
+        self.holders = [x for part, x in parts if part.roles is None and _is_mutable(x)]
+        self.contents, self.edits, self.objects = _contents(self.holders), Edits.count, objects
 
     def holds(self) -> bool:
-        if self.edits != Edits.count:
-            count, first = Edits.count, len(self.leaves) + len(self.layout.constants)
-            for i, (_, names, items, roles) in enumerate(self.layout.parts, first):
+        if self.objects is None:
+            return True
+        if self.edits != (count := Edits.count):
+            for i, (_, names, items, roles) in enumerate(self.layout.parts, self.first):
                 if roles is not None:
                     now = vars(self.objects[i]) if i < len(self.objects) else self.root
                     then = [self.objects[k] for k in items]
                     if tuple(now) != names or not all(map(is_, now.values(), then)):
                         return False
             self.edits = count
-        if not self.holders:
-            return True
         contents = _contents(self.holders)
         return len(contents) == len(self.contents) and all(map(is_, contents, self.contents))
 
@@ -287,14 +323,13 @@ class _Walk:
             Part(cls, static, tuple([starts[group] + i for group, i in items]), roles)
             for cls, static, items, roles in self.parts
         ]
-        layout = Layout(self.paths, self.roles, self.constants, parts)
-        objects = self.leaves + self.constants + self.built
-        containers = [x for x in self.built if not issubclass(type(x), Node)]
-        return Flattened(self.leaves, layout, objects, containers)
+        flat = Flattened(self.leaves, Layout(self.paths, self.roles, self.constants, parts))
+        flat.watch(self.leaves + self.constants + self.built)
+        return flat
 
 
 def flattened(module: Node) -> Flattened:
-    flat = getattr(module, "_flat", None)
+    flat = module._flat
     if flat is None or flat.epoch != Choices.epoch or not flat.holds():
         walk = _Walk()
         walk.module(module, "", 0)

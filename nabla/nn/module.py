@@ -19,7 +19,7 @@ from ..ops.scope import scopes
 from ..ops.tensor import Tensor
 from ..transforms.roles import BUFFER, FROZEN, PARAMETER
 from ..transforms.tree import register_pytree_node, tree_map
-from .layout import Edits, Layout, Node, flatten, flattened, members, role_of
+from .layout import RESERVED, Edits, Layout, Node, flatten, flattened, members, role_of
 
 M = TypeVar("M", bound="Module")
 
@@ -39,7 +39,7 @@ def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
             if self._born < capture.start and id(self) not in capture.guarded:
                 capture.guarded.update(map(id, self.modules()))
                 capture.guards.append(self._guard)
-        elif not hasattr(self, "_marked") and mode.enabled and not scopes.innermost:
+        elif not self._marked and mode.enabled and not scopes.innermost:
             self._mark()
         return call(self, *args, **kwargs)
 
@@ -94,7 +94,7 @@ class Module(Node):
         return copy(*args, **kwargs), copy
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in Node.__slots__:
+        if name in RESERVED:
             raise AttributeError(
                 f"a Module keeps the attribute {name} for itself; use another name"
             )
