@@ -1,6 +1,6 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import config, debug, errors, linalg, nn, numpy, random, testing
+from . import config, debug, errors, hints, linalg, nn, numpy, random, testing
 from .checkpoints import load_checkpoint, save_checkpoint
 from .compat import _clear_caches as _clear_caches  # fmt: skip
 from .compat import (
@@ -71,6 +71,7 @@ from .kernels.threads import (
     tid,
 )
 from .krylov import Solution, Spectrum, conjugate_gradient, lanczos
+from .notebook import show
 from .numpy import (
     abs,
     absolute,
@@ -438,6 +439,8 @@ __version__ = "0.1.0"
 Array = Tensor
 gaussian = normal
 
+hints.install()
+
 __all__ = [
     "Accelerator", "Array", "BinaryOperation", "CPU", "CompilationStats", "CompiledFunction",
     "Curvature", "DType", "DeviceMesh", "Exported", "Operation", "P", "PartitionSpec", "PyTreeDef",
@@ -486,7 +489,7 @@ __all__ = [
     "reduce_sum", "register_pytree_node", "relu", "remainder", "repeat", "reshape", "result_type",
     "right_shift", "rint", "roll", "round", "rsqrt", "save_checkpoint", "scan", "scatter",
     "searchsorted", "seed", "segment_max", "segment_min", "segment_sum", "select", "shape", "shard",
-    "shard_map", "sigmoid", "sign", "signbit", "silu", "sin", "sinc", "sinh", "size",
+    "shard_map", "show", "sigmoid", "sign", "signbit", "silu", "sin", "sinc", "sinh", "size",
     "slice_tensor", "slice_update", "softmax", "softplus", "sort", "sparse_hessian",
     "sparse_jacobian", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "sub",
     "subtract", "sum", "swap_axes", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh",

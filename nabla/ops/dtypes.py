@@ -45,8 +45,10 @@ def as_dtype(spec: Any, name: str = "") -> np.dtype:
             return CANONICAL[np.dtype(spec).newbyteorder("=")]
     except (TypeError, ValueError, KeyError):
         pass
-    known = ", ".join(sorted(_BY_NAME))
-    raise TypeError(f"{name and name + ': '}{spec!r:.80} is not a supported dtype; use {known}")
+    remedy = f"use {', '.join(sorted(_BY_NAME))}"
+    if type(spec) is int:  # as in zeros(2, 3)
+        remedy = "if it is a size, give the shape as one tuple"
+    raise TypeError(f"{name and name + ': '}{spec!r:.80} is not a supported dtype; {remedy}")
 
 
 class _Default(threading.local):

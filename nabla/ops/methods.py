@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 def respelled(axis: Any, keepdims: bool, options: dict[str, Any]) -> dict[str, Any]:
     """A reduction's keywords, given the older `axes` and `keep_dims` or NumPy's idle `out=None`."""
     options = {k: v for k, v in options.items() if v is not None or k not in ("out", "dtype")}
+    if "dim" in options or "keepdim" in options:
+        raise TypeError("a reduction takes axis= and keepdims=, in place of dim= and keepdim=")
     axis, keepdims = options.pop("axes", axis), options.pop("keep_dims", keepdims)
     if type(keepdims) is not bool and keepdims not in (0, 1):
         raise TypeError(f"keepdims must be a bool, not {keepdims!r}; give a dtype as dtype=")

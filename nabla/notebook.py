@@ -1,0 +1,43 @@
+"""Joins `display/` to notebooks, without importing it until something is displayed."""
+
+from __future__ import annotations
+
+import pprint
+from typing import Any
+
+from .ir import Program
+from .nn.module import Module
+from .ops.tensor import Tensor
+from .transforms.sparse import SparseMatrix
+
+
+def _repr_html_(value: Any) -> str:
+    from .display import render
+
+    return render(value)
+
+
+class View:
+    """A value that a notebook draws with Nabla's views, and a terminal prints as text."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def _repr_html_(self) -> str:
+        return _repr_html_(self.value)
+
+    def __repr__(self) -> str:
+        return pprint.pformat(self.value, depth=6, sort_dicts=False)
+
+
+def show(tree: Any) -> View:
+    """Any pytree as a foldable tree with shapes and counts, whose arrays open into heat maps.
+
+    End a notebook's cell with it, or pass it to IPython's `display`. Tensors, modules, Programs and
+    sparse matrices display like this by themselves.
+    """
+    return View(tree)
+
+
+for _class in (Tensor, Module, Program, SparseMatrix):  # their layers may not import this one
+    _class._repr_html_ = _repr_html_  # type: ignore[union-attr]
