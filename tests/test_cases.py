@@ -190,12 +190,13 @@ def test_case(name, backend, request):
         np.testing.assert_allclose(found, expected, rtol=2e-6, strict=True)
 
 
-@both_backends
-def test_python_may_branch_on_a_value_under_grad(backend):
+def test_python_may_branch_on_a_value_under_grad():
     slope = nb.grad(lambda x: (x * x).sum() if (x > 0).all() else x.sum())
     assert slope(nb.asarray([1.0, 2])).tolist() == [2, 4]
     with pytest.warns(nb.errors.NablaWarning):
-        assert nb.compile(slope, backend=backend)(nb.asarray([1.0, 2])).tolist() == [2, 4]
+        assert nb.compile(slope, backend="numpy")(nb.asarray([1.0, 2])).tolist() == [2, 4]
+    with pytest.raises(nb.errors.ConcretizationError):  # "max" never falls back
+        nb.compile(slope, backend="max")(nb.asarray([1.0, 2]))
 
 
 # The next two need the same kernel, and so one graph; adding zero would need another.
