@@ -342,7 +342,7 @@ class CompiledFunction(Generic[P, R]):
             return Entry(
                 serve_eagerly(arguments, leaves, bindings, run), None, arguments, leaves, bindings
             )
-        named = [getattr(self.__wrapped__, "__self__", None), *(b.value for b in bindings)]
+        named: Any = [getattr(self.__wrapped__, "__self__", None), *(b.value for b in bindings)]
         traced.guards = [*traced.guards, *(x._guard() for x in named if hasattr(type(x), "_guard"))]
         self.stats.misses += 1
         if self._show_graph:
