@@ -81,7 +81,7 @@ def main(argv=None):
     grid = nb.Array.from_numpy(np.linspace(0, 1, 1000, dtype=np.float32)[:, None]).to(device)
     error = nb.jit(loss, backend=args.backend)(params, grid, curve(grid)).item()
     print(f"{device}, {step_fn.backend}: loss {losses[0]:.6f} -> {losses[-1]:.6f}")
-    print(f"mean squared error over the whole curve: {error:.5f} (a constant gets 0.125)")
+    print(f"mean squared error over the whole curve: {error:.2g} (a constant gets 0.125)")
     return {"losses": losses, "error": error, "stats": step_fn.stats}
 
 
