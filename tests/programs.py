@@ -53,11 +53,19 @@ NABLA = SimpleNamespace(
 
 @functools.cache
 def jax_library():
-    """The same in JAX, which needs `where` guarded and custom_vjp and while_loop respelled."""
+    """The same in JAX, with `where` guarded, and custom_vjp, branches and while respelled."""
     import jax
 
+    def switch(index, branches, *operands):
+        """JAX cannot transpose its own, when it is batched and inside a custom rule."""
+        results = [branch(*operands) for branch in branches]
+        return jax.tree.map(lambda *xs: jax.numpy.stack(xs)[index], *results)
+
+    def cond(taken, yes, no, *operands):
+        return switch(taken.astype(int), [no, yes], *operands)
+
     def while_loop(test, body, carry, max_steps):
-        step = lambda _, carry: jax.lax.cond(test(carry), body, lambda c: c, carry)
+        step = lambda _, carry: cond(test(carry), body, lambda c: c, carry)
         return jax.lax.fori_loop(0, MAX_STEPS, step, carry)
 
     def conv(x, w):
@@ -67,7 +75,9 @@ def jax_library():
     return SimpleNamespace(
         core=jax,
         xp=jax.numpy,
-        flow=jax.lax,
+        flow=SimpleNamespace(
+            cond=cond, switch=switch, scan=jax.lax.scan, stop_gradient=jax.lax.stop_gradient
+        ),
         nn=jax.nn,
         custom_vjp=_custom_jvp,
         while_loop=while_loop,
