@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pprint
+import reprlib
 from typing import Any
 
 from .ir import Program
@@ -27,7 +27,10 @@ class View:
         return _repr_html_(self.value)
 
     def __repr__(self) -> str:
-        return pprint.pformat(self.value, depth=6, sort_dicts=False)
+        brief = reprlib.Repr()
+        brief.maxlevel, brief.maxother = 4, 1000
+        brief.maxdict = brief.maxlist = brief.maxtuple = 12
+        return brief.repr(self.value)
 
 
 def show(tree: Any) -> View:

@@ -89,7 +89,7 @@ def _table(matrix: np.ndarray, scale: float, is_vector: bool) -> str:
     rows = [label(None) + "".join(map(index, columns))]
     for i in ends(matrix.shape[0], MAX_ROWS):
         rows.append(label(i) + "".join(entry(i, j) for j in columns))
-    body = "".join(f'<tr style="background:none">{row}</tr>' for row in rows)
+    body = "".join(f'<tr style="background:none">{cells}</tr>' for cells in rows)
     style = "border-collapse:collapse;margin:4px 0;width:auto;font:inherit;color:inherit"
     return f'<table style="{style}">{body}</table>'
 
@@ -110,7 +110,7 @@ def _heat_map(array: np.ndarray) -> str:
         notes.append(f"in a sample of {sample.size:,}")
     if max(sample.shape) > MAX_PIXELS:
         notes.append("each pixel is its block's largest magnitude")
-    image = picture(_shades(_pooled(sample), scale), PALETTE, "heat map")
+    image = picture(_shades(_pooled(sample), scale), PALETTE, "heat map", matrix.shape)
     return image + line(faint(", ".join(notes))) + fold(faint("values"), table)
 
 
@@ -136,6 +136,6 @@ def pattern_view(matrix: SparseMatrix) -> str:
     down, across = map(_block, matrix.shape)
     codes = np.zeros((math.ceil(matrix.shape[0] / down), math.ceil(matrix.shape[1] / across)), bool)
     codes[matrix.rows // down, matrix.columns // across] = True
-    image = picture(codes, [(0, 0, 0, 0), (*BLUE, 255)], "sparsity pattern")
+    image = picture(codes, [(0, 0, 0, 0), (*BLUE, 255)], "sparsity pattern", matrix.shape)
     note = f"each pixel is a block of {down} × {across}"
     return image + (line(faint(note)) if down * across > 1 else "")

@@ -12,6 +12,7 @@ import numpy as np
 
 Color = tuple[int, int, int, int]  # with alpha, so that the page's own background shows through
 
+SIDE = 320  # of a picture on the page, at most
 RULE = "1px solid rgba(128,128,128,0.4)"
 
 
@@ -31,6 +32,11 @@ def line(content: str) -> str:
     return f"<div>{content}</div>"
 
 
+def row(content: str) -> str:
+    """A line of a tree that does not open, aligned with those that do."""
+    return f'<div style="padding-left:1.06em">{content}</div>'
+
+
 def fold(summary: str, body: str, is_open: bool = False) -> str:
     return (
         f"<details{' open' * is_open}>"
@@ -43,8 +49,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def picture(codes: np.ndarray, palette: Sequence[Color], description: str, side: int = 256) -> str:
-    """A PNG with one pixel for each index into the palette, enlarged to about `side` pixels."""
+def picture(
+    codes: np.ndarray, palette: Sequence[Color], description: str, shape: Sequence[int]
+) -> str:
+    """A PNG with one pixel for each index into the palette, drawn in the proportions of `shape`."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         return (
@@ -63,8 +71,8 @@ def picture(codes: np.ndarray, palette: Sequence[Color], description: str, side:
             chunk(b"IEND", b""),
         ]
     )
-    zoom = max(1, round(side / max(height, width)))
-    size = f"width:{max(width * zoom, 16)}px;height:{max(height * zoom, 16)}px"
+    zoom = SIDE // max(shape) or SIDE / max(shape)
+    size = "height:{:.0f}px;width:{:.0f}px".format(*(max(n * zoom, 16) for n in shape))
     return (
         f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(png).decode()}" '
         f'style="display:block;margin:4px 0;{size};image-rendering:pixelated;border:{RULE};'

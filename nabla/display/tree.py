@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from typing import Any
@@ -20,10 +19,11 @@ from ..transforms.sparse import SparseMatrix
 from ..transforms.tree import KINDS
 from .arrays import array_view, number, pattern_view, values_of
 from .graph import program_view
-from .markup import counted, faint, fold, line, text
+from .markup import counted, faint, fold, row, text
 
 MAX_ROWS, MAX_CHILDREN, MAX_DEPTH = 400, 50, 20
 MAX_BYTES, MAX_ELEMENTS = 200_000, 1 << 24  # past either, further leaves do not open
+PLAIN = frozenset([bool, int, float, str])
 OPEN_ROWS = 30  # containers start unfolded until this many rows are in sight
 
 
@@ -52,7 +52,7 @@ def _arrays(tree: Any) -> Iterator[Any]:
             if _is_array(x):
                 yield x
             elif container := _opened(x):
-                pending += container[1]
+                pending += [child for child in container[1] if type(child) not in PLAIN]
 
 
 def _totals(tree: Any, roles: dict[int, str]) -> str:
@@ -88,17 +88,17 @@ class _Page:
             share = f" ({100 * x.nnz / size:.3g}%)" if size else ""
             about = f"{rows:,} × {columns:,}, {x.nnz:,} stored{share}, data {text(x.data.type)}"
             head = f"{label}<b>SparseMatrix</b> {faint(about)}"
-            return self.leaf(head, lambda: pattern_view(x), x.nnz, depth) if size else line(head)
+            return self.leaf(head, lambda: pattern_view(x), x.nnz, depth) if size else row(head)
         if type(x) is Program:
             head = f"{label}<b>Program</b> {faint(counted(len(x.equations), 'equation'))}"
             return self.leaf(head, lambda: program_view(x), 0, depth)
         if container := _opened(x):
             return self.container(x, *container, label, depth, visible)
-        return line(label + text(reprlib.repr(x) if type(x) in (set, bytes) else repr(x)))
+        return row(label + text(repr(x)))
 
     def leaf(self, head: str, view: Callable[[], str], elements: int, depth: int) -> str:
         if self.bytes <= 0 or self.elements <= 0:
-            return line(head)
+            return row(head)
         body = view()
         self.bytes, self.elements = self.bytes - len(body), self.elements - elements
         return fold(head, body, is_open=depth == 0)
@@ -108,13 +108,13 @@ class _Page:
         if (role := self.roles.get(id(x))) in (BUFFER, FROZEN):
             head += " " + faint("buffer" if role == BUFFER else "frozen")
         if x.ndim and min(self.bytes, self.elements) <= 0:  # spares a copy from a device
-            return line(head)
+            return row(head)
         if (values := values_of(x)) is None:
-            return line(f"{head} {faint('traced')}")
+            return row(f"{head} {faint('traced')}")
         if not values.size:
-            return line(f"{head} {faint('empty')}")
+            return row(f"{head} {faint('empty')}")
         if not values.ndim:
-            return line(f"{head} {number(values[()])}")
+            return row(f"{head} {number(values[()])}")
         return self.leaf(head, lambda: array_view(values), values.size, depth)
 
     def container(
@@ -133,7 +133,7 @@ class _Page:
             self.roles = dict(zip(map(id, flat.leaves), flat.layout.leaf_roles)) | self.roles
         head += " " + faint(_totals(x, self.roles))
         if not children:
-            return line(head)
+            return row(head)
         shown = min(len(children), MAX_CHILDREN) if depth < MAX_DEPTH else 0
         visible = visible and (depth == 0 or self.in_sight + shown <= OPEN_ROWS)
         self.in_sight += shown * visible
@@ -142,7 +142,7 @@ class _Page:
             if self.rows > 0:
                 rows.append(self.node(child, f"{text(name)}: ", depth + 1, visible))
         if len(rows) < len(children):
-            rows.append(line(faint(f"… and {len(children) - len(rows):,} more")))
+            rows.append(row(faint(f"… and {len(children) - len(rows):,} more")))
         return fold(head, "".join(rows), visible)
 
 
