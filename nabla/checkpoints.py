@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 import zlib
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .errors import FormatError
 from .ir import ArrayType
+from .ir.files import replacing
 from .ops.devices import place
-from .ops.handle import is_array, is_tensor, unwrap, value_of, wrap
+from .ops.handle import is_array, is_tensor, tensor_of, value_of, wrap
 from .ops.imperative import make_leaf, own_leaf, refuse_under_transforms
 from .transforms.tree import PyTreeDef, tree_flatten
 
@@ -50,7 +49,7 @@ def _is_stored_as_array(name: str, path: str, leaf: Any) -> bool:
 
 def _host(name: str, path: str, leaf: Any) -> np.ndarray:
     try:
-        tensor = leaf if is_tensor(leaf) else wrap(unwrap(leaf))
+        tensor = tensor_of(leaf)
     except TypeError as error:
         raise TypeError(f"{name}: {path}: {error}") from None
     return np.asarray(value_of(tensor, name), order="C")
@@ -63,14 +62,6 @@ def _array_crc(array: np.ndarray) -> int:
 
 def _json_crc(value: Any) -> int:
     return zlib.crc32(json.dumps(value).encode())
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
@@ -94,23 +85,11 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
     contents = {"arrays": {key: _array_crc(x) for key, x in arrays.items()}, "values": values}
     entry = json.dumps({"version": VERSION, "crc32": _json_crc(contents), "contents": contents})
 
-    target = Path(os.path.realpath(path))
-    if target.is_dir():
-        raise IsADirectoryError(f"{name}: {path} is a folder; name a file")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        partial.touch(exist_ok=False)
-        permissions = (target if target.exists() else partial).stat().st_mode
-        save_file(arrays, partial, {_ENTRY: entry})
-        _flush(partial)
-        partial.chmod(permissions)
-        os.replace(partial, target)
+        with replacing(path) as partial:
+            save_file(arrays, partial, {_ENTRY: entry})
     except SafetensorError as error:
         raise OSError(f"{name}: could not write {path}: {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)
-    _flush(target.parent)
 
 
 def _contents(path: Any, metadata: dict[str, str] | None) -> dict[str, Any]:
@@ -145,7 +124,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Every stored leaf by its path, checked against its checksum."""
     from safetensors import SafetensorError, safe_open
 
-    if not Path(path).is_file():
+    if not os.path.isfile(path):
         raise FileNotFoundError(f"load_checkpoint: there is no file {path}")
     try:
         with safe_open(path, "numpy") as file:

@@ -8,16 +8,15 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import secrets
 import stat
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import FormatError
+from .files import replacing
 
 VERSION = 1
 MAX_HEADER_BYTES = 16 << 20
@@ -34,21 +33,8 @@ def write(path: str | os.PathLike[str], header: Any, chunks: Sequence[Any]) -> N
     for chunk in chunks:
         digest.update(chunk)
     prefix = _PREFIX.pack(_MAGIC, VERSION, len(text), sum(map(len, chunks)), digest.digest())
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot save to {path}, which is not a plain file")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
-            file.writelines([prefix, text, *chunks])
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, open(partial, "wb") as file:
+        file.writelines([prefix, text, *chunks])
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, np.ndarray]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,8 +60,8 @@ def call_custom_kernel(
         if len(kernel_path) != 1:
             raise ValueError("call_custom_kernel: name the one package that holds the kernel")
         (kernel_path,) = kernel_path
-    package = Path(kernel_path).resolve()
-    if not (package / "__init__.mojo").is_file():
+    package = os.path.realpath(kernel_path)
+    if not os.path.isfile(os.path.join(package, "__init__.mojo")):
         raise FileNotFoundError(
             f"call_custom_kernel: {package} is no Mojo package: a folder with __init__.mojo"
         )
@@ -81,7 +80,7 @@ def call_custom_kernel(
     if not results:
         raise ValueError("call_custom_kernel: out_types is empty, but a kernel needs a result")
     fixed = tuple((parameters or {}).items())
-    params = {"package": str(package), "name": func_name, "results": results, "parameters": fixed}
+    params = {"package": package, "name": func_name, "results": results, "parameters": fixed}
     if scopes.capture:
         outs = mojo(*args, **params)
     else:

@@ -9,7 +9,6 @@ import json
 import math
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -191,14 +190,14 @@ def save_finetune_checkpoint(
         "tensor_keys": tree_flatten(lora_params)[1].paths("lora"),
     }
     tree = {"lora": lora_params, "optimizer": optimizer_state, "meta": json.dumps(meta)}
-    save_checkpoint(Path(path, _FILE), tree)
+    save_checkpoint(os.path.join(path, _FILE), tree)
 
 
 def load_finetune_checkpoint(
     path: str | os.PathLike[str], *, lora_template: Any, optimizer_template: Any = None
 ) -> tuple[Any, Any, dict[str, Any]]:
     """`(adapters, optimizer state or None, meta)`, in the templates' structures and dtypes."""
-    file = Path(path, _FILE)
+    file = os.path.join(path, _FILE)
     stored = read_checkpoint(file)
     try:
         meta = json.loads(stored.pop('tree["meta"]'))
