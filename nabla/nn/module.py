@@ -75,6 +75,7 @@ class Module(Node):
             cls.__call__ = _entered(vars(cls)["__call__"])  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call computes. Call the module itself, and not this."""
         raise NotImplementedError(f"{type(self).__name__} must define forward or __call__")
 
     @_entered
@@ -158,6 +159,7 @@ class Module(Node):
                 pending += reversed(below)
 
     def modules(self) -> Iterator[Module]:
+        """This module and all below it, each once."""
         return (module for _, module in self.named_modules())
 
     def _named(self, prefix: str, *wanted: str) -> Iterator[tuple[str, Tensor]]:
@@ -185,6 +187,7 @@ class Module(Node):
         return self._named(prefix, PARAMETER, FROZEN)
 
     def parameters(self) -> Iterator[Tensor]:
+        """Every parameter once, frozen ones included."""
         return (x for _, x in self.named_parameters())
 
     def trainable_parameters(self) -> Iterator[Tensor]:
@@ -193,9 +196,11 @@ class Module(Node):
         return (x for _, x in self._named("", PARAMETER))
 
     def named_buffers(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Every buffer once, with its dotted name."""
         return self._named(prefix, BUFFER)
 
     def buffers(self) -> Iterator[Tensor]:
+        """Every tensor that is not a parameter, once."""
         return (x for _, x in self.named_buffers())
 
     def requires_grad_(self: M, value: bool = True) -> M:
@@ -209,6 +214,7 @@ class Module(Node):
         return self.requires_grad_(False)
 
     def unfreeze(self: M) -> M:
+        """Undoes `freeze`."""
         return self.requires_grad_(True)
 
     def train(self: M, mode: bool = True) -> M:
@@ -218,6 +224,7 @@ class Module(Node):
         return self
 
     def eval(self: M) -> M:
+        """`train(False)`: dropout stops, and `BatchNorm` uses its running statistics."""
         return self.train(False)
 
     def zero_grad(self) -> None:

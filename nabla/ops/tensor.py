@@ -45,26 +45,32 @@ class Tensor(Operators, Methods, NablaMLMethods, Imperative):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._value.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The NumPy dtype of the elements."""
         return self._value.dtype
 
     @property
     def type(self) -> ArrayType:
+        """The shape, dtype and device together."""
         return type_of(self._value)
 
     @property
     def device(self) -> Device:
+        """Where the value lives."""
         return self.type.device
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._value.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._value.shape)
 
     def to_numpy(self) -> np.ndarray:
@@ -77,9 +83,11 @@ class Tensor(Operators, Methods, NablaMLMethods, Imperative):
         return h.value_of(self, use).item()
 
     def item(self) -> Any:
+        """The only element, as a Python number. It carries no derivative."""
         return self._scalar("item()")
 
     def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
         return h.value_of(self, "tolist()").tolist()
 
     def __bool__(self) -> bool:

@@ -98,9 +98,11 @@ class DeviceMesh:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return math.prod(self.shape)
 
     def get_axis_size(self, axis_name: str) -> int:
+        """The number of ranks along one axis."""
         return self.shape[self._dimension(axis_name)]
 
     def get_coordinate(self, rank: int, axis_name: str) -> int:
@@ -116,9 +118,11 @@ class DeviceMesh:
         return self.axis_names.index(axis_name)
 
     def group(self, names: Iterable[str]) -> mpi.Group:
+        """The mesh's shape and the positions of these axes, as a collective takes them."""
         return self.shape, tuple(map(self._dimension, names))
 
     def count(self, names: Iterable[str]) -> int:
+        """The number of ranks along these axes together."""
         return math.prod(map(self.get_axis_size, names))
 
     def layout(self, spec: Any, rank: int, what: str) -> Layout:
@@ -133,6 +137,7 @@ class DeviceMesh:
         return entries + ((),) * (rank - len(entries))
 
     def block_shape(self, shape: Shape, layout: Layout, what: str) -> Shape:
+        """The shape of one rank's block; `what` names the array in errors."""
         for dim, (size, names) in enumerate(zip(shape, layout)):
             if size % self.count(names) != 0:
                 raise ValueError(
@@ -142,6 +147,7 @@ class DeviceMesh:
         return tuple(size // self.count(names) for size, names in zip(shape, layout))
 
     def whole_shape(self, block: Shape, layout: Layout) -> Shape:
+        """Undoes `block_shape`."""
         return tuple(size * self.count(names) for size, names in zip(block, layout))
 
     def __repr__(self) -> str:

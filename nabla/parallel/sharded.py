@@ -28,6 +28,7 @@ class Sharded:
 
     @property
     def layout(self) -> Layout:
+        """For each axis of the array, the mesh axes that cut it."""
         return self.mesh.layout(self.spec, len(self.local.shape), "a Sharded array")
 
     @property

@@ -38,10 +38,12 @@ class SparseMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
         return self._pattern.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of `data`."""
         return self.data.dtype
 
     @property
@@ -51,10 +53,12 @@ class SparseMatrix:
 
     @property
     def rows(self) -> np.ndarray:
+        """The row of each stored entry, in rising order."""
         return np.broadcast_to(self._pattern.rows, self.nnz)
 
     @property
     def columns(self) -> np.ndarray:
+        """The column of each stored entry."""
         return np.broadcast_to(self._pattern.columns, self.nnz)
 
     def _single(self, use: str) -> Tensor:
@@ -75,6 +79,7 @@ class SparseMatrix:
         return scipy.sparse.csr_array((data, self.columns.copy(), starts), shape=self.shape)
 
     def to_dense(self) -> Tensor:
+        """The whole matrix, zeros included."""
         data = self._single("to_dense")
         entries = Entries(self._pattern.rows, self._pattern.columns, unwrap(data))
         return wrap(dense_block(entries, *(data.type.with_shape((n,)) for n in self.shape)))
@@ -86,6 +91,7 @@ class SparseMatrix:
 
     @property
     def T(self) -> SparseMatrix:
+        """The transpose."""
         order = np.argsort(self.columns, kind="stable")
         pattern = Pattern(self.shape[::-1], self.columns[order], self.rows[order])
         return SparseMatrix(wrap(p.gather(unwrap(self._single(".T")), order)), pattern)

@@ -124,9 +124,11 @@ class PyTreeDef:
 
     @property
     def kind(self) -> Any:
+        """How the root container comes apart and goes together."""
         return KINDS[self.cls]
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
+        """The tree of this structure that holds these leaves."""
         leaves = list(leaves)
         if len(leaves) != self.num_leaves:
             raise ValueError(f"{self} has {self.num_leaves} leaves, but got {len(leaves)}")
@@ -139,6 +141,7 @@ class PyTreeDef:
         return self.kind.unflatten(self.static, children)
 
     def names(self) -> list[str]:
+        """How each child of the root is spelled in a path."""
         spell = self.kind.names
         return list(spell(self.static)) if spell else _key_names(range(len(self.children)))
 

@@ -42,13 +42,16 @@ class Optimizer:
                 node._mark()
 
     def init(self, params: Any) -> State:
+        """The state before the first step."""
         return {"step": 0}
 
     def update(self, params: Any, grads: Any, state: State) -> tuple[Any, State]:
+        """The new `(params, state)`. Subclasses define it, and it changes nothing."""
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
     @property
     def step_count(self) -> int:
+        """How many steps have been taken."""
         return self.state["step"]
 
     def step(self, grads: Any = None) -> Any:
@@ -120,6 +123,7 @@ class SGD(Optimizer):
 
     @property
     def bufs(self) -> Any:
+        """The momentum of each parameter."""
         return self.state["momentum_buffers"]
 
 
@@ -154,10 +158,12 @@ class Adam(Optimizer):
 
     @property
     def m(self) -> Any:
+        """The running mean of each gradient."""
         return self.state["m"]
 
     @property
     def v(self) -> Any:
+        """The running mean of each gradient's square."""
         return self.state["v"]
 
 

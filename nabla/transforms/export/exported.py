@@ -70,6 +70,7 @@ class Exported:
 
     @property
     def program(self) -> Program:
+        """The Program that was saved."""
         return self._contents.program
 
     @property
@@ -79,9 +80,11 @@ class Exported:
 
     @property
     def reason(self) -> str:
+        """Why the last call ran on its backend."""
         return self._compiled.reason
 
     def wait(self, timeout: float | None = None) -> bool:
+        """As for a compiled function: blocks until the backend is settled."""
         return self._compiled.wait(timeout)
 
     def __repr__(self) -> str:
