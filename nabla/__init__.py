@@ -1,6 +1,8 @@
 """JAX-style function transforms for Python, compiled with MAX."""
 
-from . import config, debug, errors, hints, linalg, nn, numpy, random, testing
+import typing as _typing
+
+from . import config, debug, errors, linalg, lookup, nn, numpy, random, testing
 from .checkpoints import load_checkpoint, save_checkpoint
 from .compat import _clear_caches as _clear_caches  # fmt: skip
 from .compat import (
@@ -57,20 +59,6 @@ from .compat import (
     xpr,
     zeros,
 )
-from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
-from .kernels.threads import (
-    array1d,
-    array2d,
-    array3d,
-    array4d,
-    atomic_add,
-    atomic_max,
-    atomic_min,
-    kernel,
-    launch,
-    tid,
-)
-from .krylov import Solution, Spectrum, conjugate_gradient, lanczos
 from .notebook import show
 from .numpy import (
     abs,
@@ -406,19 +394,9 @@ from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value
 from .transforms.branches import cond, switch
 from .transforms.clipping import clipped_grad
 from .transforms.compile import CompilationStats, CompiledFunction, compile, disable_jit, jit
-from .transforms.curvature import (
-    Curvature,
-    gauss_newton_operator,
-    gauss_newton_product,
-    hessian_operator,
-    hessian_product,
-    laplacian,
-)
 from .transforms.custom import custom_jvp, custom_vjp
-from .transforms.export import Exported, export, load
 from .transforms.jacobian import hessian, jacfwd, jacrev
 from .transforms.loops import fori_loop, scan, while_loop
-from .transforms.profile import profile
 from .transforms.ravel import ravel
 from .transforms.remat import checkpoint
 from .transforms.sparse import SparseMatrix, hessian_diagonal, sparse_hessian, sparse_jacobian
@@ -434,12 +412,38 @@ from .transforms.tree import (
 )
 from .transforms.vmap import vmap
 
+if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
+    from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
+    from .kernels.threads import (
+        array1d,
+        array2d,
+        array3d,
+        array4d,
+        atomic_add,
+        atomic_max,
+        atomic_min,
+        kernel,
+        launch,
+        tid,
+    )
+    from .krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .transforms.curvature import (
+        Curvature,
+        gauss_newton_operator,
+        gauss_newton_product,
+        hessian_operator,
+        hessian_product,
+        laplacian,
+    )
+    from .transforms.export import Exported, export, load
+    from .transforms.profile import profile
+
 __version__ = "0.1.0"
 
 Array = Tensor
 gaussian = normal
 
-hints.install()
+lookup.install()
 
 __all__ = [
     "Accelerator", "Array", "BinaryOperation", "CPU", "CompilationStats", "CompiledFunction",

@@ -1,7 +1,5 @@
 """What to write in place of the names that people bring from JAX and PyTorch."""
 
-import sys
-from functools import partial
 from typing import NoReturn
 
 _INSTEAD = {
@@ -41,13 +39,7 @@ _INSTEAD = {
 }
 
 
-def _missing(module: str, name: str) -> NoReturn:
+def missing(module: str, name: str) -> NoReturn:
     found = (use for names, use in _INSTEAD[module].items() if name in names.split())
     hint = "".join(f"; use {use.format(name)}" for use in found)
     raise AttributeError(f"module {module!r} has no attribute {name!r}{hint}")
-
-
-def install() -> None:
-    """Sets each module's `__getattr__`. A type checker that saw one would accept every name."""
-    for module in _INSTEAD:
-        vars(sys.modules[module])["__getattr__"] = partial(_missing, module)

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .. import passes
 from ..errors import BackendError
 from ..ir import CPU, Program, Raw
+from . import Run
 from . import numpy as numpy_backend
 from .auto import background
 from .auto.chooser import Chooser
@@ -20,7 +21,6 @@ from .auto.chooser import Chooser
 __all__ = ["BACKENDS", "Executable", "Family"]
 
 BACKENDS = ("auto", "numpy", "max")
-Run = Callable[..., Sequence[Raw]]
 
 _started: weakref.WeakSet[Executable] = weakref.WeakSet()
 _adopted: dict[str, bytes] = {}  # kept out of the disk cache, which other processes trust

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401
 
-import importlib.util
 import sys
 from typing import Any
 
@@ -29,7 +28,7 @@ from . import (
 
 def __getattr__(name: str) -> Any:
     """`nabla.ops.f` is the top level's `nabla.f`, as it is in nabla-ml."""
-    found = None if name.startswith("_") else vars(sys.modules["nabla"]).get(name)
-    if callable(found) and importlib.util.find_spec(f"{__name__}.{name}") is None:
+    top = sys.modules["nabla"]
+    if name in vars(top).get("__all__", ()) and callable(found := getattr(top, name)):
         return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

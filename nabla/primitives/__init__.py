@@ -1,7 +1,6 @@
 """The primitives, one family to a file, each with all of its rules. They apply to raw values."""
 
-from . import collectives
-from . import linalg
+from . import callback, collectives, linalg, mojo
 from .call import barrier, call, checkpoint
 from .cond import cond
 from .contraction import dot

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import sysconfig
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 from ..errors import PACKAGE
 from .tree import same_static
 
-_INSTALLED = (PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 UNBOUND = object()
 
 
@@ -31,6 +29,14 @@ class Binding(NamedTuple):
 
     def holds(self) -> bool:
         return same_static(self.current(), self.value)
+
+
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    """The folders of code that is not the user's."""
+    import sysconfig  # which would slow `import nabla`
+
+    return PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,7 +64,7 @@ def find_bindings(*roots: Callable[..., Any]) -> list[Binding]:
             if type(item) is not FunctionType:
                 methods = (getattr(type(item), name, None) for name in ("__call__", "forward"))
                 pending += [method for method in methods if type(method) is FunctionType]
-        if type(item) is FunctionType and not item.__code__.co_filename.startswith(_INSTALLED):
+        if type(item) is FunctionType and not item.__code__.co_filename.startswith(_installed()):
             places: list[Any] = [(name, item.__globals__) for name in _global_names(item.__code__)]
             for name, place in places + list(
                 zip(item.__code__.co_freevars, item.__closure__ or ())

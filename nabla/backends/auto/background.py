@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import hashlib
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import BackendError
-from ...ir import Program, Raw
-from .. import cache
+from ...ir import Program
+from .. import Run
 from .samples import Sample
-
-Run = Callable[..., Sequence[Raw]]
 
 FORKED = "This process was forked from one that had started MAX, whose threads do not survive that."
 _NOTE_VERSION = 1
@@ -86,7 +82,8 @@ class Task:
 
     def remember(self, verdict: str, reason: str = "") -> None:
         """`verdict` is "max", "numpy", "wrong", or "checked" for one that awaits its timing."""
-        cache.write_note(self._key, {"verdict": verdict, "reason": reason, "time": time.time()})
+        note = {"verdict": verdict, "reason": reason, "time": time.time()}
+        self._cache.write_note(self._key, note)
 
     def _run(self, program: Program, sample: Sample | None) -> None:
         try:
@@ -101,14 +98,17 @@ class Task:
         self._done.set()
 
     def _obtain(self, program: Program, sample: Sample | None) -> Outcome:
-        plan = prepare(program)
+        with _native:  # these imports would slow `import nabla`
+            import hashlib
+
+            from .. import cache
+            from . import worker
+        self._cache, plan = cache, prepare(program)
         # Programs of other sizes can share an artifact, but not a verdict.
         facts = _NOTE_VERSION, plan.key, repr(program), np.__version__, _thread_settings()
         self._key = hashlib.sha256(repr(facts).encode()).hexdigest()
         if outcome := self._recall(plan):
             return outcome
-        with _native:
-            from . import worker  # whose imports would slow `import nabla`
         with _queue:
             if self._abandoned:
                 return Outcome(None, "The function was dropped.")
@@ -122,14 +122,14 @@ class Task:
         return Outcome(load(plan, artifact))
 
     def _recall(self, plan: Any) -> Outcome | None:
-        match cache.read_note(self._key):
+        match self._cache.read_note(self._key):
             case {"verdict": str(verdict), "reason": str(reason), "time": float(when)}:
                 reason += " That verdict comes from the cache."
                 if verdict == "wrong":
                     return Outcome(None, reason, True)
                 if verdict == "numpy" and abs(time.time() - when) < _RETRIAL_SECONDS:
                     return Outcome(None, reason)
-                if artifact := cache.read(plan.key):
+                if artifact := self._cache.read(plan.key):
                     return Outcome(load(plan, artifact), reason if verdict == "max" else "")
         return None
 

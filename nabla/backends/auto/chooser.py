@@ -16,9 +16,9 @@ import numpy as np
 
 from ...errors import BackendError, warn
 from ...ir import ArrayType, Dim, Program, Raw
+from .. import Run
 from . import background, samples
 
-Run = Callable[..., Sequence[Raw]]
 Sizes = tuple[int, ...]
 
 _HOT_CALLS = 3

@@ -7,7 +7,7 @@ or on inputs that differ in their last bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -15,10 +15,9 @@ import numpy as np
 
 from ... import primitives as p
 from ...ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var, is_float
+from .. import Run
 from .. import numpy as numpy_backend
 from . import samples
-
-Run = Callable[..., Sequence[Raw]]
 
 _WIDE = np.dtype("float64")
 _SLACK = 16
