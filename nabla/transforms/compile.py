@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import threading
 import time
@@ -17,17 +16,18 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 import numpy as np
 
 from ..backends.executable import BACKENDS, Executable
-from ..errors import ConcretizationError, warn
+from ..errors import warn
 from ..interpreters.core import state
 from ..ir import ArrayType, Dim, Program, Raw, Specialize, Var, symbol
 from ..ir.specialize import symbol_places
-from ..ops.handle import is_array, is_tensor
 from ..ops.scope import scopes
 from .bindings import Binding, find_bindings
-from .boundary import argument_paths, hide_frames, label, parameter_names
+from .boundary import hide_frames, label
 from .dispatch import MISS, Serve, serve_eagerly, serve_traced
-from .tracing import DynamicDims, Leaf, Traced, classify, trace_function
-from .tree import PyTreeDef, same_static, tree_flatten
+from .explain import why_eager, why_retraced
+from .static import StaticChoice
+from .tracing import DynamicDims, Leaf, Traced
+from .tree import PyTreeDef, tree_flatten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -136,43 +136,12 @@ class CompiledFunction(Generic[P, R]):
             )
         if max_cache_size < 1:
             raise ValueError(f"{self._name}: max_cache_size must be at least 1")
-        for size in (size for axes in (dynamic_dims or {}).values() for size in axes.values()):
-            if not (isinstance(size, str) and size.isascii() and size.isidentifier()):
-                raise ValueError(
-                    f"{self._name}: a dynamic size needs a name like 'batch', not {size!r}"
-                )
-        self._static_argnums = (
-            [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
-        )
-        self._static_argnames = (
-            [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
-        )
-        self._check_static()
+        self._static = StaticChoice(self._name, fun, static_argnums, static_argnames, dynamic_dims)
         self._fullgraph = fullgraph or self._backend == "max"
-        self._dynamic_dims, self._capacity, self._show_graph = (
-            dynamic_dims,
-            max_cache_size,
-            show_graph,
-        )
+        self._capacity, self._show_graph = max_cache_size, show_graph
         self._lock = threading.RLock()
-        self._needed: set[str] = set()  # the paths of arguments, and the symbols, that tracing read
         self.clear_cache()
         _everyone.add(self)
-
-    def _check_static(self) -> None:
-        try:
-            parameters = inspect.signature(self.__wrapped__).parameters
-        except (TypeError, ValueError):
-            return
-        if all(q.kind not in (q.VAR_POSITIONAL, q.VAR_KEYWORD) for q in parameters.values()):
-            wrong: list[Any] = [n for n in self._static_argnames if n not in parameters]
-            wrong += [
-                i for i in self._static_argnums if not -len(parameters) <= i < len(parameters)
-            ]
-            if wrong:
-                raise ValueError(f"{self._name} has no argument {wrong[0]!r} to make static")
-            self._static_argnames += [list(parameters)[i] for i in self._static_argnums]
-            self._static_argnums = []
 
     def clear_cache(self) -> None:
         """Forgets every trace, and resets `stats`."""
@@ -211,9 +180,8 @@ class CompiledFunction(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if scopes.capture or _switch.off or state.observer:
-                return self.__wrapped__(
-                    *args, **kwargs
-                )  # inside another, it joins that one's Program
+                # Inside another compiled function, it joins that one's Program.
+                return self.__wrapped__(*args, **kwargs)
             start, stats, entries = time.perf_counter(), self.stats, self._entries
             for entry in entries:
                 try:
@@ -242,9 +210,9 @@ class CompiledFunction(Generic[P, R]):
 
     def _forget(self, entry: Entry, request: Specialize) -> None:
         """A transform of the Program needs a symbolic size, so that size has to become static."""
-        if request.names <= self._needed:
+        if request.names <= self._static.needed:
             raise request
-        self._needed |= request.names
+        self._static.needed |= request.names
         self._entries = [e for e in self._entries if e is not entry]
 
     def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -258,87 +226,22 @@ class CompiledFunction(Generic[P, R]):
             if result is MISS:
                 raise RuntimeError(
                     f"{self._name}: an argument changed while the function was traced. A "
-                    "registered "
-                    "pytree's static data must compare equal from one flattening to the next."
+                    "registered pytree's static data must compare equal from one flattening to "
+                    "the next."
                 )
             self._warn_of_retracing(entry)
             self._entries = [e for e in self._entries if all(b.holds() for b in e.bindings)]
             self._remember(entry)
             return result
 
-    def _declared_static(
-        self, arguments: PyTreeDef, leaves: Sequence[Any], paths: Sequence[str]
-    ) -> set[Any]:
-        positional, keywords = arguments.children
-        count = len(positional.children)
-        names = parameter_names(self.__wrapped__, count) + list(keywords.static)
-        chosen = {
-            *self._static_argnames,
-            *(names[i % count] for i in self._static_argnums if -count <= i < count),
-        }
-        owners = [
-            n
-            for n, c in zip(names, [*positional.children, *keywords.children])
-            for _ in range(c.num_leaves)
-        ]
-        for owner, leaf, path in zip(owners, leaves, paths):
-            if is_array(leaf) and owner in chosen:
-                raise TypeError(f"{self._name}: {path} is an array, so it cannot be static")
-            if not is_array(leaf) and type(leaf).__hash__ is None:
-                raise TypeError(
-                    f"{self._name}: {path} is a {type(leaf).__name__}, which is neither an array, "
-                    "a "
-                    "pytree nor hashable. Use a dict or a dataclass, or nb.register_pytree_node."
-                )
-        return {i for i, owner in enumerate(owners) if owner in chosen}
-
-    def _trace(
-        self, arguments: PyTreeDef, values: Sequence[Any]
-    ) -> tuple[Traced | Exception, list[Leaf]]:
-        """Traces with as little as possible static, adding what the function turns out to need."""
-        fun, name = self.__wrapped__, self._name
-        paths = argument_paths(fun, *arguments.children)
-        static = self._declared_static(arguments, values, paths)
-        spelled = lambda key: key if isinstance(key, str) else f"argument {paths[key]}"
-        static |= self._needed | {
-            i for i, x in enumerate(values) if spelled(i) in self._needed and not is_array(x)
-        }
-        while True:
-            leaves = classify(values, static, self._dynamic_dims, name)
-            try:
-                traced = trace_function(fun, arguments, leaves, name)
-            except Specialize as request:
-                if request.names <= static:
-                    raise RuntimeError(
-                        f"{name}: a symbolic size escaped from another trace"
-                    ) from None
-                static |= request.names
-                self._needed.update(map(spelled, request.names))
-                continue
-            except ConcretizationError as error:
-                return error, leaves
-            except Exception:
-                # It may be the stand-ins that it tripped on; if not, it now fails with real values.
-                varying: set[Any] = {i for i, leaf in enumerate(leaves) if leaf.kind == "number"}
-                varying.update(
-                    symbol_places([leaf.value for leaf in leaves if leaf.kind == "array"])
-                )
-                if not varying:
-                    raise
-                static |= varying
-                continue
-            if not (aliased := _aliased(traced, values) - static):
-                return traced, leaves
-            static |= aliased
-
     def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         values, arguments = tree_flatten((args, kwargs))
-        traced, leaves = self._trace(arguments, values)
+        traced, leaves = self._static.trace(arguments, values)
         bindings = find_bindings(self.__wrapped__, *values)
         if isinstance(traced, Exception):
             if self._fullgraph:
                 raise traced
-            run = functools.partial(self._fall_back, _describe(traced))
+            run = functools.partial(self._fall_back, why_eager(traced))
             return Entry(
                 serve_eagerly(arguments, leaves, bindings, run), None, arguments, leaves, bindings
             )
@@ -366,56 +269,8 @@ class CompiledFunction(Generic[P, R]):
         if self.stats.misses == RETRACES_BEFORE_WARNING and new.executable and self._entries:
             warn(
                 f"{self._name} has been traced {self.stats.misses} times, this time because "
-                f"{_difference(self.__wrapped__, self._entries[0], new)}"
+                f"{why_retraced(self.__wrapped__, self._entries[0], new)}"
             )
-
-
-def _aliased(traced: Traced, values: Sequence[Any]) -> set[int]:
-    """The arguments that are a written handle under a second name. They are to be captured
-    instead."""
-    written = {id(values[t] if type(t) is int else t) for t in traced.writes}
-    outer = {id(feed.source) for feed in traced.feeds} | {id(t) for t in traced.writes}
-    ids = [id(x) for x in values]
-    return {
-        i
-        for i, key in enumerate(ids)
-        if key in written and is_tensor(values[i]) and (key in outer or ids.count(key) > 1)
-    }
-
-
-def _describe(error: Exception) -> str:
-    hide_frames(error)
-    entry = error.__traceback__
-    while entry and entry.tb_next:
-        entry = entry.tb_next
-    return (
-        f"At {entry.tb_frame.f_code.co_filename}:{entry.tb_lineno}, {error}"
-        if entry
-        else str(error)
-    )
-
-
-def _difference(fun: Any, old: Entry, new: Entry) -> str:
-    paths = [argument_paths(fun, *entry.arguments.children) for entry in (old, new)]
-    if old.arguments != new.arguments:
-        changed = sorted(set(paths[0]) ^ set(paths[1]))
-        return f"the structure of its arguments changed{f' at {changed[0]}' if changed else ''}."
-    for path, (was, a), (kind, b) in zip(paths[1], old.leaves, new.leaves):
-        if was == kind == "array" and a != b:
-            return f"{path} changed from {a} to {b}. Pad it, or name the axis in dynamic_dims."
-        if was != kind or (
-            type(a) is not type(b)
-            if kind == "number"
-            else kind == "static" and not same_static(a, b)
-        ):
-            return (
-                f"{path} changed from {a!r:.60} to {b!r:.60}. It is part of the signature, since "
-                "it is "
-                "no array and the function uses it in Python."
-            )
-    names = [binding.name for binding in old.bindings if not binding.holds()]
-    culprit = names[0] if names else "something that it captures, or a default,"
-    return f"{culprit} was changed. Pass that as an argument."
 
 
 @overload
