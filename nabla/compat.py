@@ -19,7 +19,7 @@ from . import primitives as p
 from .ir import Device, Dim
 from .ops import devices, reduction
 from .ops import handle as h
-from .ops.dtypes import as_dtype, default_dtype, default_float
+from .ops.dtypes import as_dtype, default_dtype, dtype_or_default
 from .ops.handle import ArrayLike, as_axis, as_shape, tensor_of, wrap
 from .ops.imperative import with_requires_grad
 from .ops.methods import respelled
@@ -35,14 +35,10 @@ djit, _clear_caches = compile, clear_caches
 zeros, ones = with_requires_grad(xp.zeros), with_requires_grad(xp.ones)
 
 
-def _float_or(dtype: Any) -> Any:
-    return default_float() if dtype is None else dtype
-
-
 @with_requires_grad
 def array(data: ArrayLike, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor that is float32 unless told otherwise, whatever the data. `asarray` keeps dtypes."""
-    return xp.asarray(data, _float_or(dtype), device=device)
+    return xp.asarray(data, dtype_or_default(dtype, "array"), device=device)
 
 
 def constant(value: ArrayLike, *, dtype: Any = None, device: Any = None) -> Tensor:
@@ -57,14 +53,14 @@ def full(
     """A tensor that holds one value everywhere. A Python int gives float32 too."""
     value = fill_value if value is None else value
     whole = h.scalar_kind(value) is int
-    return xp.full(shape, value, _float_or(dtype) if whole else dtype, device=device)
+    return xp.full(shape, value, dtype_or_default(dtype, "full") if whole else dtype, device=device)
 
 
 def arange(
     start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None, device: Any = None
 ) -> Tensor:
     """start, start + step, and so on, short of stop: in float32, even for integers."""
-    return xp.arange(start, stop, step, _float_or(dtype), device=device)
+    return xp.arange(start, stop, step, dtype_or_default(dtype, "arange"), device=device)
 
 
 def ndarange(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -79,7 +75,7 @@ def hann_window(
     """sin²(pi k / n), where n is the length, or one less if the window is not periodic."""
     (n,) = map(int, as_shape("hann_window", [window_length]))
     window = np.hanning(n + 1)[:n] if periodic and n > 1 else np.hanning(n)
-    return xp.asarray(window, _float_or(dtype), device=device)
+    return xp.asarray(window, dtype_or_default(dtype, "hann_window"), device=device)
 
 
 def cast(x: ArrayLike, dtype: Any = None) -> Tensor:
@@ -275,7 +271,7 @@ def view_as_real_interleaved(x: ArrayLike) -> Tensor:
 def defaults(dtype: Any = None, device: Any = None) -> tuple[np.dtype, Device]:
     """The dtype and the device, with this thread's defaults in place of None."""
     place = devices.current_device() if device is None else devices.as_device(device)
-    return as_dtype(_float_or(dtype), "defaults"), place
+    return dtype_or_default(dtype, "defaults"), place
 
 
 @contextlib.contextmanager

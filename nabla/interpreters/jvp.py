@@ -28,6 +28,12 @@ class JVPTracer(Tracer):
         return self.primal
 
 
+def no_rule(primitive: Op) -> NotDifferentiableError:
+    return NotDifferentiableError(
+        f"{primitive} has no derivative; pass its operands through nb.stop_gradient"
+    )
+
+
 class JVPTrace(Trace):
     def pack(self, primal: Raw, tangent: Raw | None) -> Raw:
         if tangent is None or not is_float(primal.dtype):
@@ -45,9 +51,7 @@ class JVPTrace(Trace):
 
     def process(self, primitive: Op, args: Sequence[Raw], params: dict[str, Any]) -> Any:
         if primitive.jvp is None:
-            raise NotDifferentiableError(
-                f"{primitive} has no derivative; pass its operands through nb.stop_gradient"
-            )
+            raise no_rule(primitive)
         primals, tangents = self.unpack(args)
         if primitive.multiple_results:
             return list(map(self.pack, *primitive.jvp(primals, tangents, **params)))

@@ -14,12 +14,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from ..errors import NotDifferentiableError
 from ..ir import ArrayType, Raw, is_float, type_of
 from .batch import Axis, batch
 from .core import Basics, Op, Trace, Tracer
 from .flags import Flags, chosen, cut, merge
-from .jvp import jvp
+from .jvp import jvp, no_rule
 from .stage import FlatFunction, stage
 
 
@@ -115,9 +114,7 @@ class LaplacianTrace(Trace):
 
     def process(self, primitive: Op, args: Sequence[Raw], params: dict[str, Any]) -> Any:
         if primitive.jvp is None:
-            raise NotDifferentiableError(
-                f"{primitive} has no derivative; pass its operands through nb.stop_gradient"
-            )
+            raise no_rule(primitive)
         if "callee" in params:  # a compiled function, whose equations each have a cheaper rule
             return primitive.expand(*args, **params)
         xs, slopes, laplacians = self.unpack(args)

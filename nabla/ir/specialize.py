@@ -33,8 +33,7 @@ def substitute(value: Any, sizes: Mapping[str, int]) -> Any:
 
 
 def symbol_places(types: Sequence[ArrayType]) -> dict[str, tuple[int, int]]:
-    """For each symbol that stands alone as a size, a position in `types` and an axis that has
-    it."""
+    """For each symbol that stands alone as a size, a position in `types` and its axis there."""
     return {
         size.terms[0][0][0]: (i, axis)
         for i, t in enumerate(types)

@@ -18,14 +18,13 @@ from ..errors import FormatError
 from .dims import Dim, Size, polynomial
 from .primitive import Primitive
 from .program import Atom, Equation, Literal, Program, Var
-from .types import DTYPES, ArrayType, Device, DeviceArray, Raw
+from .types import BY_NAME, DTYPES, ArrayType, Device, DeviceArray, Raw
 
 MAX_NESTING = 64
 MAX_RANK = 64
 _MAX_TERMS = 256  # of a shape's sizes multiplied together, and of all a file's sizes summed
 _MAX_DEGREE = 16
 _ALIGNMENT = 64
-_DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
 class Unstorable(TypeError):
@@ -128,7 +127,7 @@ class Decoder:
         for entry in listed(header["types"]):
             shape, dtype, *device = self.value(entry)
             expect(is_shape(shape), f"an impossible shape, {shape!r:.80}")
-            self.types.append(ArrayType(shape, _DTYPES[dtype], _device(*device)))
+            self.types.append(ArrayType(shape, BY_NAME[dtype], _device(*device)))
         start = 0
         for number in listed(header["arrays"]):
             shape, dtype, _ = kind = pick(self.types, number)
@@ -165,7 +164,7 @@ class Decoder:
             case "program":
                 return self.program(content, depth)
             case "dtype":
-                return _DTYPES[content]
+                return BY_NAME[content]
             case "scalar":
                 expect(not pick(self.arrays, content).shape, "an array in place of a scalar")
                 return self.arrays[content][()]

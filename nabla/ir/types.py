@@ -17,6 +17,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = frozenset([BFLOAT16, *map(np.dtype, ("float16", "float32", "float64"))])
 INTEGERS = frozenset(np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = FLOATS | INTEGERS | {np.dtype(bool)}
+BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
 def is_float(dtype: np.dtype) -> bool:

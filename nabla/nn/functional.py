@@ -11,9 +11,9 @@ from ..ir import is_float
 from ..ops.dtypes import DType
 from ..ops.elementwise import relu, sigmoid, tanh
 from ..ops.handle import ArrayLike, as_axis, as_shape, broadcast_shapes, promote, unwrap, wrap
+from ..ops.reduction import accumulating
 from ..ops.special import gelu, log_softmax, silu, softmax
 from ..ops.tensor import Tensor
-from ..primitives.shape import accumulator
 from ..random import keyless
 
 __all__ = [
@@ -79,12 +79,6 @@ def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
     return weight[indices]
 
 
-def widened(x: ArrayLike) -> tuple[Tensor, Any]:
-    """`x` in a float dtype that is fit for statistics, and the dtype to give the result."""
-    (value,) = promote(x, inexact=True)
-    return wrap(p.as_dtype(value, accumulator(value.dtype))), value.dtype
-
-
 def affine(y: Tensor, dtype: Any, weight: ArrayLike, bias: ArrayLike) -> Tensor:
     y = y.astype(dtype) if weight is None else y.astype(dtype) * weight
     return y if bias is None else y + bias
@@ -103,13 +97,13 @@ def layer_norm(
     axis: Any = -1,
 ) -> Tensor:
     """(x - mean) / √(variance + eps) * weight + bias, over one axis or a tuple of them."""
-    x, dtype = widened(x)
+    x, dtype = accumulating("layer_norm", x)
     return affine(_standardized(x, axis, eps), dtype, weight, bias)
 
 
 def rms_norm(x: ArrayLike, weight: ArrayLike = None, eps: float = 1e-6, axis: Any = -1) -> Tensor:
     """x / √(mean(x²) + eps) * weight."""
-    x, dtype = widened(x)
+    x, dtype = accumulating("rms_norm", x)
     return affine(x * (1 / xp.sqrt((x * x).mean(axis, keepdims=True) + eps)), dtype, weight, None)
 
 
@@ -121,7 +115,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Standardizes each group of channels in each example of x (batch, ..., channels)."""
-    x, dtype = widened(x)
+    x, dtype = accumulating("group_norm", x)
     if x.ndim < 2 or num_groups < 1 or x.shape[-1] % num_groups:
         raise ValueError(
             f"group_norm: expected (batch, ..., channels) with channels in {num_groups} equal "
@@ -170,7 +164,8 @@ def scaled_dot_product_attention(
             "scaled_dot_product_attention: expected the shapes (..., L, d), (..., S, d) and "
             f"(..., S, e), but got {query.shape}, {key.shape} and {value.shape}"
         )
-    scores, dtype = widened((query * query.shape[-1] ** -0.5) @ xp.swapaxes(key, -1, -2))
+    scores = (query * query.shape[-1] ** -0.5) @ xp.swapaxes(key, -1, -2)
+    scores, dtype = accumulating("scaled_dot_product_attention", scores)
     if attn_mask is not None:
         mask = xp.asarray(attn_mask)
         if mask.dtype != DType.bool and not is_float(mask.dtype):
@@ -204,7 +199,7 @@ def cross_entropy_loss(logits: ArrayLike, targets: ArrayLike, axis: int = -1) ->
     the tokens of sequences, reshape to (tokens, classes) first.
     """
     name = "cross_entropy_loss"
-    (logits, dtype), targets = widened(logits), xp.asarray(targets)
+    (logits, dtype), targets = accumulating(name, logits), xp.asarray(targets)
     axis = as_axis(name, axis, logits.ndim)
     classes, positions = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
     log_p = log_softmax(logits, axis=axis)

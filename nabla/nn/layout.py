@@ -89,12 +89,8 @@ class Layout:
     def __init__(
         self, paths: list[str], leaf_roles: list[str], constants: list[Any], parts: list[Part]
     ) -> None:
-        self.paths, self.leaf_roles, self.constants, self.parts = (
-            paths,
-            leaf_roles,
-            constants,
-            parts,
-        )
+        self.paths, self.leaf_roles = paths, leaf_roles
+        self.constants, self.parts = constants, parts
         self._token = object()  # shared by layouts that have been found equal
 
     def __eq__(self, other: object) -> bool:
@@ -242,9 +238,7 @@ def role_of(tensor: Any, declared: str | None) -> str:
         return declared or BUFFER
     if own_leaf(tensor) or (declared is None and leaf_of(tensor._value)):
         return PARAMETER
-    if declared is None and is_orphan(
-        tensor._value
-    ):  # as in `0.1 * nb.ones(3, requires_grad=True)`
+    if declared is None and is_orphan(tensor._value):  # as `0.1 * nb.ones(3, requires_grad=True)`
         return PARAMETER
     if declared != BUFFER and id(tensor) in Choices.declined:
         return FROZEN

@@ -13,7 +13,7 @@ from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, plain
 from ..ir import is_float
 from ..ops.devices import as_device, is_device, place
 from ..ops.dtypes import as_dtype
-from ..ops.handle import ArrayLike, assign, is_tensor, unwrap, wrap
+from ..ops.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
 from ..ops.imperative import Choices, make_leaf
 from ..ops.scope import scopes
 from ..ops.tensor import Tensor
@@ -75,7 +75,7 @@ class Module(Node):
             cls.__call__ = _entered(vars(cls)["__call__"])  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What a call computes. Call the module itself, and not this."""
+        """What calling the module computes."""
         raise NotImplementedError(f"{type(self).__name__} must define forward or __call__")
 
     @_entered
@@ -124,7 +124,7 @@ class Module(Node):
 
     def register_parameter(self, name: str, tensor: ArrayLike) -> None:
         """Makes a floating-point tensor a parameter. This also works under a transform."""
-        tensor = tensor if is_tensor(tensor) or tensor is None else wrap(unwrap(tensor))
+        tensor = None if tensor is None else tensor_of(tensor)
         if tensor is not None and not is_float(tensor.dtype):
             raise TypeError(f"the parameter {name} must be floating-point, but is {tensor.type}")
         self._register(name, tensor, PARAMETER)

@@ -8,6 +8,7 @@ from typing import Any
 from ..ops.creation import ones, zeros
 from ..ops.elementwise import sqrt
 from ..ops.handle import ArrayLike, as_shape, assign, unwrap
+from ..ops.reduction import accumulating
 from ..ops.scope import scopes
 from ..ops.tensor import Tensor
 from ..parallel.collectives import pmean, psum
@@ -119,13 +120,13 @@ class BatchNorm(_Norm):
         self.momentum, self.axis_name = momentum, axis_name
         self.track_running_stats = track_running_stats
         if track_running_stats:
-            start, _ = F.widened(zeros(num_features, dtype))
+            start, _ = accumulating("BatchNorm", zeros(num_features, dtype))
             self.register_buffer("running_mean", start)
             self.register_buffer("running_var", start + 1)
 
     def forward(self, x: ArrayLike) -> Tensor:
         require_features(self, x, *self.normalized_shape)
-        x, dtype = F.widened(x)
+        x, dtype = accumulating("BatchNorm", x)
         if self.training or not self.track_running_stats:
             mean, variance = self._statistics(x)
         else:

@@ -10,12 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .. import primitives as p
-from ..ir import Raw, Shape, Size, is_float
+from ..ir import Raw, Shape, Size
 from . import reduction
-from .dtypes import DType
+from .dtypes import DType, extremes
 from .handle import ArrayLike, as_size, broadcast_raw, promote, unwrap, wrap
 from .tensor import Tensor
 
@@ -261,23 +259,18 @@ def conv2d_transpose(
 
     A size n becomes (n - 1) stride + (K - 1) dilation + 1 - before - after + output_paddings.
     """
-    name, layouts = (
-        "conv2d_transpose",
-        {"input_layout": input_layout, "filter_layout": filter_layout},
-    )
+    name = "conv2d_transpose"
+    layouts = {"input_layout": input_layout, "filter_layout": filter_layout}
     operands = _operands(name, 2, x, filter, bias, **layouts)
     return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
-def _lowest(dtype: np.dtype) -> Any:
-    return -np.inf if is_float(dtype) else False if dtype == DType.bool else np.iinfo(dtype).min
-
-
-def _pool(name: str, rank: int, x: ArrayLike, size: Any, stride: Any, *options: Any) -> Tensor:
+def _pool(
+    name: str, rank: int, x: ArrayLike, size: Any, stride: Any, dilation: Any, padding: Any
+) -> Tensor:
     value, kernel = unwrap(x), tuple(_per_axis(name, "kernel_size", size, rank))
     largest = name.startswith("max")
-    fill = _lowest(value.dtype) if largest else 0
-    dilation, padding = options
+    fill = extremes(value.dtype)[0] if largest else 0
     stride = kernel if stride is None else stride
     patches = _windows(name, value, kernel, stride, dilation, padding, fill)
     taps = tuple(range(-2 * rank, 0, 2))

@@ -13,13 +13,9 @@ from ..ir.types import FLOATS
 from . import elementwise as e
 from . import handle as h
 from .devices import place
-from .dtypes import DType, as_dtype, default_float
+from .dtypes import DType, as_dtype, default_float, dtype_or_default
 from .handle import ArrayLike, as_axis, as_shape, as_size, is_tensor, scalar_kind, unwrap, wrap
 from .tensor import Tensor
-
-
-def _float_or(name: str, dtype: Any) -> np.dtype:
-    return default_float() if dtype is None else as_dtype(dtype, name)
 
 
 def _converted(name: str, data: ArrayLike, dtype: Any) -> Raw:
@@ -85,12 +81,14 @@ def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, *, device: Any = 
 
 def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor of zeros."""
-    return wrap(place(p.full(as_shape("zeros", shape), 0, _float_or("zeros", dtype)), device))
+    return wrap(
+        place(p.full(as_shape("zeros", shape), 0, dtype_or_default(dtype, "zeros")), device)
+    )
 
 
 def ones(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor of ones."""
-    return wrap(place(p.full(as_shape("ones", shape), 1, _float_or("ones", dtype)), device))
+    return wrap(place(p.full(as_shape("ones", shape), 1, dtype_or_default(dtype, "ones")), device))
 
 
 def full_like(
@@ -134,7 +132,7 @@ def arange(
     if step == 0 or not (whole or math.isfinite((stop - start) / step)):
         raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
     count = max(-((start - stop) // step) if whole else math.ceil((stop - start) / step), 0)
-    dtype = DType.int64 if whole and dtype is None else _float_or("arange", dtype)
+    dtype = DType.int64 if whole and dtype is None else dtype_or_default(dtype, "arange")
     if not whole:  # in float64 on the host, so that each value is rounded only once
         return asarray(start + np.arange(count) * step, dtype, device=device)
     values = iota(count) if step == 1 else iota(count) * step
@@ -200,7 +198,7 @@ def eye(
 ) -> Tensor:
     """An n by m matrix with ones on diagonal k."""
     return wrap(
-        place(unwrap(e.equal(*_diagonals("eye", n, m, k)), _float_or("eye", dtype)), device)
+        place(unwrap(e.equal(*_diagonals("eye", n, m, k)), dtype_or_default(dtype, "eye")), device)
     )
 
 
@@ -212,7 +210,7 @@ def identity(n: int, /, dtype: Any = None) -> Tensor:
 def tri(n: int, m: int | None = None, /, k: int = 0, dtype: Any = None) -> Tensor:
     """An n by m matrix with ones on and below diagonal k."""
     below = e.greater_equal(*_diagonals("tri", n, m, k))
-    return wrap(place(unwrap(below, _float_or("tri", dtype))))
+    return wrap(place(unwrap(below, dtype_or_default(dtype, "tri"))))
 
 
 def meshgrid(*xs: ArrayLike, indexing: str = "xy", sparse: bool = False) -> list[Tensor]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..ir.types import BFLOAT16, DTYPES, FLOATS
+from ..ir.types import BFLOAT16, BY_NAME, DTYPES, FLOATS
 
 
 class DType:
@@ -30,7 +31,6 @@ class DType:
 
 
 DEFAULTS: dict[type, np.dtype] = {bool: DType.bool, int: DType.int64, float: DType.float32}
-_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
@@ -40,12 +40,12 @@ def as_dtype(spec: Any, name: str = "") -> np.dtype:
         return DEFAULTS[spec]
     try:
         if type(spec).__module__.startswith("max."):
-            return _BY_NAME[spec.name]
+            return BY_NAME[spec.name]
         if spec is not None:
             return CANONICAL[np.dtype(spec).newbyteorder("=")]
     except (TypeError, ValueError, KeyError):
         pass
-    remedy = f"use {', '.join(sorted(_BY_NAME))}"
+    remedy = f"use {', '.join(sorted(BY_NAME))}"
     if type(spec) is int:  # as in zeros(2, 3)
         remedy = "if it is a size, give the shape as one tuple"
     raise TypeError(f"{name and name + ': '}{spec!r:.80} is not a supported dtype; {remedy}")
@@ -61,6 +61,18 @@ _default = _Default()
 def default_float() -> np.dtype:
     """The dtype that this thread's creation functions give when they are told none."""
     return _default.dtype
+
+
+def dtype_or_default(spec: Any, name: str = "") -> np.dtype:
+    """`as_dtype`, with None for the default float."""
+    return default_float() if spec is None else as_dtype(spec, name)
+
+
+def extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    """The lowest and the highest value."""
+    if dtype in FLOATS:
+        return -math.inf, math.inf
+    return (False, True) if dtype == DType.bool else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 @contextlib.contextmanager

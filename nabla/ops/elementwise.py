@@ -11,12 +11,12 @@ from .. import primitives as p
 from ..interpreters.core import EVAL, QUIET, Op, state
 from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, INTEGERS
+from ..primitives.elementwise import BITS, NUMBERS
 from ..primitives.shape import accumulator
 from .dtypes import DType, promote_types
 from .handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
 from .tensor import Tensor
 
-NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | {DType.bool}
 Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ir.types import FLOATS
 from ..primitives.rules import replaced
 from . import elementwise as e
 from . import handle as h
 from .creation import full, iota
-from .dtypes import DType, as_dtype, default_float
+from .dtypes import DType, dtype_or_default, extremes
 from .handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wrap
 from .reduction import along
 from .selection import Selection, as_index, as_mode, in_range, missing, shape_deciding
@@ -118,7 +117,7 @@ def one_hot(x: ArrayLike, /, num_classes: int, *, dtype: Any = None, axis: int =
     """Adds an axis with 1 at each index. As in JAX, an index outside it gives a row of zeros."""
     index = wrap(as_index("one_hot", x))
     hot = index[..., None] == iota(*as_shape("one_hot", [num_classes]))
-    out = unwrap(hot, default_float() if dtype is None else as_dtype(dtype, "one_hot"))
+    out = unwrap(hot, dtype_or_default(dtype, "one_hot"))
     return wrap(p.move_axis(out, index.ndim, as_axis("one_hot", axis, hot.ndim)))
 
 
@@ -130,12 +129,7 @@ def _segments(name: str, data: ArrayLike, ids: ArrayLike, count: Any, mode: Any,
         use = f"{name} without its number of segments"
         count = int(shape_deciding(use, unwrap(index)).max(initial=-1)) + 1
     shape = (*as_shape(name, [count]), *value.shape[index.ndim :])
-    start: Any = 0
-    if op != "add" and value.dtype == DType.bool:
-        start = op == "min"
-    elif op != "add":
-        limits = (-math.inf, math.inf) if value.dtype in FLOATS else _limits(value.dtype)
-        start = limits[op == "min"]
+    start = 0 if op == "add" else extremes(value.dtype)[op == "min"]
     mode = as_mode(name, mode)
     # A negative id does not count from the end: it is out of range like any other.
     if mode == "raise":
@@ -145,10 +139,6 @@ def _segments(name: str, data: ArrayLike, ids: ArrayLike, count: Any, mode: Any,
         index = e.where(index < 0, 0 if mode == "clip" else shape[0], index)
     selection = Selection(name, shape, index, mode)
     return wrap(selection.write(p.full(shape, start, value.dtype), value, op))
-
-
-def _limits(dtype: np.dtype) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def segment_sum(

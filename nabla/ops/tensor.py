@@ -13,8 +13,9 @@ import numpy as np
 from ..errors import ConcretizationError
 from ..ir import ArrayType, Device, Raw, Shape, type_of
 from ..ir.types import FLOATS, INTEGERS
+from .compat_methods import NablaMLMethods
 from .imperative import Imperative
-from .methods import Methods, NablaMLMethods
+from .methods import Methods
 from .operators import Operators
 from .scope import Clock
 

@@ -17,6 +17,7 @@ from ..ops.handle import as_axis, as_size, is_array, promote, scalar_kind, unwra
 from ..ops.tensor import Tensor
 from ..primitives import collectives as c
 from ..primitives.rules import replaced, without
+from ..primitives.shape import accumulator
 from ..transforms.tree import tree_flatten, tree_map
 
 AxisName = str | Sequence[str]
@@ -70,7 +71,7 @@ def _reduce(x: Any, axes: Axes, mean: bool) -> Any:
     values = [promote(a, inexact=True)[0] if mean else _countable(unwrap(a)) for a in arrays]
     dtypes = [value.dtype for value in values]
     if mean:  # a sum of 16-bit floats can overflow where their mean does not
-        values = [p.as_dtype(value, p.shape.accumulator(value.dtype)) for value in values]
+        values = [p.as_dtype(value, accumulator(value.dtype)) for value in values]
     for axis in axes if values else ():
         values = c.psum(*values, **axis)
     if mean:

@@ -21,6 +21,7 @@ from ..ops.handle import is_array, unwrap, wrap
 from ..ops.scope import Scope
 from ..ops.stream import LaneStream
 from ..primitives import collectives as c
+from ..primitives.shape import INDEX
 from ..transforms.boundary import Flat, argument_paths, label, transformed
 from ..transforms.tree import broadcast_prefix, tree_flatten
 from .mesh import DeviceMesh, Layout, cutting
@@ -184,7 +185,7 @@ def _stage_block(
     rank: list[Raw] = []
 
     def rank_input() -> Raw:
-        rank[:] = rank or [trace.new_input(ArrayType((), p.shape.INDEX))]
+        rank[:] = rank or [trace.new_input(ArrayType((), INDEX))]
         return rank[0]
 
     with StageTrace(name) as trace, Scope(name, LaneStream(rank_input)):

@@ -10,14 +10,14 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw, Shape, is_float
-from ..ops.dtypes import DType, as_dtype, default_float
+from ..ops.dtypes import DType, dtype_or_default
 from ..ops.handle import ArrayLike, as_shape, broadcast_raw, broadcast_shapes, unwrap, wrap
 from ..ops.tensor import Tensor
 from .keys import as_key, random_bits
 
 
 def float_dtype(name: str, dtype: Any) -> np.dtype:
-    if not is_float(dtype := default_float() if dtype is None else as_dtype(dtype)):
+    if not is_float(dtype := dtype_or_default(dtype, name)):
         raise TypeError(f"{name}: the dtype must be a float, but is {dtype}; see nb.random.randint")
     return dtype
 

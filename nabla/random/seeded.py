@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..ops.devices import place
-from ..ops.dtypes import as_dtype, default_float
-from ..ops.handle import ArrayLike, as_shape, as_size, unwrap, wrap
+from ..ops.dtypes import dtype_or_default
+from ..ops.handle import ArrayLike, as_shape, as_size, tensor_of, wrap
 from ..ops.tensor import Tensor
 
 
@@ -23,7 +23,7 @@ def _draw(
         raise ValueError(f"{name}: the seed must be from 0 to 2**32 - 1, but is {seed}")
     shape = tuple(map(int, as_shape(name, shape)))
     values = getattr(np.random.RandomState(seed), law)(float(a), float(b), shape)
-    return wrap(place(values.astype(default_float() if dtype is None else as_dtype(dtype)), device))
+    return wrap(place(values.astype(dtype_or_default(dtype, name)), device))
 
 
 def rand(
@@ -52,13 +52,13 @@ def randn(
 
 def rand_like(template: ArrayLike, lower: float = 0.0, upper: float = 1.0, seed: int = 0) -> Tensor:
     """`rand` with the shape, dtype and device of a tensor."""
-    shape, dtype, device = wrap(unwrap(template)).type
+    shape, dtype, device = tensor_of(template).type
     return rand(shape, dtype, lower, upper, device, seed)
 
 
 def randn_like(template: ArrayLike, mean: float = 0.0, std: float = 1.0, seed: int = 0) -> Tensor:
     """`randn` with the shape, dtype and device of a tensor."""
-    shape, dtype, device = wrap(unwrap(template)).type
+    shape, dtype, device = tensor_of(template).type
     return randn(shape, dtype, mean, std, device, seed)
 
 

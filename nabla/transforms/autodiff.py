@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -116,8 +117,7 @@ def value_and_grad(
             found = flat.outputs.types[0] if flat.outputs.treedef is LEAF else flat.outputs.treedef
             raise TypeError(
                 f"{name}: the function must return one floating-point tensor, but returned "
-                f"{found}. "
-                "Use has_aux=True for extra outputs, or jacrev for a Jacobian."
+                f"{found}. Use has_aux=True for extra outputs, or jacrev for a Jacobian."
             )
         out = linear.outs[0]
         if math.prod(out.shape) != 1 and not warned:
@@ -145,6 +145,20 @@ def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> 
         return (result, value[1]) if has_aux else result
 
     return gradient
+
+
+def scalar_only(name: str, fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """`fun`, refusing a result of several elements, which `grad` would sum."""
+
+    @functools.wraps(fun, updated=())
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = fun(*args, **kwargs)
+        out = result[0] if has_aux and isinstance(result, (tuple, list)) and result else result
+        if is_array(out) and math.prod(out.shape) != 1:
+            raise TypeError(f"{name}: the function must return a scalar, not shape {out.shape}")
+        return result
+
+    return checked
 
 
 def _as_tuple(values: Any) -> tuple[Any, ...]:

@@ -9,9 +9,7 @@ from ..interpreters.flags import chosen
 from ..interpreters.stage import StageTrace
 from ..ir import ArrayType, Program, Raw, Var, type_of
 from ..ops.dtypes import DType
-from ..ops.handle import (
-    unwrap,
-)
+from ..ops.handle import unwrap
 from ..ops.scope import Scope
 from ..ops.stream import LaneStream
 from .boundary import Flat, parameter_names

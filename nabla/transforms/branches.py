@@ -8,14 +8,7 @@ from typing import Any
 from .. import primitives as p
 from ..ir import ArrayType, Raw, is_float
 from ..ops.dtypes import DType
-from ..ops.handle import (
-    is_array,
-    is_tensor,
-    result_dtype,
-    scalar_kind,
-    unwrap,
-    wrap,
-)
+from ..ops.handle import is_array, is_tensor, result_dtype, scalar_kind, unwrap, wrap
 from .bodies import as_scalar, share_captured, stage_body
 from .boundary import Flat, entry_point, label
 

@@ -14,10 +14,19 @@ from ..interpreters.laplacian import LaplacianTrace
 from ..ir import Raw
 from ..ops.handle import is_array, printable, unwrap, wrap
 from ..primitives.shape import accumulator
-from .autodiff import Argnums, Differentiated, grad, is_differentiable, jvp, linearize, vjp
+from .autodiff import (
+    Argnums,
+    Differentiated,
+    grad,
+    is_differentiable,
+    jvp,
+    linearize,
+    scalar_only,
+    vjp,
+)
 from .boundary import Flat, entry_point, label, transformed
 from .matrix import over_range, seed, starts_of
-from .ravel import common, pieces, scalar_only
+from .ravel import common, pieces
 
 P = ParamSpec("P")
 Product = Callable[[Any], Any]

@@ -231,8 +231,7 @@ class custom_jvp(_Custom[P, R]):
     """
 
     def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """`rule(primals, tangents)` gives `(output, its tangent)`, and is linear in the
-        tangents."""
+        """`rule(primals, tangents)` gives `(output, tangent)`, and is linear in `tangents`."""
         self._rules = rule
         return rule
 

@@ -9,16 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from .. import primitives as p
 from ..interpreters.core import EVAL, Tracer, state
 from ..interpreters.flags import merge, others
 from ..ir import CPU, ArrayType, Dim, type_of
-from ..ir.types import DTYPES
 from ..ops.devices import current_device
 from ..ops.dtypes import default_float
-from ..ops.handle import assign, is_array, is_tensor, scalar, unwrap
+from ..ops.handle import HOST, assign, is_array, is_tensor, scalar, unwrap
 from ..ops.number import Number
 from ..ops.scope import Clock
 from ..ops.stream import current_stream
@@ -32,7 +29,7 @@ MISS = object()
 Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _SHARED = {
-    "MISS": MISS, "UNBOUND": UNBOUND, "EVAL": EVAL, "HOST": {np.ndarray, *(d.type for d in DTYPES)},
+    "MISS": MISS, "UNBOUND": UNBOUND, "EVAL": EVAL, "HOST": HOST,
     "Clock": Clock, "Tensor": Tensor, "Tracer": Tracer, "assign": assign, "call": p.call,
     "current_stream": current_stream, "is_array": is_array, "is_tensor": is_tensor,
     "new": object.__new__, "same": same_static, "scalar": scalar, "state": state,

@@ -13,15 +13,7 @@ from ..interpreters.flags import chosen
 from ..interpreters.stage import stage_closed
 from ..ir import Program, Raw, is_float, type_of
 from ..ops.dtypes import DType, promote_weak
-from ..ops.handle import (
-    as_size,
-    is_array,
-    is_tensor,
-    is_traced,
-    scalar_kind,
-    unwrap,
-    wrap,
-)
+from ..ops.handle import as_size, is_array, is_tensor, is_traced, scalar_kind, unwrap, wrap
 from .bodies import Staged, as_scalar, share_captured, stage_body
 from .boundary import Flat, entry_point, label
 

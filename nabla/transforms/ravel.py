@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
 from ..ops.dtypes import DType
-from ..ops.handle import is_array, promote, unwrap, wrap
+from ..ops.handle import promote, unwrap, wrap
 from ..ops.tensor import Tensor
 from .autodiff import is_differentiable
 from .boundary import Flat, entry_point
@@ -47,17 +45,3 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
         return flat.rebuild(pieces(flat, value))
 
     return wrap(vector), unravel
-
-
-def scalar_only(name: str, fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
-    """`fun`, refusing a result of several elements, which `grad` would sum."""
-
-    @functools.wraps(fun, updated=())
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        result = fun(*args, **kwargs)
-        out = result[0] if has_aux and isinstance(result, (tuple, list)) and result else result
-        if is_array(out) and math.prod(out.shape) != 1:
-            raise TypeError(f"{name}: the function must return a scalar, not shape {out.shape}")
-        return result
-
-    return checked

@@ -7,9 +7,7 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ops.handle import (
-    is_array,
-)
+from ..ops.handle import is_array
 from .bodies import stage_body
 from .boundary import F, Flat, label, transformed
 
@@ -28,7 +26,6 @@ def _checkpointed(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def checkpoint(fun: F) -> F:
-    """Makes reverse mode keep only the arguments of `fun`, and recompute the rest when it needs
-    it."""
+    """Makes reverse mode keep only the arguments of `fun`, and recompute the rest."""
     label("checkpoint", fun)
     return transformed(fun)(lambda *args, **kwargs: _checkpointed(fun, args, kwargs))  # type: ignore[return-value]

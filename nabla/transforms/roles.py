@@ -1,4 +1,4 @@
-"""How transforms treat the leaves of a module, which they know only by its layout's `roles`.
+"""How transforms treat the leaves of a module, which they know only by its layout's roles.
 
 A module's parameters require gradients, so that `backward` works on it. A functional training loop
 must not gather that history, so a transform that gives a module back does not record.

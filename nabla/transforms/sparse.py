@@ -15,11 +15,11 @@ from ..ir import Raw
 from ..ops.handle import printable, promote, unwrap, wrap
 from ..ops.tensor import Tensor
 from ..passes.sparsity import Pattern
-from .autodiff import Argnums, Differentiated, grad
+from .autodiff import Argnums, Differentiated, grad, scalar_only
 from .boundary import label, transformed
 from .jacobian import push_forward
 from .matrix import Entries, LinearMap, Plan, dense_block, join, over_range, seed, starts_of
-from .ravel import common, scalar_only
+from .ravel import common
 from .tree import register_pytree_node
 
 P = ParamSpec("P")

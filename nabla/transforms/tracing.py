@@ -184,8 +184,7 @@ def classify(
 def trace_function(
     fun: Callable[..., Any], arguments: PyTreeDef, leaves: Sequence[Leaf], name: str
 ) -> Traced:
-    """Raises `Specialize`, with leaf positions or symbol names, if the function needs their
-    values."""
+    """Raises `Specialize` with the leaves' positions, or the symbols, whose values it needs."""
     with StageTrace(name) as trace, Capture(trace) as capture:
         trace.input_names = lambda: [
             path

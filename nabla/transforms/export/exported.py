@@ -16,7 +16,7 @@ from ...interpreters.eval import eval_program
 from ...ir import ArrayType, Dim, Program, Raw, Size, container, symbol, type_of
 from ...ir.storage import expect
 from ...ir.types import INTEGERS, is_float
-from ...ops.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
+from ...ops.handle import is_array, is_tensor, scalar_kind, tensor_of, unwrap, wrap
 from ...ops.number import Number
 from ...ops.stream import current_stream
 from ..boundary import entry_point
@@ -48,6 +48,7 @@ class Exported:
 
     @classmethod
     def from_chunks(cls, header: Any, chunks: Sequence[Any], classes: Collection[type]) -> Exported:
+        """For `export` and `load`: the function that a file's header and data describe."""
         data = np.frombuffer(b"".join(chunks), np.uint8).copy()
         try:
             return cls(header, data, classes)
@@ -124,7 +125,7 @@ class Exported:
             if not wanted.shape and _fits(scalar_kind(leaf), _kind_of(wanted.dtype)):
                 return wrap(unwrap(leaf, wanted.dtype))
             if is_array(leaf):
-                leaf = leaf if is_tensor(leaf) else wrap(unwrap(leaf))
+                leaf = tensor_of(leaf)
                 if leaf.dtype == wanted.dtype and _bind(wanted.shape, leaf.shape, sizes):
                     return leaf
             known = ", ".join(f"{name}={size}" for name, size in sizes.items())
@@ -211,7 +212,7 @@ def _fits(found: type | None, wanted: type) -> bool:
 def _as_number(x: Any, wanted: type) -> Any:
     """A number or a scalar tensor of the wanted kind, or None. An int will do for a float."""
     if is_array(x):
-        x = x if is_tensor(x) else wrap(unwrap(x))
+        x = tensor_of(x)
     found = (None if x.shape else _kind_of(x.dtype)) if is_tensor(x) else scalar_kind(x)
     return x if found is wanted else x * 1.0 if _fits(found, wanted) else None
 
