@@ -153,6 +153,12 @@ def _partial_eval(
     return merge(out_unknown, trace.record(scan, later, {"body": second, **sizes, **loop}), outs)
 
 
+def _accumulate(total: Raw, term: Raw) -> Raw:
+    if total.dtype == bool:
+        return Basics.either(total, term)
+    return Basics.add(total, Basics.as_dtype(term, total.dtype))
+
+
 def _transpose(
     cts: list[Raw],
     *args: Any,
@@ -169,7 +175,11 @@ def _transpose(
     operands = [*fixed, *map(Linear, carry_types), *sliced]
     back, layout = backwards(body, operands, [*ct_carry, *cts[carries:]])
     known, known_xs = backward_operands(fixed, []), backward_operands(sliced, [])
-    totals = back.out_types[: sum(layout[:consts])]
+    term_types = back.out_types[: sum(layout[:consts])]
+    # Like any other sum, that of a const's cotangents has at least 32 bits.
+    totals = [
+        t._replace(dtype=np.dtype(np.float32)) if t.dtype.itemsize == 2 else t for t in term_types
+    ]
 
     def step(*values: Raw) -> list[Raw]:
         steady, sums, carry, xs, ct_ys = cut(
@@ -177,10 +187,7 @@ def _transpose(
         )
         results = cotangents_from(layout, eval_program(back, steady + xs + carry + ct_ys))
         terms, carry, ct_xs = cut(results, consts, carries)
-        sums = [
-            (Basics.either if total.dtype == bool else Basics.add)(total, term)
-            for total, term in zip(sums, arrays_of(terms))
-        ]
+        sums = list(map(_accumulate, sums, arrays_of(terms)))
         return [*sums, *map(instantiate, map(unmasked, carry), carry_types), *arrays_of(ct_xs)]
 
     xs = known_xs + arrays_of(cts[carries:])
@@ -196,6 +203,7 @@ def _transpose(
         length=length,
         reverse=not reverse,
     )
+    results[: len(totals)] = [Basics.as_dtype(x, t.dtype) for x, t in zip(results, term_types)]
     return cotangents_from([*layout[:consts], *[1] * carries, *layout[consts + carries :]], results)
 
 
