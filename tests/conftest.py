@@ -2,4 +2,6 @@ import os
 
 # A test that does not name a backend must not start MAX in the background.
 os.environ.setdefault("NABLA_BACKEND", "numpy")
+# Test files run side by side, and idle BLAS threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
