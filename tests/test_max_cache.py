@@ -1,6 +1,9 @@
 """The disk cache, which needs no MAX."""
 
+import hashlib
+import json
 import os
+import random
 import shutil
 import stat
 import threading
@@ -41,6 +44,28 @@ def test_damage_anywhere_is_a_miss(folder):
         for damaged in (whole[:i], whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :]):
             path.write_bytes(damaged)
             assert cache.read("a") is None
+
+
+def mutated(rng, data):
+    at = rng.randrange(len(data))
+    junk = rng.choice([rng.randbytes(3), b"", b"[" * 100_000, b"9" * 5000, b"7", b'"', b"\n"])
+    return data[:at] + junk + data[at + rng.choice([0, 1, 5, len(data)]) :]
+
+
+def test_a_fuzzed_note_is_read_as_it_stands_or_misses(folder):
+    note = {"verdict": "max", "reason": "It was faster.", "time": 1.5}
+    cache.write_note("a", note)
+    rng, path, read = random.Random(0), folder / "a.note", 0
+    whole = path.read_bytes()
+    for _ in range(300):
+        path.write_bytes(damaged := mutated(rng, whole))
+        assert cache.read_note("a") == (note if damaged == whole else None)
+        payload = mutated(rng, json.dumps(note).encode())  # this time under a correct checksum
+        path.write_bytes(b"nabla cache 1\n" + hashlib.sha256(payload).digest() + payload)
+        if (found := cache.read_note("a")) is not None:
+            assert found == json.loads(payload)
+            read += 1
+    assert 0 < read < 300
 
 
 def test_the_least_recently_used_goes_first(folder, monkeypatch):

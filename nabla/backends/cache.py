@@ -76,9 +76,12 @@ def write(key: str, artifact: bytes) -> bool:
 
 
 def read_note(key: str) -> Any:
-    """The JSON value stored under `key`, or None."""
+    """The JSON value stored under `key`, or None if it is missing or damaged."""
     payload = _read(_name(key, "note"))
-    return None if payload is None else json.loads(payload)
+    try:
+        return None if payload is None else json.loads(payload)
+    except (ValueError, RecursionError):
+        return None
 
 
 def write_note(key: str, note: Any) -> bool:
