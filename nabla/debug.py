@@ -14,10 +14,9 @@ from .interpreters.core import QUIET, Op, concrete, state, user_line
 from .ir import Raw, is_float
 from .ops.handle import is_array, unwrap
 from .ops.number import Number
-from .transforms.compile import disable_jit
 from .transforms.tree import tree_flatten
 
-__all__ = ["disable_jit", "nans", "print"]
+__all__ = ["nans", "print"]
 
 
 class _Slot:

@@ -12,14 +12,20 @@ import pytest
 import nabla as nb
 
 ROOT = Path(__file__).parent.parent
-PUBLIC = "config debug errors linalg nn nn.finetune nn.functional nn.optim numpy random testing transforms"
+MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
+    testing transforms"""
+CLASSES = (
+    nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,
+    nb.SparseMatrix, nb.Tape, nb.Tensor, nb.custom_jvp, nb.custom_vjp, nb.nn.Module,
+    nb.nn.optim.Optimizer,
+)  # fmt: skip
 
 
 def public_names():
-    for name in ["nabla", *(f"nabla.{module}" for module in PUBLIC.split())]:
+    for name in ["nabla", *(f"nabla.{module}" for module in MODULES.split())]:
         module = importlib.import_module(name)
         yield from (f"{name}.{member}" for member in module.__all__ if hasattr(module, member))
-    for cls in (nb.Tensor, nb.CompiledFunction, nb.nn.Module):
+    for cls in CLASSES:
         yield from (f"{cls.__name__}.{member}" for member in dir(cls) if member[0] != "_")
 
 

@@ -16,7 +16,7 @@ from .module import Module
 
 
 class _Recurrent(Module):
-    gates: int
+    _gates: int
     weight_ih: Tensor
     weight_hh: Tensor
     bias_ih: Tensor | None
@@ -33,7 +33,7 @@ class _Recurrent(Module):
     ) -> None:
         sizes = positive(self, input_size=input_size, hidden_size=hidden_size)
         (self.input_size, self.hidden_size), self.reverse = sizes, reverse
-        bound, width = hidden_size**-0.5, self.gates * hidden_size
+        bound, width = hidden_size**-0.5, self._gates * hidden_size
         draw = lambda *shape: uniform(shape, -bound, bound, dtype=dtype)
         self.register_parameter("weight_ih", draw(input_size, width))
         self.register_parameter("weight_hh", draw(hidden_size, width))
@@ -42,7 +42,7 @@ class _Recurrent(Module):
 
     def _split(self, x: Tensor) -> list[Tensor]:
         size = self.hidden_size
-        return [x[..., k * size : (k + 1) * size] for k in range(self.gates)]
+        return [x[..., k * size : (k + 1) * size] for k in range(self._gates)]
 
     def _run(self, step: Any, x: ArrayLike, *state: ArrayLike) -> tuple[Tensor, Any]:
         """`step(state, from_input, from_hidden)` gives the next state; its first part is h."""
@@ -71,7 +71,7 @@ class GRU(_Recurrent):
     `weight_ih` is (input_size, 3 hidden_size), in the order r, z, n.
     """
 
-    gates = 3
+    _gates = 3
 
     def forward(self, x: ArrayLike, h: ArrayLike = None) -> tuple[Tensor, Tensor]:
         def step(state: Any, from_input: Tensor, from_hidden: Tensor) -> Any:
@@ -89,7 +89,7 @@ class LSTM(_Recurrent):
     `weight_ih` is (input_size, 4 hidden_size), in the order i, f, g, o.
     """
 
-    gates = 4
+    _gates = 4
 
     def forward(self, x: ArrayLike, state: Any = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         def step(state: Any, from_input: Tensor, from_hidden: Tensor) -> Any:

@@ -62,38 +62,38 @@ class At:
     count; for `set` the last one wins.
     """
 
-    __slots__ = ("key", "x")
+    __slots__ = ("_key", "_x")
 
     def __init__(self, x: Tensor, key: Any = ...) -> None:
-        self.x, self.key = x, key
+        self._x, self._key = x, key
 
     def __getitem__(self, key: Any) -> At:
-        return At(self.x, key)
+        return At(self._x, key)
 
     def __call__(self, key: Any, values: ArrayLike) -> Tensor:
         return self[key].set(values)
 
     def get(self, *, mode: str | None = None, fill_value: ArrayLike = None) -> Tensor:
-        return get(self.x, self.key, mode, fill_value)
+        return get(self._x, self._key, mode, fill_value)
 
     def set(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self.x, self.key, values, "set", mode)
+        return updated(self._x, self._key, values, "set", mode)
 
     def add(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self.x, self.key, values, "add", mode)
+        return updated(self._x, self._key, values, "add", mode)
 
     def subtract(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return -(-self.x).at[self.key].add(values, mode=mode)
+        return -(-self._x).at[self._key].add(values, mode=mode)
 
     def multiply(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self.x, self.key, values, "mul", mode)
+        return updated(self._x, self._key, values, "mul", mode)
 
     def divide(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        ones = wrap(p.full(self.x.shape, 1, self.x.dtype))
-        return self.x / ones.at[self.key].multiply(values, mode=mode)
+        ones = wrap(p.full(self._x.shape, 1, self._x.dtype))
+        return self._x / ones.at[self._key].multiply(values, mode=mode)
 
     def min(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self.x, self.key, values, "min", mode)
+        return updated(self._x, self._key, values, "min", mode)
 
     def max(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self.x, self.key, values, "max", mode)
+        return updated(self._x, self._key, values, "max", mode)

@@ -94,7 +94,7 @@ class DeviceMesh:
             )
         vars(self).update(name=name, shape=sizes, axis_names=names, is_distributed=ranks > 1)
         for axis in names if self.is_distributed else ():
-            mpi.connect(self.group([axis]))
+            mpi.connect(self._group([axis]))
 
     @property
     def size(self) -> int:
@@ -117,15 +117,15 @@ class DeviceMesh:
             raise ValueError(f"{self} has no axis named {axis_name!r}")
         return self.axis_names.index(axis_name)
 
-    def group(self, names: Iterable[str]) -> mpi.Group:
+    def _group(self, names: Iterable[str]) -> mpi.Group:
         """The mesh's shape and the positions of these axes, as a collective takes them."""
         return self.shape, tuple(map(self._dimension, names))
 
-    def count(self, names: Iterable[str]) -> int:
+    def _count(self, names: Iterable[str]) -> int:
         """The number of ranks along these axes together."""
         return math.prod(map(self.get_axis_size, names))
 
-    def layout(self, spec: Any, rank: int, what: str) -> Layout:
+    def _layout(self, spec: Any, rank: int, what: str) -> Layout:
         """A spec, checked and spelled out for an array of this rank; `what` names it in errors."""
         if spec is not None and not isinstance(spec, P):
             raise TypeError(f"{what} needs a spec such as P('x') or P(), but has {spec!r}")
@@ -136,19 +136,19 @@ class DeviceMesh:
             raise ValueError(f"{what} has {rank} dimensions, too few for its spec {spec}")
         return entries + ((),) * (rank - len(entries))
 
-    def block_shape(self, shape: Shape, layout: Layout, what: str) -> Shape:
+    def _block_shape(self, shape: Shape, layout: Layout, what: str) -> Shape:
         """The shape of one rank's block; `what` names the array in errors."""
         for dim, (size, names) in enumerate(zip(shape, layout)):
-            if size % self.count(names) != 0:
+            if size % self._count(names) != 0:
                 raise ValueError(
                     f"{what} has shape {shape}, and its axis {dim} does not divide into the "
-                    f"{self.count(names)} blocks of {' and '.join(map(repr, names))}; pad it"
+                    f"{self._count(names)} blocks of {' and '.join(map(repr, names))}; pad it"
                 )
-        return tuple(size // self.count(names) for size, names in zip(shape, layout))
+        return tuple(size // self._count(names) for size, names in zip(shape, layout))
 
-    def whole_shape(self, block: Shape, layout: Layout) -> Shape:
+    def _whole_shape(self, block: Shape, layout: Layout) -> Shape:
         """Undoes `block_shape`."""
-        return tuple(size * self.count(names) for size, names in zip(block, layout))
+        return tuple(size * self._count(names) for size, names in zip(block, layout))
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}={size}" for name, size in zip(self.axis_names, self.shape))

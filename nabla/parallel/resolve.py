@@ -45,7 +45,7 @@ class Resolver:
 
     def over(self, name: str) -> dict[str, Any]:
         """The parameters of a collective along one mesh axis."""
-        over = self.mesh.group([name]) if self.mesh.is_distributed else name
+        over = self.mesh._group([name]) if self.mesh.is_distributed else name
         return {"over": over, "size": self.mesh.get_axis_size(name)}
 
     def replay(self, program: Program, args: Sequence[Value]) -> list[Value]:

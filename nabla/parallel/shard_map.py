@@ -53,11 +53,11 @@ def _binding(mesh: DeviceMesh, name: str) -> Iterator[None]:
 
 def _local(leaf: Any, mesh: DeviceMesh, spec: Any, what: str) -> tuple[Raw, Layout, ArrayType]:
     """The part of an argument that this process holds, its layout, and the type of a block."""
-    layout = mesh.layout(spec, len(leaf.shape), what)
-    block = mesh.block_shape(leaf.shape, layout, what)
+    layout = mesh._layout(spec, len(leaf.shape), what)
+    block = mesh._block_shape(leaf.shape, layout, what)
     if not is_sharded(leaf):
         x = local_part(unwrap(leaf), mesh, layout)
-    elif (leaf.mesh, leaf.layout) == (mesh, layout):
+    elif (leaf.mesh, leaf._layout) == (mesh, layout):
         x = unwrap(leaf.local)
     else:
         raise ValueError(
@@ -119,7 +119,7 @@ def _stacking(mesh: DeviceMesh, layout: Layout) -> tuple[int, ...]:
 def _stack_blocks(x: Raw, mesh: DeviceMesh, layout: Layout) -> Raw:
     if not any(layout):
         return x
-    block = mesh.block_shape(x.shape, layout, "")
+    block = mesh._block_shape(x.shape, layout, "")
     shape = [
         n for names, size in zip(layout, block) for n in (*map(mesh.get_axis_size, names), size)
     ]
@@ -130,7 +130,7 @@ def _join_blocks(x: Raw, mesh: DeviceMesh, layout: Layout) -> Raw:
     if not any(layout):
         return x
     order = _stacking(mesh, layout)
-    whole = mesh.whole_shape(x.shape[-len(layout) :], layout)
+    whole = mesh._whole_shape(x.shape[-len(layout) :], layout)
     return p.reshaped(p.transpose(x, axes=tuple(map(order.index, range(len(order))))), whole)
 
 
@@ -167,7 +167,9 @@ def _cross(
         replicas = [name for name in mesh.axis_names if name not in own]
         flags = [other == own and is_float(x.dtype) for other, x in zip(cuts, xs)]
         if replicas and any(flags):
-            crossed = edge(*chosen(flags, xs), over=mesh.group(replicas), size=mesh.count(replicas))
+            crossed = edge(
+                *chosen(flags, xs), over=mesh._group(replicas), size=mesh._count(replicas)
+            )
             xs = merge(flags, crossed, others(flags, xs))
     return xs
 
@@ -233,7 +235,7 @@ def shard_map(
         specs = broadcast_prefix(in_specs, treedef, f"{name}: in_specs")
         paths, flags = argument_paths(f, treedef), [is_array(x) or is_sharded(x) for x in leaves]
         for spec, path in others(flags, zip(specs, paths)):
-            mesh.layout(spec, 0, f"{name}: {path}, which is not an array,")
+            mesh._layout(spec, 0, f"{name}: {path}, which is not an array,")
         parts = [
             _local(leaf, mesh, spec, f"{name}: {path}")
             for leaf, spec, path in chosen(flags, zip(leaves, specs, paths))
@@ -256,7 +258,7 @@ def shard_map(
             out, titles = results[0], results[0].paths(f"{name}: the output")
             specs = broadcast_prefix(out_specs, out.treedef, f"{name}: out_specs")
             ranks = [len(x.shape) for x in out.values]
-            outs = list(map(mesh.layout, chosen(out.selected, specs), ranks, titles))
+            outs = list(map(mesh._layout, chosen(out.selected, specs), ranks, titles))
             ins = [((),) * len(x.shape) for x in captured] + [layout for _, layout, _ in parts]
             program = resolver.fused(stage_closed(resolved, staged.in_types[: len(ins)]))
         run = _distribute if mesh.is_distributed else _simulate

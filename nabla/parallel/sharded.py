@@ -27,15 +27,15 @@ class Sharded:
         self.local, self.mesh, self.spec = local, mesh, spec
 
     @property
-    def layout(self) -> Layout:
+    def _layout(self) -> Layout:
         """For each axis of the array, the mesh axes that cut it."""
-        return self.mesh.layout(self.spec, len(self.local.shape), "a Sharded array")
+        return self.mesh._layout(self.spec, len(self.local.shape), "a Sharded array")
 
     @property
     def shape(self) -> Shape:
         """The shape of the whole array."""
         held = self.local.shape
-        return self.mesh.whole_shape(held, self.layout) if self.mesh.is_distributed else held
+        return self.mesh._whole_shape(held, self._layout) if self.mesh.is_distributed else held
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise TypeError(
@@ -76,7 +76,7 @@ def spec_of(layout: Layout) -> P:
 def _along_cuts(op: Callable[..., Any], x: Raw, mesh: DeviceMesh, layout: Layout) -> Raw:
     for dim, names in enumerate(layout):
         if names and mesh.is_distributed:
-            (x,) = op(x, over=mesh.group(names), size=mesh.count(names), dim=dim)
+            (x,) = op(x, over=mesh._group(names), size=mesh._count(names), dim=dim)
     return x
 
 
@@ -99,10 +99,10 @@ def shard(tree: Any, mesh: DeviceMesh, specs: Any) -> Any:
     def keep(leaf: Any, spec: Any, path: str) -> Any:
         if is_sharded(leaf):
             raise TypeError(f"{path} is already sharded; use nb.unshard first")
-        layout = mesh.layout(spec, len(leaf.shape) if is_array(leaf) else 0, path)
+        layout = mesh._layout(spec, len(leaf.shape) if is_array(leaf) else 0, path)
         if not any(layout):
             return leaf
-        mesh.block_shape(leaf.shape, layout, path)
+        mesh._block_shape(leaf.shape, layout, path)
         local = local_part(unwrap(leaf), mesh, layout)
         if mesh.is_distributed:  # a view would keep the whole array alive
             local = p.concatenate(local, axis=0)
@@ -116,7 +116,7 @@ def unshard(tree: Any) -> Any:
     """The tree with each `Sharded` array made a whole tensor. All ranks must call it."""
 
     def whole(x: Any) -> Any:
-        return wrap(whole_array(unwrap(x.local), x.mesh, x.layout)) if is_sharded(x) else x
+        return wrap(whole_array(unwrap(x.local), x.mesh, x._layout)) if is_sharded(x) else x
 
     return tree_map(whole, tree, is_leaf=is_sharded)
 
@@ -129,11 +129,11 @@ def load_sharded(
     `read` is called once, for the part that this process holds.
     """
     whole, what = as_shape("load_sharded", shape), "load_sharded: the array"
-    layout = mesh.layout(spec, len(whole), what)
-    block = mesh.block_shape(whole, layout, what)
+    layout = mesh._layout(spec, len(whole), what)
+    block = mesh._block_shape(whole, layout, what)
     held, starts = whole, [0] * len(whole)
     if mesh.is_distributed:
-        held, starts = block, [mpi.index(mesh.group(a)) * n for a, n in zip(layout, block)]
+        held, starts = block, [mpi.index(mesh._group(a)) * n for a, n in zip(layout, block)]
     index = tuple(slice(start, start + n) for start, n in zip(starts, held))
     local = unwrap(read(index))
     if local.shape != held:

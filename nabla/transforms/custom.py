@@ -67,7 +67,7 @@ class _Call:
     """One call of a custom function: its static arguments, and the others as raw values."""
 
     def __init__(self, custom: _Custom, args: Sequence[Any]) -> None:
-        self.custom, self.name = custom, custom.name
+        self.custom, self.name = custom, custom._name
         fixed = positions(self.name, custom.nondiff_argnums, len(args))
         self.is_fixed = [i in fixed for i in range(len(args))]
         self.fixed = chosen(self.is_fixed, args)
@@ -92,7 +92,7 @@ class _Call:
 
     def rule(self, *values: Raw) -> list[Raw]:
         with Scope(self.name, _NoDraws()), _setting(state, line=None, derivative=True):
-            return self.custom.differentiate(self, *cut(values, len(self.inputs.values)))
+            return self.custom._differentiate(self, *cut(values, len(self.inputs.values)))
 
     def bind(self) -> list[Raw]:
         types = self.inputs.types
@@ -169,25 +169,27 @@ class _Custom(Generic[P, R]):
     __wrapped__: Callable[P, R]
 
     def __init__(self, fun: Callable[P, R], nondiff_argnums: Sequence[int] = ()) -> None:
-        self.name, self.nondiff_argnums = label(type(self).__name__, fun), nondiff_argnums
+        self._name, self.nondiff_argnums = label(type(self).__name__, fun), nondiff_argnums
         functools.update_wrapper(self, fun, updated=())
         self._rules: Any = None
 
-    def differentiate(self, call: _Call, primals: list[Raw], tangents: list[Raw]) -> list[Raw]:
+    def _differentiate(self, call: _Call, primals: list[Raw], tangents: list[Raw]) -> list[Raw]:
         """The raw outputs, and then their tangents."""
         raise NotImplementedError
 
     def _pair(self, result: Any, source: str, expected: str) -> Any:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
-                f"{self.name}: {source} must return {expected}, but returned "
+                f"{self._name}: {source} must return {expected}, but returned "
                 f"{type(result).__name__}"
             )
         return result
 
     def _require_rules(self, method: str) -> Any:
         if self._rules is None:
-            raise NotDifferentiableError(f"{self.name} has no rule yet; give it one with .{method}")
+            raise NotDifferentiableError(
+                f"{self._name} has no rule yet; give it one with .{method}"
+            )
         return self._rules
 
     def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -199,7 +201,7 @@ class _Custom(Generic[P, R]):
         bound.apply_defaults()
         if kwargs.keys() & bound.kwargs:
             raise TypeError(
-                f"{self.name}: a rule cannot take keyword-only arguments; use nondiff_argnums"
+                f"{self._name}: a rule cannot take keyword-only arguments; use nondiff_argnums"
             )
         return bound.args
 
@@ -238,7 +240,7 @@ class custom_jvp(_Custom[P, R]):
     def defjvps(self, *rules: Callable[..., Any] | None) -> None:
         """One `rule(tangent, output, *primals)` for each argument, or None for no contribution."""
         if self.nondiff_argnums:
-            raise TypeError(f"{self.name}: defjvps cannot go with nondiff_argnums; use defjvp")
+            raise TypeError(f"{self._name}: defjvps cannot go with nondiff_argnums; use defjvp")
 
         def total(primals: Any, tangents: Any) -> Any:
             out = self(*primals)  # type: ignore[call-arg]
@@ -249,7 +251,7 @@ class custom_jvp(_Custom[P, R]):
 
         self.defjvp(total)
 
-    def differentiate(self, call: _Call, primals: list[Raw], tangents: list[Raw]) -> list[Raw]:
+    def _differentiate(self, call: _Call, primals: list[Raw], tangents: list[Raw]) -> list[Raw]:
         inputs = call.inputs
         zeros = [0.0 if scalar_kind(x) else None for x in others(inputs.selected, inputs.leaves)]
         result = self._require_rules("defjvp")(
@@ -258,7 +260,7 @@ class custom_jvp(_Custom[P, R]):
         out, dout = self._pair(result, "the rule", "(output, tangent)")
         outs = call.read(out, "the rule")
         assert call.outputs
-        return outs + _derivatives(call.outputs, dout, f"{self.name}: the rule's tangent")
+        return outs + _derivatives(call.outputs, dout, f"{self._name}: the rule's tangent")
 
 
 class custom_vjp(_Custom[P, R]):
@@ -273,7 +275,7 @@ class custom_vjp(_Custom[P, R]):
         the cotangent of each argument, or None for zero."""
         self._rules = fwd, bwd
 
-    def differentiate(self, call: _Call, primals: list[Raw], tangents: list[Raw]) -> list[Raw]:
+    def _differentiate(self, call: _Call, primals: list[Raw], tangents: list[Raw]) -> list[Raw]:
         fwd, bwd = self._require_rules("defvjp")
         out, residuals = self._pair(fwd(*call.arguments(primals)), "fwd", "(output, residuals)")
         outs, saved = call.read(out, "fwd"), Flat(residuals, is_array)
@@ -286,14 +288,14 @@ class custom_vjp(_Custom[P, R]):
                 result = bwd(*call.constants(), saved.rebuild(kept), outputs.rebuild(cotangents))
             if not isinstance(result, (tuple, list)) or len(result) != len(inputs.treedef.children):
                 raise TypeError(
-                    f"{self.name}: bwd must return a tuple with one entry for each of the "
+                    f"{self._name}: bwd must return a tuple with one entry for each of the "
                     f"{len(inputs.treedef.children)} arguments, as in `return (g,)`"
                 )
-            return _derivatives(inputs, tuple(result), f"{self.name}: the result of bwd")
+            return _derivatives(inputs, tuple(result), f"{self._name}: the result of bwd")
 
         types = saved.types + outputs.types
         try:
-            program, captured = stage(backward, types, self.name)
+            program, captured = stage(backward, types, self._name)
         except ConcretizationError:
             if state.dynamic is not EVAL:
                 raise
@@ -301,7 +303,7 @@ class custom_vjp(_Custom[P, R]):
             program, captured = stage_closed(opaque, types), []
         known = captured + saved.values
         return outs + p.custom_linear(
-            *known, *tangents, backward=program.pruned(), residuals=len(known), name=self.name
+            *known, *tangents, backward=program.pruned(), residuals=len(known), name=self._name
         )
 
 

@@ -46,15 +46,6 @@ class Exported:
         self._constants: dict[int, Raw] = {}
         self._compile(backend)
 
-    @classmethod
-    def from_chunks(cls, header: Any, chunks: Sequence[Any], classes: Collection[type]) -> Exported:
-        """For `export` and `load`: the function that a file's header and data describe."""
-        data = np.frombuffer(b"".join(chunks), np.uint8).copy()
-        try:
-            return cls(header, data, classes)
-        except FormatError as error:
-            raise ValueError(f"export: the function is beyond the file's limits: {error}") from None
-
     def _compile(self, backend: str | None) -> None:
         def flat(*leaves: Any) -> Any:
             return self._apply(leaves)

@@ -11,6 +11,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from ...errors import FormatError
 from ...interpreters.core import concrete
 from ...interpreters.flags import merge, others
 from ...ir.specialize import symbol_places
@@ -64,7 +67,11 @@ def export(
     header["parameters"] = parameter_names(fun, len(args))
     tables, chunks = encoder.tables()
     classes = classes_of(traced.arguments) | classes_of(traced.results.treedef)
-    return Exported.from_chunks(header | tables, chunks, classes)
+    data = np.frombuffer(b"".join(chunks), np.uint8).copy()
+    try:
+        return Exported(header | tables, data, classes)
+    except FormatError as error:
+        raise ValueError(f"export: the function is beyond the file's limits: {error}") from None
 
 
 def _describe(traced: Traced, encoder: RuleEncoder) -> dict[str, Any]:
