@@ -24,8 +24,7 @@ def _custom_jvp(lib, f):
     """Like f, but with 1.5 times its slope, so that a rule that gets lost is noticed."""
 
     def rule(primals, tangents):
-        out, slope = lib.core.jvp(f, primals, tangents)
-        return out, 1.5 * slope
+        return f(*primals), 1.5 * lib.core.jvp(f, primals, tangents)[1]
 
     g = lib.core.custom_jvp(lambda x, y: f(x, y))
     g.defjvp(rule)
