@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from .. import primitives as p
+from ..errors import warn
 from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, plain
 from ..ir import is_float
 from ..ops.devices import as_device, is_device, place
@@ -17,6 +18,7 @@ from ..ops.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
 from ..ops.imperative import Choices, make_leaf
 from ..ops.scope import scopes
 from ..ops.tensor import Tensor
+from ..transforms.bindings import Search
 from ..transforms.roles import BUFFER, FROZEN, PARAMETER
 from ..transforms.tree import register_pytree_node, tree_map
 from .layout import RESERVED, Edits, Layout, Node, flatten, flattened, members, role_of
@@ -28,6 +30,23 @@ def _make_parameter(x: Tensor) -> None:
     """Makes it a leaf, unless a gradient is wanted further back."""
     if x.is_leaf or not is_wanted(x._value) or is_orphan(x._value):
         make_leaf(x, parameter=True)
+
+
+def _hides(owner: Module, function: Any) -> bool:
+    """Whether a function holds on to trainable parameters, which no copy of `owner` replaces."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    used = [x for at, _, x in owner._members() if at[0] in names]
+    held = [
+        x
+        for module in Search(function, {}).modules
+        for x in (used if module is owner else [module])
+    ]
+    return any(
+        PARAMETER in flattened(x).layout.leaf_roles
+        if issubclass(type(x), Module)
+        else is_tensor(x) and x.requires_grad
+        for x in held
+    )
 
 
 def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +103,10 @@ class Module(Node):
 
     def _guard(self) -> Callable[[], bool]:
         """For `compile`, when it captures this module: a check that it is still as it is now."""
-        return flattened(self).holds
+        flat = flattened(self)
+        return lambda: (
+            flat.holds() and (flat.epoch == Choices.epoch or flattened(self).layout == flat.layout)
+        )
 
     def apply(self: M, /, *args: Any, **kwargs: Any) -> tuple[Any, M]:
         """Calls a copy of this module, and returns the output and that copy.
@@ -100,8 +122,12 @@ class Module(Node):
                 f"a Module keeps the attribute {name} for itself; use another name"
             )
         old = vars(self).get(name)
-        if scopes.capture and is_tensor(old) and is_tensor(value):
-            if self._roles.get((name,)) == BUFFER and old.type.matches(value.type):  # type: ignore[union-attr]
+        if (capture := scopes.capture) and is_tensor(old) and is_tensor(value):
+            scope = scopes.innermost or capture  # a loop or a branch returns its own copy
+            is_buffer = self._roles.get((name,)) == BUFFER
+            is_outer = scope is capture or self._born < scope.start
+            is_state = (is_buffer and is_outer) or self._born < capture.start
+            if is_state and old.type.matches(value.type):  # type: ignore[union-attr]
                 return assign(old, unwrap(value))  # type: ignore[arg-type]  # so that it is written back
         self._register(name, value, None)
 
@@ -113,6 +139,12 @@ class Module(Node):
                 roles[at] = role_of(item, role or self._roles.get(at))
                 if roles[at] == PARAMETER and not scopes.capture:
                     _make_parameter(item)
+            elif callable(item) and not issubclass(type(item), Module) and _hides(self, item):
+                warn(
+                    f"{type(self).__name__}.{name} is a function that uses a module's parameters. "
+                    "A function is static, so `grad` and functional updates miss them. Keep the "
+                    "module itself as the attribute, and wrap it in `forward`."
+                )
         object.__setattr__(self, name, value)
         object.__setattr__(self, "_roles", roles)
         Edits.count += 1

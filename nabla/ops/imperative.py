@@ -58,6 +58,8 @@ def refuse_under_transforms(what: str) -> None:
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
+        if not mode.enabled and scopes.capture:
+            scopes.capture.updated.append(self)
         if mode.enabled or not own_leaf(self):
             return NotImplemented
         h.assign(self, _like("an in-place result", self._value, function(self, other)))

@@ -23,6 +23,7 @@ from ..ops.stream import LaneStream
 from ..primitives import collectives as c
 from ..primitives.shape import INDEX
 from ..transforms.boundary import Flat, argument_paths, label, transformed
+from ..transforms.roles import seal
 from ..transforms.tree import broadcast_prefix, tree_flatten
 from .mesh import DeviceMesh, Layout, cutting
 from .resolve import Resolver, Value
@@ -243,8 +244,9 @@ def shard_map(
         results: list[Flat] = []
 
         def block(*xs: Raw) -> list[Raw]:
-            blocks = treedef.unflatten(merge(flags, map(wrap, xs), others(flags, leaves)))
-            results.append(Flat(f(*blocks)))
+            blocks = merge(flags, map(wrap, xs), others(flags, leaves))
+            seal(treedef, blocks)
+            results.append(Flat(f(*treedef.unflatten(blocks))))
             return results[0].values
 
         def resolved(*xs: Raw) -> list[Raw]:

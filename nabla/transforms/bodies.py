@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..interpreters.flags import chosen
+from ..interpreters.flags import chosen, merge, others
 from ..interpreters.stage import StageTrace
 from ..ir import ArrayType, Program, Raw, Var, type_of
 from ..ops.dtypes import DType
-from ..ops.handle import unwrap
+from ..ops.handle import unwrap, wrap
 from ..ops.scope import Scope
 from ..ops.stream import LaneStream
 from .boundary import Flat, parameter_names
+from .roles import seal
 
 INDEX = ArrayType((), DType.int64)
 
@@ -45,7 +46,9 @@ def stage_body(
     with StageTrace(name) as trace, Scope(name, LaneStream(step_number) if loop else None):
         trace.input_names = paths
         inputs = [trace.new_input(t) for t in (args.types if types is None else types)]
-        program, captured = trace.finish(read(fun(*args.rebuild(inputs))))
+        leaves = merge(args.selected, map(wrap, inputs), others(args.selected, args.leaves))
+        seal(args.treedef, leaves)
+        program, captured = trace.finish(read(fun(*args.treedef.unflatten(leaves))))
     return Staged(program.pruned(), captured, bool(steps))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -21,8 +22,8 @@ from ..interpreters.core import state
 from ..ir import ArrayType, Dim, Program, Raw, Specialize, Var, symbol
 from ..ir.specialize import symbol_places
 from ..ops.scope import scopes
-from .bindings import Binding, find_bindings
-from .boundary import hide_frames, label
+from .bindings import Binding, Search, settled
+from .boundary import argument_paths, hide_frames, is_numeric, label
 from .dispatch import MISS, Serve, serve_eagerly, serve_traced
 from .explain import why_eager, why_retraced
 from .static import StaticChoice
@@ -177,6 +178,18 @@ class CompiledFunction(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<{self._name}>"
 
+    def __reduce__(self) -> Any:
+        """As for a plain function, by name if it has one; a copy starts with no traces."""
+        name = getattr(self, "__qualname__", "")
+        owner = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            owner = getattr(owner, part, None)
+        if owner is self:
+            return name
+        static = self._static
+        options = self._backend, self._fullgraph, static.dynamic_dims, self._capacity
+        return type(self), (self.__wrapped__, static.argnums, static.argnames, *options)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if scopes.capture or _switch.off or state.observer:
@@ -236,8 +249,12 @@ class CompiledFunction(Generic[P, R]):
 
     def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         values, arguments = tree_flatten((args, kwargs))
+        paths = argument_paths(self.__wrapped__, *arguments.children)
+        objects = {path: x for path, x in zip(paths, values) if not is_numeric(x)}
+        before = Search(self.__wrapped__, objects)
         traced, leaves = self._static.trace(arguments, values)
-        bindings = find_bindings(self.__wrapped__, *values)
+        after = Search(self.__wrapped__, objects)
+        bindings = settled(before, after)
         if isinstance(traced, Exception):
             if self._fullgraph:
                 raise traced
@@ -245,8 +262,7 @@ class CompiledFunction(Generic[P, R]):
             return Entry(
                 serve_eagerly(arguments, leaves, bindings, run), None, arguments, leaves, bindings
             )
-        named: Any = [getattr(self.__wrapped__, "__self__", None), *(b.value for b in bindings)]
-        traced.guards = [*traced.guards, *(x._guard() for x in named if hasattr(type(x), "_guard"))]
+        traced.guards = [*traced.guards, *(module._guard() for module in after.modules)]
         self.stats.misses += 1
         if self._show_graph:
             print(traced.program)

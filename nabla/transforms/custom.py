@@ -20,6 +20,7 @@ from ..errors import ConcretizationError, NotDifferentiableError
 from ..interpreters.core import EVAL, Tracer, instantiate, state
 from ..interpreters.flags import chosen, cut, merge, others
 from ..interpreters.jvp import JVPTrace
+from ..interpreters.record import RecordTrace
 from ..interpreters.stage import embed, stage, stage_closed
 from ..ir import ArrayType, Program, Raw, Var, is_float, type_of
 from ..ops.handle import is_array, is_tensor, scalar_kind, wrap
@@ -135,21 +136,45 @@ class _Call:
             consts=len(consts),
         )
 
-    def eager_trace(self) -> JVPTrace | None:
+    def eager_trace(self) -> JVPTrace | RecordTrace | None:
         """The derivative that is innermost, if values are real, so that Python may look at them."""
         traces = [x.trace for x in self.inputs.values if isinstance(x, Tracer)]
         top = max(traces, key=lambda trace: trace.level, default=None)
-        return top if isinstance(top, JVPTrace) and state.dynamic is EVAL else None
+        return top if isinstance(top, (JVPTrace, RecordTrace)) and state.dynamic is EVAL else None
 
-    def apply_directly(self, trace: JVPTrace) -> list[Raw]:
+    def apply_directly(self, trace: JVPTrace | RecordTrace) -> list[Raw]:
+        if isinstance(trace, RecordTrace):
+            return trace.process(_RecordedCall(self), self.inputs.values, {})  # type: ignore[arg-type]
         primals, tangents = trace.unpack(self.inputs.values)
         results = self.rule(*primals, *map(instantiate, tangents, self.inputs.types))
         if any(isinstance(x, Tracer) and x.trace.level >= trace.level for x in results):
-            raise NotDifferentiableError(
-                f"{self.name} reads the values of its arguments in Python, so it cannot also close "
-                "over a traced value; pass that value as an argument"
-            )
+            raise self.closure_error()
         return list(map(trace.pack, *cut(results, len(results) // 2)))
+
+    def closure_error(self) -> NotDifferentiableError:
+        return NotDifferentiableError(
+            f"{self.name} reads the values of its arguments in Python, so it cannot also close "
+            "over a traced value; pass that value as an argument"
+        )
+
+
+class _RecordedCall:
+    """Stands for a primitive in the history behind `backward`, for a call that cannot be staged."""
+
+    multiple_results = True
+
+    def __init__(self, call: _Call) -> None:
+        self.call, self.name = call, call.name
+
+    def __call__(self, *values: Raw) -> list[Raw]:
+        outs = self.call.body(*values)
+        if any(isinstance(x, Tracer) for x in outs):
+            raise self.call.closure_error()
+        return outs
+
+    def jvp(self, primals: list[Raw], tangents: list[Raw | None]) -> list[list[Raw]]:
+        results = self.call.rule(*primals, *map(instantiate, tangents, self.call.inputs.types))
+        return cut(results, len(results) // 2)
 
 
 def _taking(

@@ -162,9 +162,9 @@ class Writer:
 
     def check_bindings(self, bindings: Sequence[Binding]) -> None:
         for binding in bindings:
-            place, name, value = map(self.constant, (binding.place, binding.name, binding.value))
+            place, key, value = map(self.constant, (binding.place, binding.key, binding.value))
             now = (
-                f"{place}.get({name}, UNBOUND)"
+                f"{place}.get({key}, UNBOUND)"
                 if isinstance(binding.place, dict)
                 else f"{self.constant(binding.current)}()"
             )

@@ -12,6 +12,8 @@ from typing import Any
 from .. import primitives as p
 from ..interpreters.record import leaf_of, mode, recording
 from ..ir import Raw
+from ..ops.handle import is_tensor
+from ..ops.scope import scopes
 from .tree import LEAF, PyTreeDef
 
 PARAMETER, FROZEN, BUFFER = "parameter", "frozen", "buffer"
@@ -24,6 +26,14 @@ def leaf_roles(treedef: PyTreeDef) -> list[str | None]:
     if (roles := getattr(treedef.static, "leaf_roles", None)) is None:
         return [role for child in treedef.children for role in leaf_roles(child)]
     return [role for role, child in zip(roles, treedef.children) for _ in range(child.num_leaves)]
+
+
+def seal(treedef: PyTreeDef, leaves: Sequence[Any]) -> None:
+    """Makes the innermost transform refuse writes to its copies of modules, which are lost."""
+    scope = scopes.innermost
+    for leaf, role in zip(leaves, leaf_roles(treedef)):
+        if role and scope and is_tensor(leaf):
+            leaf._born = min(leaf._born, scope.start - 1)
 
 
 def released(values: Sequence[Raw]) -> list[Raw]:

@@ -7,13 +7,14 @@ that the function asks for the value of one.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import ConcretizationError
 from ..ir import Specialize
 from ..ir.specialize import symbol_places
 from ..ops.handle import is_array, is_tensor
+from ..ops.imperative import own_leaf
 from .boundary import argument_paths, parameter_names
 from .tracing import DynamicDims, Leaf, Traced, classify, trace_function
 from .tree import PyTreeDef
@@ -38,7 +39,14 @@ class StaticChoice:
         self._name_argnums()
 
     def _check_dynamic_dims(self) -> None:
-        for size in (size for axes in (self.dynamic_dims or {}).values() for size in axes.values()):
+        dims = self.dynamic_dims or {}
+        by_number = lambda x: isinstance(x, Mapping) and all(type(key) is int for key in x)
+        if not by_number(dims) or not all(map(by_number, dims.values())):
+            raise TypeError(
+                f"{self.name}: dynamic_dims must be like {{1: {{0: 'batch'}}}}, for axis 0 of the "
+                f"second array among the arguments, but is {dims!r:.80}"
+            )
+        for size in (size for axes in dims.values() for size in axes.values()):
             if not (isinstance(size, str) and size.isascii() and size.isidentifier()):
                 raise ValueError(
                     f"{self.name}: a dynamic size needs a name like 'batch', not {size!r}"
@@ -70,6 +78,10 @@ class StaticChoice:
         for owner, leaf, path in zip(owners, values, paths):
             if is_array(leaf) and owner in chosen:
                 raise TypeError(f"{self.name}: {path} is an array, so it cannot be static")
+            if issubclass(type(leaf), Iterator):  # tracing may need to run the function again
+                raise TypeError(
+                    f"{self.name}: {path} is an iterator, which can be read only once; pass a list"
+                )
             if not is_array(leaf) and type(leaf).__hash__ is None:
                 raise TypeError(
                     f"{self.name}: {path} is a {type(leaf).__name__}, which is neither an array, a "
@@ -105,9 +117,11 @@ class StaticChoice:
                     raise
                 static |= varying
                 continue
-            if not (aliased := _aliased(traced, values) - static):
+            # `w -= step` changes only a tensor that is a leaf, which a stand-in cannot show.
+            handles = {i for i in traced.updated if is_tensor(values[i]) and own_leaf(values[i])}
+            if not (captured := (handles | _aliased(traced, values)) - static):
                 return traced, leaves
-            static |= aliased
+            static |= captured
 
 
 def _stand_ins(leaves: Sequence[Leaf]) -> set[Any]:

@@ -67,6 +67,7 @@ class Capture(Scope):
         self.feeds: dict[Any, tuple[Feed, Raw]] = {}
         self.written: dict[Tensor, Raw] = {}
         self.peeked: dict[Tensor, Raw] = {}
+        self.updated: list[Tensor] = []  # the left sides of `-=` and the like under `no_grad`
         self.steps: dict[Any, Step] = {}
         self.guards: list[Callable[[], Guard]] = []  # each is made when tracing is over
         self.guarded: set[int] = set()  # the ids of the objects that they cover
@@ -143,6 +144,7 @@ class Traced:
     peeked: dict[Tensor, Raw]
     draws: int  # how far one call advances the random stream
     guards: Sequence[Guard] = ()
+    updated: Sequence[int] = ()  # the positions of the leaves that are in `Capture.updated`
 
 
 def classify(
@@ -209,6 +211,7 @@ def trace_function(
         writes |= capture.written
         program, constants = trace.finish(results.values + list(writes.values()))
     feeds, steps = [feed for feed, _ in capture.feeds.values()], list(capture.steps.values())
+    updated = set(map(id, capture.updated))
     return Traced(
         program.pruned(),
         constants,
@@ -221,6 +224,7 @@ def trace_function(
         capture.peeked,
         capture.stream.count,
         [make() for make in capture.guards],
+        [i for i in given if id(items[i]) in updated],
     )
 
 

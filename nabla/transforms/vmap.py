@@ -16,6 +16,7 @@ from ..ops.handle import as_axis, as_size, is_array, unwrap, wrap
 from ..ops.scope import Scope
 from ..ops.stream import LaneStream
 from .boundary import Flat, argument_paths, label, transformed
+from .roles import seal
 from .tree import broadcast_prefix, tree_flatten
 
 
@@ -123,9 +124,9 @@ def vmap(
         def example(index: Callable[[], Raw], xs: Sequence[Raw]) -> list[Raw]:
             with Scope(name, LaneStream(index)):
                 lanes = iter(xs)
-                a, k = treedef.unflatten(
-                    wrap(next(lanes)) if f else x for x, f in zip(leaves, flags)
-                )
+                items = [wrap(next(lanes)) if f else x for x, f in zip(leaves, flags)]
+                seal(treedef, items)
+                a, k = treedef.unflatten(items)
                 results.append(Flat(fun(*a, **k)))
             return results[0].values
 
