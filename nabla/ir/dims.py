@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from ..errors import PACKAGE
 
 Size = Any  # int | Dim
 Monomial = tuple[str, ...]
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 class Specialize(BaseException):
@@ -21,6 +23,22 @@ class Specialize(BaseException):
 
     def __init__(self, names: Iterable[Any]) -> None:
         self.names = frozenset(names)
+
+    def __str__(self) -> str:  # seen only if no `compile` is there to catch it
+        return (
+            f"the dynamic size {', '.join(sorted(map(repr, self.names)))} has no value outside its "
+            "compiled function. It left through a side effect; return it from the function instead."
+        )
+
+
+def _asker() -> str:
+    """Whose code called the caller: "nabla", "python" (the standard library) or "user"."""
+    frame = sys._getframe(2)
+    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+    if file.startswith(PACKAGE) or str(module).startswith("nabla."):
+        return "nabla"
+    standard = file.startswith((_STANDARD, "<frozen")) and "-packages" not in file
+    return "python" if standard else "user"
 
 
 def symbol(name: str) -> Dim:
@@ -82,12 +100,14 @@ class Dim:
         return self * -1
 
     def __sub__(self, other: Any) -> Size:
-        return self + -other
+        return self + -other if type(other) in (int, Dim) else self._foreign(other)
 
     def __rsub__(self, other: Any) -> Size:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
+        if type(other) not in (int, Dim):
+            return self._foreign(other)
         (divisors, d), *rest = _terms(other)
         quotient = []
         for names, k in self.terms:
@@ -100,6 +120,8 @@ class Dim:
         return polynomial(quotient)
 
     def __mod__(self, other: Size) -> Size:
+        if type(other) not in (int, Dim):
+            return self._foreign(other)
         return self - self // other * other
 
     def __ge__(self, other: Any) -> bool:
@@ -114,29 +136,39 @@ class Dim:
         raise Specialize(name for names, _ in terms for name in names)
 
     def __gt__(self, other: Any) -> bool:
-        return self - 1 >= other
+        return self - 1 >= other if type(other) in (int, Dim) else self._foreign(other)
 
     def __le__(self, other: Any) -> bool:
-        return -self >= -other
+        return -self >= -other if type(other) in (int, Dim) else self._foreign(other)
 
     def __lt__(self, other: Any) -> bool:
-        return -self - 1 >= -other
+        return -self - 1 >= -other if type(other) in (int, Dim) else self._foreign(other)
 
     def __eq__(self, other: object) -> bool:
         if type(other) is Dim and self.terms == other.terms:
             return True
         # The library asks whether two sizes are always equal; the user, whether they are now.
-        if type(other) in (int, Dim) and not sys._getframe(1).f_code.co_filename.startswith(
-            PACKAGE
-        ):
-            return self >= other and self <= other
-        return False
+        if not hasattr(type(other), "__float__") or _asker() == "nabla":
+            return False
+        if type(other) not in (int, Dim):
+            return self._foreign(other)
+        return self >= other and self <= other  # type: ignore[operator]
 
     def __bool__(self) -> bool:
         return self > 0 or self < 0
 
     def __hash__(self) -> int:
+        if _asker() == "user":  # as in `n in {1, 2}`, which must not just say no
+            self._specialize()
         return hash(self.terms)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To all but the library, `isinstance(x.shape[0], int)` holds."""
+        return Dim if _asker() == "nabla" else int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dim, (self.terms,)
 
     def __repr__(self) -> str:
         parts = ("*".join([str(k)] * (k != 1 or not m) + list(m)) for m, k in reversed(self.terms))

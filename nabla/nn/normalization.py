@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from .. import primitives as p
+from ..ir import Dim
 from ..ops.creation import ones, zeros
 from ..ops.elementwise import sqrt
-from ..ops.handle import ArrayLike, as_shape, assign, unwrap
+from ..ops.handle import ArrayLike, as_shape, assign, unwrap, wrap
 from ..ops.reduction import accumulating
 from ..ops.scope import scopes
 from ..ops.tensor import Tensor
@@ -141,11 +143,15 @@ class BatchNorm(_Norm):
         count: Any = math.prod(x.shape[:-1])
         if self.axis_name is not None:
             count = count * psum(1, self.axis_name)
-        if type(count) is int and count < 2:
-            raise ValueError(
-                f"BatchNorm: a batch of shape {x.shape} has fewer than two values for each "
-                "channel. Call eval(), or under vmap give both the same axis_name."
-            )
+        message = (
+            f"BatchNorm: a batch of shape {x.shape} has fewer than two values for each channel. "
+            "Call eval(), or under vmap give both the same axis_name."
+        )
+        if type(count) is Dim:
+            size = unwrap(count)
+            p.check(unwrap(wrap(size) > 1), size, error="ValueError", message=message)
+        elif type(count) is int and count < 2:
+            raise ValueError(message)
         mean = average(x)
         variance = average((x - mean) ** 2)
         if self.training and self.track_running_stats:

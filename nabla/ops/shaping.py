@@ -101,7 +101,7 @@ def squeeze(x: ArrayLike, /, axis: Any = None) -> Tensor:
     """Removes axes of size 1, by default all of them."""
     value = unwrap(x)
     if axis is None:
-        axis = [a for a, n in enumerate(value.shape) if n == 1]
+        axis = [a for a, n in enumerate(value.shape) if h.same_size(n, 1)]
     axes = as_axes("squeeze", axis, len(value.shape))
     if not all(h.same_size(value.shape[a], 1) for a in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {value.shape} does not have size 1")

@@ -1,0 +1,72 @@
+"""A function with a dynamic size gives the eager answer, whatever it asks of that size."""
+
+import copy
+import numbers
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import nabla as nb
+from nabla.ir import Specialize, symbol
+
+BATCH = {0: {0: "batch"}}
+QUESTIONS = {
+    "numpy integer": lambda b, n: b == np.int64(4),
+    "float": lambda b, n: b == 4.0,
+    "run-time number": lambda b, n: b == n,
+    "unequal": lambda b, n: b != n,
+    "set": lambda b, n: b in {4},
+    "dict": lambda b, n: {4: 2}.get(b, 3),
+    "isinstance": lambda b, n: isinstance(b, int) + isinstance(b, numbers.Integral),
+    "equal to a tensor": lambda b, n: b == nb.asarray(4),
+    "above a tensor": lambda b, n: b > nb.asarray(3.5),
+    "below a tensor": lambda b, n: b < nb.asarray(4.5),
+    "unsigned": lambda b, n: b <= nb.asarray(4, "uint8"),
+    "quotient": lambda b, n: 2 * b // 2.5,
+    "remainder": lambda b, n: 2 * b % nb.asarray(2.5),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_size_answers_as_an_int_does(name):
+    def f(x, n):
+        return x * QUESTIONS[name](x.shape[0], n)
+
+    compiled = nb.compile(f, dynamic_dims=BATCH, fullgraph=True)
+    for size in (4, 1, 5):
+        assert_array_equal(compiled(nb.ones(size), 4), f(nb.ones(size), 4), strict=True)
+
+
+def test_squeeze_sees_a_size_of_one():
+    f = nb.compile(nb.numpy.squeeze, dynamic_dims=BATCH)
+    assert [f(nb.ones((n, 3))).shape for n in (4, 1)] == [(4, 3), (3,)]
+
+
+def test_batch_norm_refuses_one_example_and_keeps_its_statistics():
+    norm = nb.nn.BatchNorm(3)
+    f = nb.compile(lambda x: norm(x), dynamic_dims=BATCH)
+    f(nb.ones((4, 3)))
+    before = norm.running_var.tolist()
+    with pytest.raises(ValueError, match="fewer than two"):
+        f(nb.ones((1, 3)))
+    assert norm.running_var.tolist() == before and f.stats.misses == 1
+
+
+def test_an_escaped_size_says_what_happened():
+    kept = []
+    nb.compile(lambda x: kept.append(x.shape), dynamic_dims=BATCH)(nb.ones(2))
+    with pytest.raises(Specialize, match="'batch' has no value outside"):
+        nb.zeros(kept[0])
+
+
+def test_a_size_can_be_copied():
+    size = 2 * symbol("n") + 1
+    assert repr(copy.deepcopy(size)) == repr(pickle.loads(pickle.dumps(size))) == "2*n+1"
+
+
+@pytest.mark.parametrize("dims", [{0: 0}, {"x": {0: "b"}}, [0], {0: {"b": 0}}])
+def test_malformed_dynamic_dims_are_refused(dims):
+    with pytest.raises(TypeError, match="dynamic_dims must be like"):
+        nb.compile(nb.sin, dynamic_dims=dims)
