@@ -114,7 +114,7 @@ class _Page:
         if not values.size:
             return row(f"{head} {faint('empty')}")
         if not values.ndim:
-            return row(f"{head} {number(values[()])}")
+            return row(f"{head} {number(values.flat[0])}")
         return self.leaf(head, lambda: array_view(values), values.size, depth)
 
     def container(
