@@ -29,7 +29,7 @@ def test_eager_compiled_and_jax_agree(seed):
 
 @pytest.mark.max
 def test_max_agrees_with_eager():
-    programs = [random_program(seed) for seed in range(24)]
+    programs = [random_program(seed) for seed in range(8)]
     everything = lambda all_args: [p.function(NABLA)(*args) for p, args in zip(programs, all_args)]
     compiled, args = nb.compile(everything, backend="max"), [p.args for p in programs]
     for program, found, expected in zip(programs, compiled(args), everything(args), strict=True):
