@@ -205,3 +205,9 @@ def test_seeded_functions_follow_a_template():
 def test_mistakes_are_named(call, error, text):
     with pytest.raises(error, match=text):
         call(nb.random.key(0))
+
+
+@pytest.mark.parametrize("draw", [nb.uniform, nb.normal])
+def test_a_shape_in_last_place_is_refused(draw):
+    with pytest.raises(TypeError, match="shape comes first"):
+        draw(0, 1, (2,))

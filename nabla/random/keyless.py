@@ -47,6 +47,12 @@ def set_state(state: ArrayLike) -> None:
     GLOBAL.words, GLOBAL.count = array[:2].astype(DType.uint32), int(array[2])
 
 
+def _require_shape_first(name: str, shape: Any, last: Any) -> None:
+    """In NumPy's order, `normal(0, 1, (2,))`, the arguments would fit and give an empty tensor."""
+    if type(last) is tuple and type(shape) not in (tuple, list):
+        raise TypeError(f"{name}: the shape comes first, as in nb.{name}({last}, 0.0, 1.0)")
+
+
 def uniform(
     shape: Any = (),
     low: ArrayLike = 0.0,
@@ -56,6 +62,7 @@ def uniform(
     device: Any = None,
 ) -> Tensor:
     """Uniform on [low, high). Every call draws afresh, inside a compiled function too."""
+    _require_shape_first("uniform", shape, high)
     dtype = float_dtype("uniform", dtype)
     bounds = spread("uniform", shape, unwrap(low, dtype), unwrap(high, dtype))
     return wrap(place(between(next_key(), *bounds), device))
@@ -70,6 +77,7 @@ def normal(
     device: Any = None,
 ) -> Tensor:
     """Normally distributed. Every call draws afresh, inside a compiled function too."""
+    _require_shape_first("normal", shape, std)
     dtype = float_dtype("normal", dtype)
     centre, scale = spread("normal", shape, unwrap(mean, dtype), unwrap(std, dtype))
     draw = standard_normal(next_key(), scale.shape, dtype)
