@@ -14,6 +14,10 @@ SMALLEST = {F16: 2.0**-24, BF16: 2.0**-133, F32: 2.0**-149, F64: 5e-324}
 rng = np.random.default_rng(0)
 
 
+def staged(function, *args):
+    return stage_closed(function, [type_of(x) for x in args])
+
+
 def normal(*shape, dtype=F32):
     return rng.standard_normal(shape).astype(dtype)
 

@@ -40,10 +40,11 @@ def test_the_standard_names_are_there():
 
 def test_promotion_is_jaxs_lattice_eager_and_traced():
     import jax
+    from jax_reference import enable_x64
 
     tensors = [xp.asarray([0, 3], dtype) for dtype in DTYPES]
     for x, y in itertools.product(tensors, repeat=2):
-        with jax.enable_x64():
+        with enable_x64():
             assert (x * y).dtype == jax.numpy.promote_types(x.dtype, y.dtype)
     for x, y in itertools.product(tensors, [*tensors[::3], True, 2, 2.5, 1e30, np.float64(2)]):
         f = lambda x, y=y: [x * y, y / x, x < y, xp.where(x > 0, y, x)]
@@ -210,10 +211,10 @@ def test_scipy():
     assert_allclose(found.x, 1, atol=1e-5)
     # SciPy reads its switch for the array API once, on import.
     code = """if True:
-        import nabla as nb, numpy as np, scipy.special as sp, scipy.integrate as si
-        x = nb.asarray(np.arange(4.0))
+        import nabla as nb, numpy as np, scipy, scipy.special as sp, scipy.integrate as si
+        x, old = nb.asarray(np.arange(4.0)), np.lib.NumpyVersion(scipy.__version__) < '1.16.0'
         for f in (sp.logsumexp, sp.softmax, si.trapezoid):
-            assert nb.is_tensor(f(x))
+            assert nb.is_tensor(f(x)) or (old and f is sp.softmax)  # which then knew only NumPy
             np.testing.assert_allclose(f(x), f(x.to_numpy()))
         np.testing.assert_allclose(nb.grad(si.trapezoid)(x), [0.5, 1, 1, 0.5])
     """

@@ -185,4 +185,6 @@ def test_mistakes_are_named(call, error, message):
 if __name__ == "__main__":
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
     shard_map = lambda f, **specs: jax.shard_map(f, mesh=mesh, **specs)
-    print(json.dumps(on_a_mesh(jax, jax.lax, jax.numpy.tanh, shard_map, jax.P)))
+    print(
+        json.dumps(on_a_mesh(jax, jax.lax, jax.numpy.tanh, shard_map, jax.sharding.PartitionSpec))
+    )

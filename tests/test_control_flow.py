@@ -251,11 +251,12 @@ def pendulum_hessian(lib, scan, sin, stack):
 @pytest.fixture(scope="module")
 def long_loops():
     import jax
+    from jax_reference import enable_x64
 
     rng = np.random.default_rng(1)
     params = {"u": rng.normal(size=(2, 5)), "w": rng.normal(size=(5, 5)) / 4}
     args = params, rng.normal(size=(3, 1000, 2)), np.array([9.8, 0.3, 1.0, 0.0])
-    with jax.enable_x64():
+    with enable_x64():
         rnn, ode = (
             rnn_gradients(jax, jax.lax.scan, jax.numpy.tanh),
             pendulum_hessian(jax, jax.lax.scan, jax.numpy.sin, jax.numpy.stack),

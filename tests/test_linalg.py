@@ -40,7 +40,7 @@ CALLS = {
         la.det(to(A[:, :0, :0])),
         la.inv(to(A[:0])),
         la.solve(to(A), to(A[..., :0])),
-        la.norm(to(V[:0]), inf),
+        la.norm(to(V[:0] if la is linalg else 0 * V), inf),  # NumPy gives this 0 only from 2.3
     ),
 }
 

@@ -5,7 +5,7 @@ import os
 import max_cases
 import numpy as np
 import pytest
-from max_cases import BF16, F32, F64, Cases, assert_close, rng, whole
+from max_cases import BF16, F32, F64, Cases, assert_close, rng, staged, whole
 
 from nabla import primitives as p
 from nabla.errors import BackendError, NablaWarning
@@ -34,10 +34,6 @@ def edges(dtype):
 
 def pairs(dtype):
     return [x.ravel() for x in np.meshgrid(edges(dtype), edges(dtype))]
-
-
-def staged(function, *args):
-    return stage_closed(function, [type_of(x) for x in args])
 
 
 x, holes = whole(3, 5, 6), whole(4, 7)

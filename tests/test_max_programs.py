@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from max_cases import BF16, F32, assert_close, whole
+from max_cases import BF16, F32, assert_close, staged, whole
 
 from nabla import primitives as p
 from nabla.errors import BackendError
@@ -21,10 +21,6 @@ from nabla.primitives.mojo import mojo
 pytestmark = pytest.mark.max
 KERNELS = str(Path(__file__).parent / "data" / "max_kernels")
 MATMUL = ((0, 1), (1, 2), (0, 2))
-
-
-def staged(function, *args):
-    return stage_closed(function, [type_of(x) for x in args])
 
 
 def scan(step, consts, carry, xs, reverse=False):

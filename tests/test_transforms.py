@@ -34,8 +34,9 @@ def everything(lib, xp):
 @pytest.fixture(scope="module")
 def from_jax():
     import jax
+    from jax_reference import enable_x64
 
-    with jax.enable_x64():
+    with enable_x64():
         return jax.device_get(jax.jit(everything(jax, jax.numpy))(PARAMS, XS))
 
 
