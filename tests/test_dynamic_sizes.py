@@ -6,7 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import nabla as nb
 from nabla.ir import Specialize, symbol
@@ -70,3 +70,42 @@ def test_a_size_can_be_copied():
 def test_malformed_dynamic_dims_are_refused(dims):
     with pytest.raises(TypeError, match="dynamic_dims must be like"):
         nb.compile(nb.sin, dynamic_dims=dims)
+
+
+@nb.custom_jvp
+def tripled(x):
+    return 3 * x
+
+
+tripled.defjvp(lambda xs, ts: (tripled(*xs), ts[0] * nb.ones(xs[0].shape) * 3))
+
+
+def by_backward(f, x):
+    x = x.detach().requires_grad_()
+    f(x).backward()
+    return x.grad
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        by_backward,
+        lambda f, x: nb.grad(nb.checkpoint(f))(x),
+        lambda f, x: nb.hessian(lambda x: nb.cond(True, f, f, x))(x),
+        lambda f, x: nb.laplacian(f)(x),
+        lambda f, x: nb.hessian_diagonal(f)(x),
+        lambda f, x: nb.sparse_hessian(f)(x).to_dense(),
+    ],
+)
+@pytest.mark.parametrize("f", [lambda x: tripled(x).prod(), lambda x: nb.logsumexp(tripled(x))])
+def test_a_derivative_that_is_taken_after_the_call_may_need_the_size(later, f):
+    compiled = nb.compile(f, dynamic_dims=BATCH)
+    for size in (3, 2):
+        x = nb.arange(1, size + 1) / 4
+        assert_allclose(later(compiled, x), later(f, x), rtol=1e-5)
+
+
+def test_a_size_prints_as_its_value(capsys):
+    f = nb.compile(lambda x: nb.debug.print("{} rows", x.shape[0]), dynamic_dims=BATCH)
+    f(nb.ones(2)), f(nb.ones(3))
+    assert capsys.readouterr().out == "2 rows\n3 rows\n"

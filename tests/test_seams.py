@@ -133,3 +133,9 @@ def test_backward_goes_through_a_rule_that_calls_numpy():
     assert_allclose(x.grad, 2 * np.sin(4 * np.array([0.5, 1.0])), rtol=1e-5)
     with pytest.raises(NotDifferentiableError, match="close over"):
         nb.custom_vjp(lambda y: x * foreign(np.sin, y))(x)
+
+
+def test_export_refuses_a_schedule_that_runs_in_python():
+    step = lambda w, state: nn.optim.sgd_update(w, w, state, lr=lambda n: 1.0 if n < 2 else 0.1)
+    with pytest.raises(TypeError, match="schedule that branches"):
+        nb.export(step, [X], nn.optim.sgd_init([X]))

@@ -16,6 +16,8 @@ def substitute(value: Any, sizes: Mapping[str, int]) -> Any:
         return tuple([substitute(item, sizes) for item in value])
     if type(value) is ArrayType:
         return value.with_shape(substitute(value.shape, sizes))
+    if hasattr(type(value), "with_sizes"):  # a parameter that holds a Program for later
+        return value.with_sizes(sizes)
     if type(value) is not Program:
         return value
     new: dict[Any, Any] = {}

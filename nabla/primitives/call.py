@@ -14,7 +14,8 @@ from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.transpose import is_linear
-from ..ir import ArrayType, Program, Raw
+from ..ir import ArrayType, Program, Raw, Specialize
+from ..ir.primitive import Rule
 from ..ir.specialize import substitute
 from .backwards import backward_operands, backwards, cotangents_from, layout_of
 from .scan import require_types
@@ -38,6 +39,20 @@ def _derive(callee: Callee, key: Hashable, make: Callable[[], Sequence[Any]]) ->
     if key not in callee.derived:
         callee.derived[key] = [callee.sibling(x) if isinstance(x, Program) else x for x in make()]
     return callee.derived[key]
+
+
+def _sized(rule: Rule) -> Rule:
+    """Applies a rule to the callee for just these sizes, if it turns out to need their values."""
+
+    def apply(*args: Any, callee: Any, **p: Sizes) -> Any:
+        try:
+            return rule(*args, callee=callee, **p)
+        except Specialize:
+            if not p.get("sizes"):
+                raise
+        return rule(*args, callee=callee.fixed(p["sizes"]))
+
+    return apply
 
 
 def _call_type(*args: ArrayType, callee: Callee, sizes: Sizes = ()) -> Sequence[ArrayType]:
@@ -89,10 +104,10 @@ call: Op = Op(
     "call",
     _call_type,
     _call_eval,
-    jvp=_call_jvp,
-    partial_eval=_call_partial_eval,
-    transpose=_call_transpose,
-    batch=_call_batch,
+    jvp=_sized(_call_jvp),
+    partial_eval=_sized(_call_partial_eval),
+    transpose=_sized(_call_transpose),
+    batch=_sized(_call_batch),
     expand=lambda *args, callee, sizes=(): eval_program(
         substitute(callee.program, dict(sizes)), args
     ),
@@ -100,6 +115,22 @@ call: Op = Op(
     masking="own",
 )
 call.takes_buffers = True
+
+
+def with_fixed_calls(value: Any) -> Any:
+    """A Program, or a parameter, in which no callee has symbolic sizes of its own."""
+    if type(value) is tuple:
+        return tuple(map(with_fixed_calls, value))
+    if type(value) is not Program or not any(e.primitive is call for e in value.walk()):
+        return value
+    equations = []
+    for equation in value.equations:
+        params = equation.params
+        if equation.primitive is call and params.get("sizes"):
+            params = {"callee": params["callee"].fixed(params["sizes"])}
+        params = {key: with_fixed_calls(item) for key, item in params.items()}
+        equations.append(equation._replace(params=params))
+    return Program(value.inputs, equations, value.outputs)
 
 
 def _checkpoint_type(*args: ArrayType, body: Program, again: bool) -> list[ArrayType]:

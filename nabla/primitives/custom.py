@@ -6,7 +6,7 @@ whose rule applies `custom_linear` to the tangents: a linear map known only by i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..interpreters.jvp import jvp
 from ..interpreters.stage import stage_closed
 from ..interpreters.transpose import Linear, transpose, unmasked
 from ..ir import ArrayType, Program, Raw
+from ..ir.specialize import substitute
 from .elementwise import add
 from .rules import filled
 from .scan import require_types
@@ -38,6 +39,10 @@ class LazyRule:
     @cached_property
     def traced(self) -> Program:
         return self._trace()
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> LazyRule:
+        key = self.key, tuple(sizes.items())
+        return LazyRule(self.name, key, lambda: substitute(self.traced, sizes))
 
     def __repr__(self) -> str:
         return self.name

@@ -20,8 +20,9 @@ from ..backends.executable import BACKENDS, Executable
 from ..errors import warn
 from ..interpreters.core import state
 from ..ir import ArrayType, Dim, Program, Raw, Specialize, Var, symbol
-from ..ir.specialize import symbol_places
+from ..ir.specialize import substitute, symbol_places
 from ..ops.scope import scopes
+from ..primitives.call import Sizes
 from .bindings import Binding, Search, settled
 from .boundary import argument_paths, hide_frames, is_numeric, label
 from .dispatch import MISS, Serve, serve_eagerly, serve_traced
@@ -101,6 +102,12 @@ class Symbolic:
 
     def sibling(self, program: Program) -> Symbolic:
         return Symbolic(program, self.symbols, self.executable.sibling)
+
+    def fixed(self, sizes: Sizes) -> Executable:
+        """The callee for one value of each size."""
+        if sizes not in self.derived:
+            self.derived[sizes] = self.executable.sibling(substitute(self.program, dict(sizes)))
+        return self.derived[sizes]
 
 
 class Entry(NamedTuple):
@@ -222,7 +229,7 @@ class CompiledFunction(Generic[P, R]):
             self.stats.cache_size = len(self._entries)
 
     def _forget(self, entry: Entry, request: Specialize) -> None:
-        """A transform of the Program needs a symbolic size, so that size has to become static."""
+        """A custom rule that was traced late needs a symbolic size, which has to become static."""
         if request.names <= self._static.needed:
             raise request
         self._static.needed |= request.names

@@ -22,6 +22,7 @@ from ..interpreters.transpose import Linear, transpose, unmasked
 from ..ir import CPU, ArrayType, Program, Raw, is_float
 from ..passes import sparsity
 from ..passes.sparsity import Pattern
+from ..primitives.call import with_fixed_calls
 from .vmap import map_in_chunks
 
 # Detection handles an entry in the time of about 20 element writes. It may take a fixed allowance,
@@ -92,7 +93,7 @@ class LinearMap:
     ) -> None:
         self.program, self.captured, self.name = program, captured, name
         self.fixed = [*captured, *point]
-        self.linear = program.pruned(program.outputs[:count], effects=False)
+        self.linear = with_fixed_calls(program.pruned(program.outputs[:count], effects=False))
         self.in_types, self.out_types = program.in_types[len(self.fixed) :], self.linear.out_types
 
     def __call__(self, *args: Raw) -> list[Raw]:

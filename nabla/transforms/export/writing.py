@@ -79,6 +79,11 @@ def _describe(traced: Traced, encoder: RuleEncoder) -> dict[str, Any]:
     slots |= {id(step.result): i for i, step in enumerate(traced.steps, len(traced.leaves))}
     names = {getattr(operator, name): name for name in OPERATORS}
 
+    if any(step.function not in names for step in traced.steps):
+        raise Unstorable(
+            "a schedule that branches in Python; pass the learning rate as an argument"
+        )
+
     def operand(x: Any) -> Any:
         return ["number", slots[id(x)]] if type(x) is Number else ["value", encoder.value(x)]
 
