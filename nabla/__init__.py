@@ -2,8 +2,7 @@
 
 import typing as _typing
 
-from . import config, debug, errors, linalg, lookup, nn, numpy, random, testing
-from .checkpoints import load_checkpoint, save_checkpoint
+from . import config, debug, errors, linalg, lookup, numpy, random
 from .compat import _clear_caches as _clear_caches  # fmt: skip
 from .compat import (
     arange,
@@ -353,28 +352,6 @@ from .ops.handle import is_tensor
 from .ops.imperative import Tape, backward, no_grad
 from .ops.shaping import flatten
 from .ops.tensor import Tensor
-from .parallel import (
-    DeviceMesh,
-    P,
-    PartitionSpec,
-    Sharded,
-    all_gather,
-    all_to_all,
-    axis_index,
-    axis_size,
-    load_sharded,
-    pmax,
-    pmean,
-    pmin,
-    ppermute,
-    process_count,
-    process_index,
-    psum,
-    reduce_scatter,
-    shard,
-    shard_map,
-    unshard,
-)
 from .random.keyless import normal, seed, uniform
 from .random.seeded import (
     glorot_normal,
@@ -413,6 +390,8 @@ from .transforms.tree import (
 from .transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
+    from . import nn, testing
+    from .checkpoints import load_checkpoint, save_checkpoint
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
     from .kernels.threads import (
         array1d,
@@ -427,6 +406,28 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         tid,
     )
     from .krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .parallel import (
+        DeviceMesh,
+        P,
+        PartitionSpec,
+        Sharded,
+        all_gather,
+        all_to_all,
+        axis_index,
+        axis_size,
+        load_sharded,
+        pmax,
+        pmean,
+        pmin,
+        ppermute,
+        process_count,
+        process_index,
+        psum,
+        reduce_scatter,
+        shard,
+        shard_map,
+        unshard,
+    )
     from .transforms.curvature import (
         Curvature,
         gauss_newton_operator,

@@ -24,7 +24,6 @@ from .ops.handle import ArrayLike, as_axis, as_shape, tensor_of, wrap
 from .ops.imperative import with_requires_grad
 from .ops.methods import respelled
 from .ops.tensor import Tensor
-from .parallel import unshard
 from .transforms.compile import clear_caches, compile
 from .transforms.tracing import trace
 from .transforms.tree import tree_leaves
@@ -236,6 +235,8 @@ def slice_update(
 def take(x: Any, indices: ArrayLike = None, axis: int | None = 0, **options: Any) -> Tensor:
     """`nabla.numpy.take` along axis 0 by default. Without indices it collects a sharded tensor."""
     if indices is None:
+        from .parallel import unshard  # which would slow `import nabla`
+
         return unshard(x)
     return xp.take(x, indices, axis, **options)
 

@@ -7,27 +7,35 @@ from typing import Any
 
 from .hints import missing
 
-# Many programs use none of these, and importing them would slow `import nabla`.
-_LATE = (
-    ".transforms.curvature",
-    ".krylov",
-    ".kernels.threads",
-    ".kernels.mojo",
-    ".transforms.profile",
-    ".transforms.export",
-)
+# Many programs use few of these, and importing them all would slow `import nabla`.
+_LATE_MODULES = ("nn", "parallel", "testing")
+_LATE_NAMES = {
+    "checkpoints": "load_checkpoint save_checkpoint",
+    "kernels.mojo": "BinaryOperation Operation UnaryOperation call_custom_kernel",
+    "kernels.threads": """array1d array2d array3d array4d atomic_add atomic_max atomic_min kernel
+        launch tid""",
+    "krylov": "Solution Spectrum conjugate_gradient lanczos",
+    "parallel": """DeviceMesh P PartitionSpec Sharded all_gather all_to_all axis_index axis_size
+        load_sharded pmax pmean pmin ppermute process_count process_index psum reduce_scatter shard
+        shard_map unshard""",
+    "transforms.curvature": """Curvature gauss_newton_operator gauss_newton_product hessian_operator
+        hessian_product laplacian""",
+    "transforms.export": "Exported export load",
+    "transforms.profile": "profile",
+}
 
 
 def _find(top: dict[str, Any], name: str) -> Any:
-    for module in _LATE if name in top["__all__"] else ():
-        if name in (members := vars(importlib.import_module(module, "nabla"))):
-            return top.setdefault(name, members[name])
+    if name in _LATE_MODULES:
+        return importlib.import_module(f"nabla.{name}")
+    for module, names in _LATE_NAMES.items():
+        if name in names.split():
+            return top.setdefault(name, getattr(importlib.import_module(f"nabla.{module}"), name))
     missing("nabla", name)
 
 
 def install() -> None:
-    """Sets the modules' `__getattr__`. A type checker that saw one would accept every name."""
+    """Sets the package's `__getattr__`. A type checker that saw one would accept every name."""
     top = vars(sys.modules["nabla"])
     top["__getattr__"] = partial(_find, top)
     top["__dir__"] = lambda: sorted({*top, *top["__all__"]})
-    vars(sys.modules["nabla.nn"])["__getattr__"] = partial(missing, "nabla.nn")

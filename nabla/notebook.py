@@ -6,7 +6,6 @@ import reprlib
 from typing import Any
 
 from .ir import Program
-from .nn.module import Module
 from .ops.tensor import Tensor
 from .transforms.sparse import SparseMatrix
 
@@ -42,5 +41,5 @@ def show(tree: Any) -> View:
     return View(tree)
 
 
-for _class in (Tensor, Module, Program, SparseMatrix):  # their layers may not import this one
+for _class in (Tensor, Program, SparseMatrix):  # their layers may not import this one
     _class._repr_html_ = _repr_html_  # type: ignore[union-attr]

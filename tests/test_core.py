@@ -134,7 +134,9 @@ def test_transforms_nest_deeply():
 
 
 def test_import_is_light():
-    heavy = "{'max', 'scipy', 'jax', 'mpi4py', 'nabla.backends.cache'} & set(sys.modules)"
+    heavy = (
+        "{'max', 'scipy', 'jax', 'mpi4py', 'nabla.nn', 'nabla.backends.cache'} & set(sys.modules)"
+    )
     code = f"import sys, threading, nabla; print(threading.active_count(), {heavy})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 set()\n"
 

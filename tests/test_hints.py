@@ -1,7 +1,7 @@
 """The errors that meet habits from JAX and PyTorch."""
 
+import importlib
 import re
-import sys
 
 import pytest
 
@@ -29,6 +29,6 @@ def test_hints_lead_from_missing_names_to_real_ones():
     for module, table in hints._INSTEAD.items():
         for names, advice in table.items():
             for name in names.split():
-                assert not hasattr(sys.modules[module], name)
+                assert not hasattr(importlib.import_module(module), name)
                 for path in re.findall(r"\b(?:nb|nn)(?:\.\w+)+", advice.format(name)):
                     assert eval(path, {"nb": nb, "nn": nb.nn}) is not None

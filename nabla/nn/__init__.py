@@ -1,5 +1,6 @@
 """Modules, layers, optimizers and fine-tuning."""
 
+from .. import hints as _hints
 from . import finetune, functional, optim
 from .attention import MultiHeadAttention, TransformerDecoderLayer, TransformerEncoderLayer
 from .layers import (
@@ -18,6 +19,9 @@ from .layers import (
 from .module import Module
 from .normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from .recurrent import GRU, LSTM
+
+# Set this way, since a type checker that saw a `__getattr__` would accept every name.
+globals()["__getattr__"] = lambda name: _hints.missing(__name__, name)
 
 __all__ = [
     "GELU",

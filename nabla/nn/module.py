@@ -12,6 +12,7 @@ from .. import primitives as p
 from ..errors import warn
 from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, plain
 from ..ir import is_float
+from ..notebook import show
 from ..ops.devices import as_device, is_device, place
 from ..ops.dtypes import as_dtype
 from ..ops.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
@@ -324,6 +325,9 @@ class Module(Node):
     def extra_repr(self) -> str:
         """The settings to show in `repr`."""
         return ""
+
+    def _repr_html_(self) -> str:
+        return show(self)._repr_html_()
 
     def __repr__(self) -> str:
         flattened(self)  # refuses a module that contains itself
