@@ -109,3 +109,12 @@ def test_what_the_function_changes_itself_is_not_watched():
     for n in (1, 2, 1, 2, 1):
         f(nb.ones(n))
     assert count == counts[0] == len(log) == 2
+
+
+@pytest.mark.parametrize("kind", [nn.optim.SGD, nn.optim.AdamW, nn.optim.RMSProp])
+def test_an_optimizers_learning_rate(kind):
+    optimizer = kind([ONE], lr=0.5)
+    step = nb.compile(lambda w, state: optimizer.update([w], [w], state)[0][0])
+    assert step(ONE, optimizer.state).item() < 1
+    optimizer.lr = 0.0
+    assert step(ONE, optimizer.state).item() == 1

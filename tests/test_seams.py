@@ -139,3 +139,10 @@ def test_export_refuses_a_schedule_that_runs_in_python():
     step = lambda w, state: nn.optim.sgd_update(w, w, state, lr=lambda n: 1.0 if n < 2 else 0.1)
     with pytest.raises(TypeError, match="schedule that branches"):
         nb.export(step, [X], nn.optim.sgd_init([X]))
+
+
+def test_a_loop_refuses_to_change_a_leaf_that_is_no_number():
+    step = lambda suffix: lambda _, carry: {"name": carry["name"] + suffix, "n": carry["n"] + 1}
+    assert nb.fori_loop(0, 2, step(""), {"name": "a", "n": 0})["n"].item() == 2
+    with pytest.raises(TypeError, match=r"\"name\"\] is 'ab', but must stay 'a'"):
+        nb.fori_loop(0, 2, step("b"), {"name": "a", "n": 0})

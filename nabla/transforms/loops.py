@@ -9,13 +9,14 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.eval import eval_program
-from ..interpreters.flags import chosen
+from ..interpreters.flags import chosen, others
 from ..interpreters.stage import stage_closed
 from ..ir import Program, Raw, is_float, type_of
 from ..ops.dtypes import DType, promote_weak
 from ..ops.handle import as_size, is_array, is_tensor, is_traced, scalar_kind, unwrap, wrap
 from .bodies import Staged, as_scalar, share_captured, stage_body
 from .boundary import Flat, entry_point, label
+from .tree import same_static
 
 
 class Carry:
@@ -27,8 +28,14 @@ class Carry:
 
     def read(self, out: Any) -> list[Raw]:
         flat, root = self.flat, f"{self.name}: the new carry"
-        pairs = chosen(flat.selected, zip(flat.leaves, flat.treedef.flatten_up_to(out, root)))
-        for i, (old, new) in enumerate(pairs):
+        pairs = list(zip(flat.leaves, flat.treedef.flatten_up_to(out, root)))
+        for i, (old, new) in others(flat.selected, enumerate(pairs)):
+            if not same_static(old, new):
+                raise TypeError(
+                    f"{flat.treedef.paths(root)[i]} is {new!r:.60}, but must stay {old!r:.60}: "
+                    "only tensors and numbers can change from step to step"
+                )
+        for i, (old, new) in enumerate(chosen(flat.selected, pairs)):
             if (kind := scalar_kind(old)) and (is_tensor(new) or scalar_kind(new) is float):
                 dtype = new.dtype if is_tensor(new) else promote_weak(flat.values[i].dtype, float)
                 if dtype != flat.values[i].dtype and dtype == promote_weak(dtype, kind):

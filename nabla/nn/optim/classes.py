@@ -148,7 +148,9 @@ class Adam(Optimizer):
         super().__init__(params, device=device)
 
     def _settings(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("lr", "beta1", "beta2", "eps", "weight_decay")}
+        # Spelled out, so that a compiled function that calls `update` notices a change.
+        betas = {"beta1": self.beta1, "beta2": self.beta2}
+        return {"lr": self.lr, "eps": self.eps, "weight_decay": self.weight_decay, **betas}
 
     def init(self, params: Any) -> State:
         return updates.adam_init(params)
