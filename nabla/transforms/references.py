@@ -20,13 +20,15 @@ class Reference(NamedTuple):
 def references(code: CodeType) -> tuple[Reference, ...]:
     """Those of this code, and those that the functions within it take from outside themselves."""
     ops = [i for i in dis.get_instructions(code) if i.opname not in _SILENT]
-    found = []
+    found, cells = [], code.co_cellvars + code.co_freevars
     for at, op in enumerate(ops, 1):
         is_global = op.opname in ("LOAD_GLOBAL", "LOAD_NAME")
         if is_global or op.opname == "LOAD_DEREF" or "LOAD_FAST" in op.opname:
             *before, name = op.argval if type(op.argval) is tuple else [op.argval]
-            found += [Reference(False, other, ()) for other in before if op.opname[0] == "L"]
-            found.append(Reference(is_global, name, _steps(ops, at)))
+            loaded = [Reference(False, other, ()) for other in before if op.opname[0] == "L"]
+            loaded.append(Reference(is_global, name, _steps(ops, at)))
+            # Since Python 3.13, LOAD_FAST of a cell only hands it to an inner function.
+            found += [r for r in loaded if "FAST" not in op.opname or r.name not in cells]
     for inner in code.co_consts:
         if type(inner) is CodeType:
             found += [r for r in references(inner) if r.is_global or r.name in inner.co_freevars]
