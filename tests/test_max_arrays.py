@@ -5,6 +5,8 @@ import pytest
 from max_cases import BF16, F16, F32, F64, Cases, edges, normal, rng, whole
 
 from nabla import primitives as p
+from nabla.interpreters.stage import stage_closed
+from nabla.ir import type_of
 
 pytestmark = pytest.mark.max
 cases = Cases()
@@ -42,6 +44,8 @@ for axis, stride, dilation in ((1, 1, 1), (2, 2, 3)):
         return taps, p.overlap_add(taps, length=x.shape[steps["axis"]], **steps)
 
     add(f"windows-{axis}", there_and_back, whole(3, 5, 37))
+tiles = lambda x: p.overlap_add(x, axis=1, length=12, stride=3, dilation=1)
+add("overlap-tiles", tiles, -whole(2, 4, 3, 5))
 add("overlap-long", lambda x: p.overlap_add(x, axis=0, length=40_002, stride=1, dilation=1),
     whole(40_000, 3))  # fmt: skip
 
@@ -101,6 +105,34 @@ for op in ("set", "add", "mul", "min", "max"):
     add(f"scatter-{op}-int", scatter, whole(3, 5, dtype=I32), index, whole(3, 11, dtype=I32))
 add("scatter-nothing", scatter, normal(4), np.zeros(0, I64), normal(0))
 
+
+def updating(step):
+    """A scan that changes the rows of its carry, and stacks whatever else `step` returns."""
+
+    def loop(x, indices):
+        body = stage_closed(step, [type_of(x), type_of(np.zeros(1, I64))])
+        return [*p.scan(x, indices, body=body, consts=0, carries=1, length=6, reverse=False), x]
+
+    return loop
+
+
+def bumped(x, i):
+    return p.scatter(x, i, p.abs(p.gather(x, p.sub(p.like(i, 4), i))), op="add")
+
+
+for name, step in {
+    "once": lambda x, i: [bumped(x, i)],
+    "twice": lambda x, i: [bumped(bumped(x, i), i), p.gather(x, i)],
+    "reshaped": lambda x, i: [p.reshape(bumped(p.reshape(x, shape=(15,)), i), shape=(5, 3))],
+    "passes-through": lambda x, i: [x, bumped(x, i)],
+    "read-before": lambda x, i: (lambda old: [bumped(x, i), old])(p.neg(x)),
+    "read-after": lambda x, i: [bumped(x, i), p.gather(x, i)],
+    "old-returned": lambda x, i: [bumped(x, i), x],
+    "new-returned": lambda x, i: (lambda new: [new, p.neg(new), bumped(new, i)])(bumped(x, i)),
+    "own-updates": lambda x, i: [p.scatter(x, p.flip(p.iota(size=5), axes=(0,)), x, op="set")],
+}.items():
+    add(f"carry-{name}", updating(step), whole(5, 3), rng.integers(0, 5, (6, 1)))
+
 for spec, sizes, dtype in [
     ("ik,kj->ij", (13, 7, 70), F32), ("ik,kj->ij", (300, 600, 530), F32),
     ("ki,kj->ij", (270, 301, 200), F32), ("ik,jk->ij", (4, 300, 129), F32),
@@ -124,6 +156,21 @@ add("dot-strided", lambda x: matmul(p.flip(every_other(x), axes=(0,)), every_oth
     whole(40, 40), zero_signs=False)  # fmt: skip
 add("dot-broadcast", lambda x: matmul(p.repeat(x, 9), flipped(p.repeat(x, 30))), whole(20))
 add("dot-nan", matmul, holes, np.ones((37, 20), F32), ulps=16, floor=10)
+
+# A contraction may flush subnormals, but the work that follows it may not.
+add("dot-then-subnormal", lambda x, y: p.mul(matmul(x, x), y), whole(20, 20),
+    np.full((20, 20), 1e-42, F32), zero_signs=False)  # fmt: skip
+
+
+def recurrence(w, h):
+    """Each step multiplies by the transposes of a constant and of the carry."""
+    times = einsum("ik,jk->ij")
+    step = lambda w, h: [p.sign(times(h, w)), times(h, h)]
+    body = stage_closed(step, [type_of(w), type_of(h)])
+    return p.scan(p.neg(w), h, body=body, consts=1, carries=1, length=3, reverse=False)
+
+
+add("dot-in-loop", recurrence, whole(20, 20), whole(9, 20), zero_signs=False)
 
 
 def convolve(x, w):

@@ -248,3 +248,16 @@ def test_every_primitive_has_a_lowering():
 
     ours = [x for x in Primitive.registry.values() if not x.name.startswith("test")]
     assert [x.name for x in ours if not can_lower(x)] == []
+
+
+def test_a_timed_plan_counts_each_step_and_needs_no_compile(run):
+    from nabla.backends.max import prepare
+
+    plan = prepare(dynamic_program(), timed=True)
+    assert plan.key == prepare(dynamic_program()).key
+    args = arguments(batch=17)
+    assert_right(plan.load()(*args), args)
+    steps = plan.read_clocks()
+    assert {runs for origin, _, runs in steps if origin.primitive == "dot"} == {1, 17}
+    assert 0 < sum(seconds for _, seconds, _ in steps) < 60
+    assert plan.read_clocks() == []

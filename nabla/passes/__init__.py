@@ -1,6 +1,7 @@
 """Rewrites from Program to Program, which keep its inputs and outputs."""
 
 from ..ir import Program
+from .blocks import cut_batch
 from .dead_code import remove_dead_code
 from .reorder import reorder
 from .simplify import simplify
@@ -12,4 +13,4 @@ def optimize(program: Program) -> Program:
     """What a backend should run. Calls and custom rules are gone, so it is not differentiated."""
     program = remove_dead_code(simplify(program))
     reordered = reorder(program)
-    return program if reordered is program else simplify(reordered)
+    return cut_batch(program if reordered is program else simplify(reordered))

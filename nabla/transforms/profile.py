@@ -6,13 +6,16 @@ import linecache
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..backends import Run
+from ..backends.auto import background
 from ..backends.numpy import lower
 from ..backends.numpy.rules import Step
-from ..ir import Equation, Line
+from ..errors import BackendError
+from ..ir import CPU, Equation, Line, Program, Raw
 from ..passes import optimize
 from .boundary import entry_point
 from .compile import CompiledFunction
@@ -35,6 +38,7 @@ class Profile:
     """The lines of a function, the slowest first. Print it for a table."""
 
     lines: list[LineCost]
+    backend: str = "numpy"
 
     @property
     def seconds(self) -> float:
@@ -51,19 +55,14 @@ class Profile:
                 f"{' derivative' * derivative} ({slowest})  "
                 f"{linecache.getline(file, number).strip():.60}"
             )
-        return "\n".join([*rows, f"{self.seconds * 1e3:7.3f} ms in all, on the NumPy backend"])
+        name = "MAX" if self.backend == "max" else "NumPy"
+        return "\n".join([*rows, f"{self.seconds * 1e3:7.3f} ms in all, on the {name} backend"])
 
 
-@entry_point
-def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
-    """Runs the optimized Program of `fun` several times, and times each equation.
+Charge = Callable[[Line | None, str, float, float], None]  # line, primitive, seconds and bytes
 
-    It runs on the NumPy backend, where nothing is fused across lines. Whatever `fun` prints, draws
-    or changes in place happens on each of those runs.
-    """
-    plain = fun.__wrapped__ if isinstance(fun, CompiledFunction) else fun
-    compiled = CompiledFunction(plain, backend="numpy", fullgraph=True)
-    costs: dict[Line | None, LineCost] = {}
+
+def _on_numpy(program: Program, charge: Charge) -> Run:
     counted = 0.0  # so that a loop is not charged for its body as well
 
     def timed(equation: Equation, step: Step) -> Callable[..., Any]:
@@ -75,20 +74,56 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
             result = step.function(*operands, **out)
             own = time.perf_counter() - start - (counted - before)
             counted += own
-            cost = costs.get(equation.line) or costs.setdefault(
-                equation.line, LineCost(equation.line)
-            )
-            cost.seconds += own
-            cost.bytes += 0 if step.aliases else size
-            cost.primitives[equation.primitive.name] += own
+            charge(equation.line, equation.primitive.name, own, 0 if step.aliases else size)
             return result
 
         return run
 
+    return lower(program, timed)
+
+
+def _on_max(program: Program, charge: Charge) -> Run:
+    from ..backends.max import prepare
+
+    if any(t.device != CPU for t in (*program.in_types, *program.out_types)):
+        raise BackendError("profile: only work on the CPU can be timed, but this uses a GPU")
+    plan = prepare(program, timed=True)
+    serve = background.load(plan)
+
+    def run(*args: Raw) -> Sequence[Raw]:
+        results = serve(*args)
+        for origin, seconds, runs in plan.read_clocks():
+            charge(origin.line, origin.primitive, seconds, origin.bytes * runs)
+        return results
+
+    return run
+
+
+@entry_point
+def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
+    """Runs the optimized Program of `fun` several times, and times each step.
+
+    A compiled function whose last call ran on MAX is timed there, and a fused kernel is charged to
+    the line that ends it. Any other runs on the NumPy backend, where nothing is fused. Whatever
+    `fun` prints, draws or changes in place happens on each of those runs.
+    """
+    plain, backend = fun, "numpy"
+    if isinstance(fun, CompiledFunction):
+        plain, backend = fun.__wrapped__, "max" if fun.backend == "max" else "numpy"
+    compiled = CompiledFunction(plain, backend=backend, fullgraph=True)
+    costs: dict[Line | None, LineCost] = {}
+
+    def charge(line: Line | None, primitive: str, seconds: float, size: float) -> None:
+        cost = costs.get(line) or costs.setdefault(line, LineCost(line))
+        cost.seconds += seconds
+        cost.bytes += size
+        cost.primitives[primitive] += seconds
+
     compiled(*args, **kwargs)
     if not (executable := compiled._latest()):
         raise RuntimeError("profile: call it outside compile, disable_jit and debug.nans")
-    executable.use(lower(optimize(executable.program), timed), "numpy", "It is being profiled.")
+    timed = _on_max if backend == "max" else _on_numpy
+    executable.use(timed(optimize(executable.program), charge), backend, "It is being profiled.")
     compiled(*args, **kwargs)  # the first run pays for its scratch memory
     costs.clear()
     calls, end = 0, time.perf_counter() + _SECONDS
@@ -98,4 +133,4 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     for cost in costs.values():
         cost.seconds, cost.bytes = cost.seconds / calls, cost.bytes / calls
         cost.primitives = {name: seconds / calls for name, seconds in cost.primitives.items()}
-    return Profile(sorted(costs.values(), key=lambda cost: -cost.seconds))
+    return Profile(sorted(costs.values(), key=lambda cost: -cost.seconds), backend)

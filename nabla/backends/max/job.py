@@ -33,8 +33,8 @@ from .contract import contract
 from .indexing import argsort, cumsum, gather, position, scatter
 from .maths import *
 from .memory import (
-    Mask, first, from_bits, load, load_first, load_strided, ramp, splat, store, store_first,
-    store_strided, word,
+    Mask, fetch_ahead, first, from_bits, load, load_first, load_strided, ramp, splat, store,
+    store_first, store_strided, word,
 )
 from .special import erf_inv, polygamma
 """

@@ -8,6 +8,7 @@ import numpy as np
 
 from nabla.backends import cache
 from nabla.backends.max import compiler, devices, runtime
+from nabla.backends.max.cpu.schedule import Origin
 from nabla.backends.max.gpu import lowering as gpu
 from nabla.backends.max.sizes import binder
 from nabla.backends.max.stages import Stage, Stages
@@ -18,8 +19,11 @@ from nabla.ir import CPU, Device, Dim, Program, Raw, symbol
 class Plan:
     """`key` names the artifact; Programs that need the same kernels share one."""
 
-    def __init__(self, program: Program, accelerator: tuple[str, str] | None = None) -> None:
+    def __init__(
+        self, program: Program, accelerator: tuple[str, str] | None = None, timed: bool = False
+    ) -> None:
         self._stages = Stages()
+        self._stages.timed = [] if timed else None
         self._bind = binder(program.in_types)
         self._devices = tuple(gpu.accelerators(program))
         if self._devices:
@@ -41,6 +45,10 @@ class Plan:
             return np.array(devices.download(x)) if device == CPU else devices.moved(x, device)
 
         return lambda bindings, args: list(map(placed, run(bindings, args), homes))
+
+    def read_clocks(self) -> list[tuple[Origin, float, int]]:
+        """For a `timed` plan, each CPU kernel's seconds and runs since the last reading."""
+        return [row for encoding in self._stages.timed or () for row in encoding.read_clocks()]
 
     def cached(self) -> bool:
         return not self._stages.job.graphs or cache.read(self.key) is not None
@@ -78,10 +86,12 @@ class Plan:
         return lambda *args: run(bind(args), args)
 
 
-def prepare(program: Program, accelerator: tuple[str, str] | None = None) -> Plan:
+def prepare(
+    program: Program, accelerator: tuple[str, str] | None = None, timed: bool = False
+) -> Plan:
     """Lowers a Program, without compiling it.
 
     `accelerator` is the API and architecture to compile for, such as `("cuda", "sm_90")`; by
-    default they are those of the GPU that the Program names.
+    default they are those of the GPU that the Program names. Being `timed` does not change the key.
     """
-    return Plan(program, accelerator)
+    return Plan(program, accelerator, timed)

@@ -13,6 +13,7 @@ import numpy as np
 from nabla.backends.max import devices
 from nabla.backends.max.cpu.lowering import Lowering
 from nabla.backends.max.cpu.runner import Runner
+from nabla.backends.max.cpu.schedule import Encoding
 from nabla.backends.max.job import SCHEDULE_GRAPH, Job, Node, Recipe
 from nabla.backends.max.runtime import Execute
 from nabla.backends.max.sizes import Bindings
@@ -29,13 +30,15 @@ class Stages:
     def __init__(self) -> None:
         self.job = Job()
         self.graphs: dict[str, Execute] = {}
+        self.timed: list[Encoding] | None = None  # a list makes schedules time their steps
 
     def on_cpu(self, program: Program) -> Stage:
         schedule = Lowering(program, self.outside).schedule
         self.job.add_schedule(schedule)
         graphs = self.graphs
         execute = lambda buffers: graphs[SCHEDULE_GRAPH](buffers)
-        return Runner(execute, schedule, self.job.kernels, program.in_types, program.out_types).run
+        types = program.in_types, program.out_types
+        return Runner(execute, schedule, self.job.kernels, *types, self.timed).run
 
     def outside(self, equation: Equation) -> Stage:
         return (

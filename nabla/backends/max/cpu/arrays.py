@@ -85,6 +85,11 @@ def _windows(b: Builder, out: ArrayType, x: Value, size: int, **params: int) -> 
 
 def _overlap_add(b: Builder, out: ArrayType, x: Value, length: Size, **params: int) -> Value:
     x, axis = widened(x), params["axis"]
+    count, size = x.shape[axis : axis + 2]
+    if params["dilation"] == 1 and params["stride"] == size and count * size == length:
+        # The windows tile the axis, as pooling's do. Adding to zero makes a negative zero positive.
+        x = formulas.formula("{0} + {1}", x.dtype, x, constant(0, x.dtype, x.shape))
+        return convert(reshape(b, out, x, out.shape), out.dtype)
     result = _zeros(b, out.shape, x.dtype)
     b.run(Loop(x.shape, {_windowed(result, x.shape, **params): x}, overlapping=(axis, axis + 1)))
     return convert(result, out.dtype)
@@ -104,7 +109,8 @@ def _parts(shape: Shape, axes: Axes) -> int:
     along_rows = axes[-1] == len(shape) - 1 and kept >= 16
     if (along_rows and depth <= 1 << 16) or (kept >= 2048 and depth <= 4096):
         return 1
-    return max(min(256, depth // 128, depth * kept // 16384), 1)
+    parts = max(min(256, depth // 128, depth * kept // 8192), 1)
+    return 1 << parts.bit_length() - 1
 
 
 def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
@@ -156,11 +162,23 @@ def _gather(b: Builder, out: ArrayType, x: Value, index: Value) -> Value:
     return result
 
 
-def _scatter(b: Builder, out: ArrayType, x: Value, index: Value, updates: Value, op: str) -> Value:
+def _scatter(
+    b: Builder,
+    out: ArrayType,
+    x: Value,
+    index: Value,
+    updates: Value,
+    op: str,
+    in_place: bool = False,
+) -> Value:
     if op != "set":
         x, updates = widened(x), widened(updates)
-    axis, result = len(index.shape) - 1, b.allocate(x.shape, x.dtype)
-    b.run(Loop(x.shape, {result: x}))
+    axis = len(index.shape) - 1
+    if in_place and isinstance(x, View) and x.is_dense:
+        result = x
+    else:
+        result = b.allocate(x.shape, x.dtype)
+        b.run(Loop(x.shape, {result: x}))
     dtype = _bits(x.dtype) if op == "set" else stored_dtype(x.dtype)
     combine = "maximum" if out.dtype.kind == "b" and op == "add" else _COMBINE[op]
     arguments = [index.shape[axis], result, b.dense(index), b.dense(updates)]

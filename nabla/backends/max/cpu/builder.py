@@ -16,7 +16,7 @@ import numpy as np
 
 from nabla.backends.max.cpu import formulas
 from nabla.backends.max.cpu.loops import Loop, write_kernel
-from nabla.backends.max.cpu.schedule import ZERO, Schedule, Step, views_of
+from nabla.backends.max.cpu.schedule import ZERO, Call, Host, Origin, Schedule, Step, views_of
 from nabla.backends.max.cpu.views import (
     Buffer,
     Formula,
@@ -31,6 +31,7 @@ from nabla.backends.max.sizes import typical
 
 _MOST_TERMS = 96  # in one formula
 _MOST_FUSED_TERMS = 256  # in one loop
+_MOST_HOISTED = 1 << 20  # elements
 _CHEAP = 4  # cycles per vector that are better spent again than on a trip through memory
 
 
@@ -42,6 +43,10 @@ class Builder:
         self.stored: dict[Value, View] = {}
         self.scope = object()
         self.constants: list[np.ndarray] = []
+        self.entry = 0  # where the steps of the innermost loop start
+        self.fixed: set[Buffer | None] = set()  # what that loop does not change
+        self.origin = Origin()
+        self.origins: dict[Value, Origin] = {}  # of formulas, which are computed later
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> View:
         return dense(Buffer(math.prod(shape) * dtype.itemsize, self.scope), dtype, shape)
@@ -98,12 +103,15 @@ class Builder:
     def write(self, view: View, value: Value) -> None:
         """Fills a buffer that nothing else writes, whenever that is convenient."""
         if 0 not in view.shape:
-            loop = self._join(Loop(view.shape, {view: value}))
+            origin = self.origins.get(value, self.origin)
+            loop = self._join(Loop(view.shape, {view: value}, origin=origin))
             self.open.update((stored.buffer, loop) for stored in loop.stores)
 
     def place(self, view: View, value: Value) -> None:
         """Like `write` for a dense view, but a fresh buffer moves there instead of being copied."""
         value = self.latest(value)
+        if value == view:
+            return
         if isinstance(value, View) and value.is_dense and (buffer := value.buffer):
             whole = buffer.size == math.prod(value.shape) * value.dtype.itemsize
             if whole and buffer.scope is self.scope and not buffer.home:
@@ -117,21 +125,33 @@ class Builder:
             self._close(view.buffer for view in loop.stores)
             if loop.overlapping:
                 self._close(view.buffer for view in loop.loads())
+            loop.origin = self.origin
             self.steps.append(self._join(loop))
 
     def emit(self, step: Step) -> None:
         self._close(view.buffer for view in views_of(step))
+        if isinstance(step, (Call, Host)):
+            step.origin = self.origin
         self.steps.append(step)
 
+    def hoisted(self, view: View) -> View:
+        """A dense copy made before the loop, if the loop does not change `view`; else `view`."""
+        if view.buffer not in self.fixed or math.prod(map(typical, view.shape)) > _MOST_HOISTED:
+            return view
+        copy = self.allocate(view.shape, view.dtype)
+        self.steps.insert(self.entry, Loop(view.shape, {copy: view}, origin=self.origin))
+        return copy
+
     @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
+    def block(self, fixed: Sequence[Value] = ()) -> Iterator[None]:
         """For steps that may run many times or not at all. Enter it before the jump or label."""
         self._close(list(self.open))
-        outer = self.scope, self.stored
-        self.scope, self.stored = object(), {}
+        outer = self.scope, self.stored, self.entry, self.fixed
+        self.scope, self.stored, self.entry = object(), {}, len(self.steps)
+        self.fixed = {x.buffer for x in fixed if isinstance(x, View)}
         yield
         self._close(list(self.open))
-        self.scope, self.stored = outer
+        self.scope, self.stored, self.entry, self.fixed = outer
 
     def finish(self) -> Schedule:
         """Writes the kernels, leaving out the stores that only their own loop reads."""

@@ -9,13 +9,14 @@ from nabla.backends.max import target
 from nabla.backends.max.cpu import arrays, formulas
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.loops import mojo_dtype
-from nabla.backends.max.cpu.schedule import Call
+from nabla.backends.max.cpu.schedule import TASK_WORK, Call
 from nabla.backends.max.cpu.views import Value, View, merged_axes, rearrange
 from nabla.backends.max.sizes import Size, typical
 from nabla.ir import ArrayType, is_float
 
 Labels = Sequence[int]
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 512  # a task's share of the result, which stays in cache
+_SMALL_BYTES = 1 << 17  # a matrix that each thread may as well read in full
 _TINY = 64  # products per matrix
 
 
@@ -126,6 +127,10 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
     outer, inner = groups.batch[:1], groups.batch[1:]
     batch, m, n, k = map(groups.size, (groups.batch, groups.rows, groups.columns, groups.summed))
     count, rows, columns, depth = map(typical, (batch, m, n, k))
+    if rows <= 64 and groups.stride(y, right, groups.columns) != y.dtype.itemsize:
+        # A few rows do not pay for transposing B, so a loop over the same B does it only once.
+        there, back = _laid_out(right, [*groups.batch, *groups.summed, *groups.columns])
+        y = b.hoisted(y.transpose(there)).transpose(back)
 
     # A small result of a long sum is cut along the sum, or one thread would do all of it.
     splits = max(min(depth // 512, (1 << 16) // (count * rows * columns), 16), 1)
@@ -146,17 +151,18 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
     b_step = groups.stride(y, right, groups.summed)
     b_column = groups.stride(y, right, groups.columns)
     # A transposed A is packed if several panels read it, and if its strips fit in the scratch.
-    packs_a = a_row == size and typical(a_step) >= 1024 and panels > 2
+    packs_a = a_row == size and typical(a_step) >= 1024 and panels > 1
     packs_a = packs_a and isinstance(m, int) and tile_rows >= 6
-    packs_b = b_column != size or (typical(b_step) > 512 and rows > 3 * tile_rows)
+    packs_b = b_column != size or (typical(b_step) >= 1024 and rows > 3 * tile_rows)
     m_blocks, n_blocks = -(-rows // _BLOCK_ROWS), -(-columns // _BLOCK_COLUMNS)
-    cycles = 0.6 / lanes * (vectors * lanes * panels / columns)
-    wanted = min(4 * target.threads(), count * rows * columns * depth * cycles // 8000)
+    cycles = 0.7 / lanes * (vectors * lanes * panels / columns)
+    wanted = min(2 * target.threads(), count * rows * columns * depth * cycles // (2 * TASK_WORK))
     while count * splits * m_blocks * n_blocks < wanted:
         # Cutting the rows repeats the packing of B, and cutting the columns that of A.
         by_rows = rows // m_blocks >= 4 * tile_rows
         by_columns = n_blocks * 2 <= panels
-        if by_rows and (not by_columns or (packs_a or not packs_b) and rows // m_blocks > 64):
+        shares_b = rows // m_blocks > 64 or y.footprint * size <= _SMALL_BYTES
+        if by_rows and (not by_columns or (packs_a or not packs_b) and shares_b):
             m_blocks *= 2
         elif by_columns:
             n_blocks *= 2

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nabla.backends.max import target
-from nabla.backends.max.cpu.schedule import Argument, Call, Quotient
+from nabla.backends.max.cpu.schedule import Argument, Call, Origin, Quotient
 from nabla.backends.max.cpu.views import Formula, Shape, Value, View, views_in
 from nabla.backends.max.sizes import Size, typical
 
 # Enough tasks to balance threads; outer axes are run as one range until there are this many.
 _WIDE_ENOUGH = 32
+_STREAM_BYTES = 1 << 19  # an array this large is unlikely to be in a core's own cache
 
 
 def mojo_dtype(dtype: np.dtype) -> str:
@@ -55,6 +56,7 @@ class Loop:
     reduction: Reduction | None = None
     overlapping: tuple[int, ...] = ()
     terms: int = 0
+    origin: Origin = Origin()
 
     def values(self) -> list[Value]:
         return [*self.stores.values(), *([self.reduction.value] if self.reduction else [])]
@@ -217,7 +219,16 @@ class _Writer:
             self.computed[value] = self.names[text]
         return self.computed[value]
 
+    def streams(self, view: View) -> bool:
+        """Whether the loop goes through a large array in order."""
+        if not view.buffer or view.buffer.span < _STREAM_BYTES or self.vector is not self.axes[-1]:
+            return False
+        sizes = [axis.size for axis in self.axes]
+        return all(a.strides[view] == math.prod(sizes[i + 1 :]) for i, a in enumerate(self.axes))
+
     def body(self) -> None:
+        for view in filter(self.streams, self.views):
+            self.line(f"fetch_ahead[{self.lanes * view.dtype.itemsize}]({self.address(view)})")
         for view, value in self.loop.stores.items():
             name = self.computed[view] = self.compute(value)
             if view in self.needed:
@@ -288,4 +299,6 @@ class _Writer:
         streams = sum(view.footprint * view.dtype.itemsize for view in self.views) / elements
         cycles = self.cycles_per_element(self.vector) + streams / 16
         source = "\n".join([*head, *self.lines])
-        return Call(source, self.arguments, counts, math.prod(self.loop.shape), cycles)
+        written = sum(view.footprint * view.dtype.itemsize for view in self.written)
+        origin = self.loop.origin._replace(bytes=written)
+        return Call(source, self.arguments, counts, math.prod(self.loop.shape), cycles, origin)

@@ -9,13 +9,13 @@ from typing import Any
 
 from nabla.backends.max.cpu import arrays, contraction, formulas
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
-from nabla.backends.max.cpu.views import Buffer, Value, View, dense, views_in
-from nabla.backends.max.sizes import Size
+from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Origin, Schedule
+from nabla.backends.max.cpu.views import Buffer, Formula, Value, View, dense, views_in
+from nabla.backends.max.sizes import Size, typical
 from nabla.errors import BackendError
 from nabla.interpreters.flags import cut
 from nabla.interpreters.lower import expansion, lower
-from nabla.ir import ArrayType, Atom, Equation, Primitive, Program
+from nabla.ir import ArrayType, Atom, Equation, Primitive, Program, Var
 from nabla.primitives.shape import INDEX
 
 # Gives the function `(bindings, arrays) -> arrays` for an equation that leaves the schedule.
@@ -29,6 +29,32 @@ def can_lower(primitive: Primitive) -> bool:
     return known or primitive.host or primitive.expand is not None
 
 
+def _updates(body: Program, carry: Var, output: Atom) -> list[Var] | None:
+    """The scatters that lead from a carry to its next value, if they may all work in place.
+
+    Only a gather may read a value on the way, since any other reader may be put off until later.
+    """
+    scatters: list[Var] = []
+    spent: set[Atom] = set()  # overwritten
+    aliases: set[Atom] = {carry}
+    is_read = False
+    for equation in body.equations:
+        name, inputs = equation.primitive.name, equation.inputs
+        if not spent.isdisjoint(inputs):
+            return None
+        if aliases.isdisjoint(inputs):
+            continue
+        is_read |= not aliases.isdisjoint(inputs[1:])
+        if name == "reshape":
+            aliases.update(equation.outputs)
+        elif name == "scatter" and not is_read and output not in aliases:
+            scatters += equation.outputs
+            spent, aliases = spent | aliases, {*equation.outputs}
+        elif name != "gather":
+            is_read = True
+    return scatters if output in aliases and spent.isdisjoint(body.outputs) else None
+
+
 class Lowering(Builder):
     """The registers of the call's arrays hold the inputs and then the outputs."""
 
@@ -36,8 +62,10 @@ class Lowering(Builder):
         types = program.in_types + program.out_types
         super().__init__(FIRST_ARRAY + len(types))
         self.outside = outside
+        self.in_place: set[Var] = set()  # results of scatters that overwrite their operand
         views = [
-            dense(Buffer(register=FIRST_ARRAY + i), t.dtype, t.shape) for i, t in enumerate(types)
+            dense(Buffer(t.size * t.dtype.itemsize, register=FIRST_ARRAY + i), t.dtype, t.shape)
+            for i, t in enumerate(types)
         ]
         self.walk_into(program, *cut(views, len(program.inputs)))
         self.schedule: Schedule = self.finish()
@@ -48,7 +76,11 @@ class Lowering(Builder):
             uses.update(set(equation.inputs))
 
         def emit(equation: Equation, operands: list[Value]) -> list[Value]:
+            types = [v.type for v in equation.outputs]
+            size = sum(typical(t.size) * t.dtype.itemsize for t in types)
+            self.origin = Origin(equation.line or self.origin.line, equation.primitive.name, size)
             results = self.results(equation, [self.latest(x) for x in operands])
+            self.origins.update((x, self.origin) for x in results if isinstance(x, Formula))
             return [self.settle(x, uses[v]) for x, v in zip(results, equation.outputs)]
 
         return lower(program, args, emit, lambda literal: self.constant(literal.value))
@@ -73,6 +105,8 @@ class Lowering(Builder):
             return self.allocate_all(types)
         if name in formulas.NAMES:
             return [formulas.apply(name, types[0].dtype, *xs, **params)]
+        if equation.outputs[0] in self.in_place:
+            params = params | {"in_place": True}
         if name in RULES:
             out = RULES[name](self, types[0], *xs, **params)
             return out if primitive.multiple_results else [out]
@@ -130,15 +164,22 @@ class Lowering(Builder):
         """Computed before the block that reads it, unless it is a constant."""
         return self.view(x) if any(views_in(x)) else x
 
-    def carry(self, initial: Value) -> tuple[View, View]:
+    def carries(self, body: Program, consts: int, values: list[Value]) -> list[tuple[View, View]]:
+        pairs = []
+        for initial, var, output in zip(values, body.inputs[consts:], body.outputs):
+            scatters = _updates(body, var, output)
+            self.in_place.update(scatters or ())
+            pairs.append(self.carry(initial, scatters is not None))
+        return pairs
+
+    def carry(self, initial: Value, in_place: bool) -> tuple[View, View]:
         """The views that a step reads and writes. `swap` exchanges the buffers behind them."""
-        buffers = [self.allocate(initial.shape, initial.dtype) for _ in range(2)]
+        buffers = [self.allocate(initial.shape, initial.dtype) for _ in range(2 - in_place)]
         self.write(buffers[0], initial)
         pointers = [self.pointer(*(view.buffer for view in buffers)) for _ in buffers]
         for pointer, view in zip(pointers, buffers):
             self.point(pointer, view)
-        now, following = (replace(buffers[0], buffer=pointer) for pointer in pointers)
-        return now, following
+        return replace(buffers[0], buffer=pointers[0]), replace(buffers[0], buffer=pointers[-1])
 
     def swap(self, carries: Sequence[tuple[View, View]]) -> None:
         spare = self.pointer()
@@ -166,13 +207,13 @@ class Lowering(Builder):
         reverse: bool,
     ) -> list[View]:
         fixed, initial, stacks = cut(xs, consts, carries)
-        fixed, pairs = [self.invariant(x) for x in fixed], [self.carry(x) for x in initial]
+        fixed, pairs = [self.invariant(x) for x in fixed], self.carries(body, consts, initial)
         results = self.allocate_all(types[carries:])
         reads = [self.cursor(self.view(x), reverse) for x in stacks]
         writes = [self.cursor(y, reverse) for y in results]
         count, top, test = self.pointer(), Label(), Label()
         self.point(count, 0)
-        with self.block():
+        with self.block(fixed):
             self.emit(Branch(test))
             self.emit(top)
             args = [*fixed, *(now for now, _ in pairs + reads)]
@@ -190,9 +231,10 @@ class Lowering(Builder):
     def while_(
         self, types: list[ArrayType], xs: list[Value], test: Program, body: Program, consts: int
     ) -> list[View]:
-        fixed, pairs = [self.invariant(x) for x in xs[:consts]], [*map(self.carry, xs[consts:])]
+        fixed = [self.invariant(x) for x in xs[:consts]]
+        pairs = self.carries(body, consts, xs[consts:])
         carried, top, decide = [now for now, _ in pairs], Label(), Label()
-        with self.block():
+        with self.block(fixed):
             self.emit(Branch(decide))
             self.emit(top)
             self.walk_into(body, [*fixed, *carried], [new for _, new in pairs])

@@ -8,6 +8,7 @@ layouts. The op reads each array's data pointer itself, so that an argument cost
 from __future__ import annotations
 
 import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max import runtime, target
+from nabla.backends.max.cpu.results import SIZES, Pool
 from nabla.backends.max.cpu.schedule import (
     ALIGNMENT,
     ARENA,
@@ -37,6 +39,7 @@ _KEPT_BYTES = 1 << 28  # a larger workspace is given back after the call
 _KEPT_ENCODINGS = 64
 _fill_frame = struct.Struct("7q").pack_into
 _TUPLE_ITEMS = tuple.__basicsize__
+_pool = Pool()
 
 
 class _Workspace:
@@ -65,8 +68,7 @@ class _Sized:
         self.layouts = [
             (substitute(t.shape, encoding.bindings), np.dtype(t.dtype.type)) for t in types
         ]
-        self.shapes = [shape for shape, _ in self.layouts[inputs:]]
-        self.dtypes = [dtype for _, dtype in self.layouts[inputs:]]
+        self.makers = [_maker(*layout) for layout in self.layouts[inputs:]]
         words = [0, len(types), id(np.ndarray), object.__basicsize__]
         for shape, dtype in self.layouts:
             words += [id(dtype), len(shape), *shape]
@@ -82,6 +84,7 @@ class Runner:
         kernels: dict[str, int],
         in_types: Sequence[ArrayType],
         out_types: Sequence[ArrayType],
+        timed: list[Encoding] | None = None,
     ) -> None:
         self.execute, self.schedule, self.count = execute, schedule, len(in_types)
         # The inputs that have arrived as anything but plain arrays; they are converted each time.
@@ -90,16 +93,17 @@ class Runner:
 
         @functools.lru_cache(_KEPT_ENCODINGS)
         def sized(*bindings: tuple[str, int]) -> _Sized:
-            return _Sized(
-                Encoding(schedule, kernels, dict(bindings), threads), types, len(in_types)
-            )
+            encoding = Encoding(schedule, kernels, dict(bindings), threads, timed is not None)
+            if timed is not None:
+                timed.append(encoding)
+            return _Sized(encoding, types, len(in_types))
 
         self.sized = sized
 
     def run(self, bindings: Bindings, args: Sequence[Raw]) -> list[Raw]:
         assert len(args) == self.count
         sized = self.sized(*bindings.items())
-        results = list(map(np.empty, sized.shapes, sized.dtypes))
+        results = [make() for make in sized.makers]
         if self.irregular:
             args = list(args)
             for i in self.irregular:
@@ -135,6 +139,12 @@ class Runner:
             raise BackendError("MAX could not read the inputs: this NumPy is not supported")
         self.irregular = self.irregular | changed
         return self.run(bindings, plain)
+
+
+def _maker(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
+    if (size := math.prod(shape) * dtype.itemsize) in SIZES:
+        return functools.partial(_pool.empty, shape, dtype, size)
+    return functools.partial(np.empty, shape, dtype)
 
 
 def _plain(x: Raw, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

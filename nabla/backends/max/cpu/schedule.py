@@ -17,15 +17,16 @@ import numpy as np
 
 from nabla.backends.max.cpu.views import Buffer, View
 from nabla.backends.max.sizes import Bindings, Size, evaluate
+from nabla.ir import Line
 
 ZERO, ARENA, FIRST_ARRAY = 0, 1, 2
-MOVE, LOAD, BRANCH, STOP, BIND = -1, -2, -3, -4, -5
+MOVE, LOAD, BRANCH, STOP, BIND, CLOCK = -1, -2, -3, -4, -5, -6
 FINISHED, PAUSED, MISMATCH = -1, -2, -3
 ALIGNMENT = 64
 
 # In cycles: the least work that pays for a task, and for waking the other threads at all.
-_TASK_WORK = 8_000
-_TEAM_WORK = 600_000
+TASK_WORK = 4_000
+_TEAM_WORK = 300_000
 _TASKS_PER_THREAD = 4
 _ASSUMED_TRIPS = 32
 
@@ -40,6 +41,14 @@ class Quotient(NamedTuple):
 Argument = View | Size | Quotient
 
 
+class Origin(NamedTuple):
+    """The equation that a step is charged to in a profile, and about how much it writes."""
+
+    line: Line | None = None
+    primitive: str = "copy"
+    bytes: int = 0
+
+
 @dataclass
 class Call:
     """Runs `source`, a kernel's body, over a range whose length is the product of `counts`."""
@@ -49,6 +58,7 @@ class Call:
     counts: Sequence[Size | Quotient]
     elements: Size
     cycles_per_element: float
+    origin: Origin = Origin()
 
 
 @dataclass
@@ -81,6 +91,7 @@ class Host:
     function: Callable[..., Sequence[Any]]
     operands: Sequence[View]
     results: Sequence[View]
+    origin: Origin = Origin()
 
 
 Step = Call | Move | Label | Branch | Host
@@ -132,15 +143,21 @@ class Schedule:
 
 
 class Encoding:
-    """A schedule as words, for one value of each symbol."""
+    """A schedule as words, for one value of each symbol. If `timed`, a clock follows each step."""
 
     def __init__(
-        self, schedule: Schedule, kernels: dict[str, int], bindings: Bindings, threads: int
+        self,
+        schedule: Schedule,
+        kernels: dict[str, int],
+        bindings: Bindings,
+        threads: int,
+        timed: bool,
     ) -> None:
         self.bindings = bindings
         self.offsets, self.arena_bytes = _place(schedule.spans, bindings)
         self.hosts: list[Host] = []
-        words = [BIND, 0, 0, 0]
+        self.clocks: list[tuple[Origin, int]] = []
+        words = [BIND, 0, 0, 0] + [CLOCK, 0, 0, 0] * timed
         labels: dict[Label, int] = {}
         jumps: list[tuple[int, Label]] = []
         shared_work = 0.0
@@ -148,7 +165,7 @@ class Encoding:
             if isinstance(step, Call):
                 extent = math.prod(map(self.number, step.counts))
                 work = self.number(step.elements) * step.cycles_per_element
-                tasks = min(extent, threads * _TASKS_PER_THREAD, int(work // _TASK_WORK))
+                tasks = min(extent, threads * _TASKS_PER_THREAD, int(work // TASK_WORK))
                 tasks -= tasks % threads if threads < tasks < extent else 0
                 shared_work += work * repeats if tasks > 1 else 0
                 words += [kernels[step.source], extent, tasks, len(step.arguments)]
@@ -164,10 +181,21 @@ class Encoding:
             else:
                 words += [STOP, len(self.hosts), 0, 0]
                 self.hosts.append(step)
+            if timed and isinstance(step, (Call, Host)):
+                self.clocks.append((step.origin, len(words)))
+                words += [CLOCK, 0, 0, 0]
         for after, label in jumps:
             words[after - 1] = labels[label] - after
         self.words = np.array([*words, STOP, FINISHED, 0, 0], np.int64)
         self.threads = threads if shared_work >= _TEAM_WORK else 1
+
+    def read_clocks(self) -> Iterator[tuple[Origin, float, int]]:
+        """The seconds and the number of runs of each step since the last reading."""
+        for origin, at in self.clocks:
+            nanoseconds, runs = self.words[at + 1 : at + 3].tolist()
+            self.words[at + 1 : at + 3] = 0
+            if runs:
+                yield origin, nanoseconds / 1e9, runs
 
     def number(self, size: Size | Quotient) -> int:
         if isinstance(size, Quotient):

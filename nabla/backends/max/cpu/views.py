@@ -28,6 +28,12 @@ class Buffer:
     register: int | None = None
     targets: Sequence[Buffer] = ()
 
+    @property
+    def span(self) -> int:
+        """Roughly how many bytes it, or the array that it is a slice of, holds."""
+        outer = [*self.targets, *([self.home.buffer] if self.home else [])]
+        return max([typical(self.size), *(b.span for b in outer if b)])
+
 
 @dataclass(frozen=True, eq=False)
 class View:

@@ -7,9 +7,11 @@ entry is summed in an order that depends on the shapes alone. All strides are in
 
 from std.collections import Array
 from std.math import ceildiv, fma
-from std.sys import size_of
+from std.sys import CompilationTarget, llvm_intrinsic, size_of
 
-from .memory import first, load, load_first, load_masked, prefetch, splat, store, store_masked, word
+from .memory import (
+    Address, first, load, load_first, load_masked, prefetch, splat, store, store_masked, word,
+)
 
 comptime DEPTH = 256
 # The scratch holds a panel of B, with room for a last square to overhang, and then strips of A.
@@ -100,8 +102,24 @@ def pack[d: DType, w: Int](
                 store(panel + (k * width + j) * size, x)
 
 
-@inline(.never)
 def contract[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int):
+    """Takes subnormals as zero on x86, where they are a hundred times slower."""
+    comptime if CompilationTarget.is_x86():
+        comptime flushes = 0x8040
+        var mode = Address[DType.uint32](unsafe_from_address=scratch)
+        llvm_intrinsic["llvm.x86.sse.stmxcsr", NoneType](mode)
+        var kept = load[DType.uint32, 1](scratch)
+        store(scratch, kept | flushes)
+        llvm_intrinsic["llvm.x86.sse.ldmxcsr", NoneType](mode)
+        multiply[d, w, mr, nv](args, low, high, scratch)
+        store(scratch, kept)
+        llvm_intrinsic["llvm.x86.sse.ldmxcsr", NoneType](mode)
+    else:
+        multiply[d, w, mr, nv](args, low, high, scratch)
+
+
+@inline(.never)
+def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int):
     comptime size = size_of[d]()
     comptime nr = nv * w
     var (m, n, k) = (word(args, 3), word(args, 4), word(args, 5))
@@ -144,7 +162,12 @@ def contract[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                     pack[d, w](right, b_step, b_column, depth, columns, panel, nr)
                     (right, right_step) = (panel, nr * size)
                 var left = strips if packs_a else a + i0 * a_row + start * a_step
+                # Short rows of A are used up too soon to hide the wait for the next ones.
+                var fetches = j == j0 and not packs_a and a_row == depth * size and depth <= 64
                 for i in range(i0, i1, mr):
+                    if fetches:
+                        for offset in range(2 * mr * a_row, 3 * mr * a_row, 64):
+                            prefetch(left + offset)
                     tile[d, w, mr, nv](
                         left, size if packs_a else a_row, 8 * size if packs_a else a_step,
                         right, right_step, c + i * c_row + j * size, c_row,

@@ -54,6 +54,13 @@ def prefetch(address: Int):
 
 
 @inline(.always)
+def fetch_ahead[bytes: Int](address: Int):
+    """The processor's own prefetcher stops at each page, and is slow to serve stores."""
+    comptime for i in range(0, bytes, 64):
+        prefetch(address + 2048 + i)
+
+
+@inline(.always)
 def load_first[d: DType, w: SIMDLength](address: Int, n: Int) -> SIMD[d, w]:
     if n >= w:
         return load[d, w](address)

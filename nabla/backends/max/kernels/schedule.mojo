@@ -7,6 +7,7 @@ from max.gpu.host import DeviceContext
 from std.atomic import Atomic
 from std.ffi import external_call
 from std.sys import CompilationTarget, llvm_intrinsic
+from std.time import perf_counter_ns
 
 from .memory import Address, load, set_word, word
 from .program import dispatch
@@ -16,6 +17,7 @@ comptime LOAD = -2
 comptime BRANCH = -3
 comptime STOP = -4
 comptime BIND = -5
+comptime CLOCK = -6
 comptime PAUSED = -2
 comptime MISMATCH = -3
 
@@ -27,6 +29,7 @@ comptime ARRIVALS = 128
 comptime EPOCH = 256
 comptime DONE = 384
 comptime JOB = 512
+comptime TIME = 768
 comptime ARGUMENTS = 1024
 
 
@@ -149,6 +152,11 @@ def lead(frame: Int, threads: Int) -> Int:
             if word(registers, x) != y:
                 at += 8 * z
                 jumps += 1
+        elif code == CLOCK:
+            var now = Int(perf_counter_ns())
+            set_word(at, 1, x + now - word(team + TIME))
+            set_word(at, 2, y + 1)
+            set_word(team + TIME, 0, now)
         elif code == BIND:
             if not bind(word(frame, 5), registers, word(frame, 6)):
                 return MISMATCH
