@@ -300,7 +300,18 @@ class CompiledFunction(Generic[P, R]):
 def compile(fun: Callable[P, R], /, **options: Any) -> CompiledFunction[P, R]: ...
 @overload
 def compile(**options: Any) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
-def compile(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def compile(  # type: ignore[misc]
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    backend: str | None = None,
+    fullgraph: bool = False,
+    dynamic_dims: DynamicDims | None = None,
+    max_cache_size: int = 64,
+    show_graph: bool = False,
+) -> Any:
     """Traces `fun` once for each signature, and runs it as one Program. `jit` is the same.
 
     The signature is the arguments' structure, each array's shape, dtype and device, and the value
@@ -316,9 +327,9 @@ def compile(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         max_cache_size: how many signatures to keep (64).
         show_graph: print each new Program.
     """
-    if fun is None:
-        return functools.partial(CompiledFunction, **options)
-    return CompiledFunction(fun, **options)
+    options = static_argnums, static_argnames, backend, fullgraph, dynamic_dims
+    decorate = lambda fun: CompiledFunction(fun, *options, max_cache_size, show_graph)
+    return decorate if fun is None else decorate(fun)
 
 
 jit = compile
