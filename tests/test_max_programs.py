@@ -261,3 +261,9 @@ def test_a_timed_plan_counts_each_step_and_needs_no_compile(run):
     assert {runs for origin, _, runs in steps if origin.primitive == "dot"} == {1, 17}
     assert 0 < sum(seconds for _, seconds, _ in steps) < 60
     assert plan.read_clocks() == []
+
+
+def test_max_starts_when_its_threads_have_a_setting():
+    code = "from nabla.backends.max import runtime; runtime._session(())"
+    env = os.environ | {"MODULAR_THREAD_BUSY_WAIT_US": "50"}
+    assert subprocess.run([sys.executable, "-c", code], env=env).returncode == 0

@@ -60,8 +60,16 @@ def _refuse_orphan() -> None:
 
 
 @functools.cache
+def _threads() -> Any:
+    """Only a session reads MAX's thread settings, and it aborts if a device came first."""
+    return core.engine.InferenceSession([], [], 0)
+
+
+@functools.cache
 def handle(device: Device) -> Any:
     with reporting(f"open {device}"):
+        if "MODULAR_THREAD_BUSY_WAIT_US" in os.environ:
+            _threads()
         return core.driver.CPU() if device == CPU else core.driver.Accelerator(device.id)
 
 

@@ -32,13 +32,15 @@ def _elementwise(function: Callable[..., Any], in_place: bool = True) -> Step:
 
 
 _BLAS = (np.dtype("float32"), np.dtype("float64"))
+_CACHED = 4096  # up to this many elements, the cost of a call is mostly its setting up
 _SMALL = 1024  # below this many elements, one NumPy call beats any cleverness
 
 
 def _relu(equation: Equation, splat: Splat) -> Step:
     t = equation.outputs[0].type
     # NumPy's vector loop wants two arrays; against a scalar it goes element by element.
-    zero = np.zeros(t.shape[-1:] if t.shape and 16 <= t.shape[-1] <= 1 << 16 else (), t.dtype)
+    row = t.shape[-1:] if t.shape and 16 <= t.shape[-1] <= 1 << 16 else ()
+    zero = np.zeros(t.shape if t.size <= _CACHED else row, t.dtype)
     return _elementwise(lambda x, out=None: np.maximum(x, zero, out=out))
 
 
@@ -130,6 +132,14 @@ def _dot(equation: Equation, splat: Splat) -> Step | None:
     swap = out[0] not in left
     rows, columns = (right, left) if swap else (left, right)
     flip_a, flip_b = rows[0] != out[0], columns[1] != out[1]
+
+    if max(x.size, y.size, equation.outputs[0].type.size) <= _CACHED:
+        # The method is quicker to call than the ufunc, and copies what BLAS cannot read.
+        def small(x: Any, y: Any) -> Any:
+            a, b = (y, x) if swap else (x, y)
+            return (a.T if flip_a else a).dot(b.T if flip_b else b)
+
+        return Step(small if swap or flip_a or flip_b else np.ndarray.dot, aliases=False)
 
     def product(x: Any, y: Any, out: Any = None) -> Any:
         if not (x.flags.forc and y.flags.forc):

@@ -151,7 +151,7 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
     b_step = groups.stride(y, right, groups.summed)
     b_column = groups.stride(y, right, groups.columns)
     # A transposed A is packed if several panels read it, and if its strips fit in the scratch.
-    packs_a = a_row == size and typical(a_step) >= 1024 and panels > 1
+    packs_a = a_row == size and typical(a_step) >= 1024 and panels > 1 and depth >= 32
     packs_a = packs_a and isinstance(m, int) and tile_rows >= 6
     packs_b = b_column != size or (typical(b_step) >= 1024 and rows > 3 * tile_rows)
     m_blocks, n_blocks = -(-rows // _BLOCK_ROWS), -(-columns // _BLOCK_COLUMNS)

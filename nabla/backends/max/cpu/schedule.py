@@ -25,9 +25,9 @@ FINISHED, PAUSED, MISMATCH = -1, -2, -3
 ALIGNMENT = 64
 
 # In cycles: the least work that pays for a task, and for waking the other threads at all.
-TASK_WORK = 4_000
-_TEAM_WORK = 300_000
-_TASKS_PER_THREAD = 4
+TASK_WORK = 8_000
+_TEAM_WORK = 900_000
+_TASKS_PER_THREAD = 2
 _ASSUMED_TRIPS = 32
 
 
