@@ -123,6 +123,13 @@ def test_the_verdict_is_remembered(fake, cost, winner):
     assert (fake.compiles, fake.calls) == (1, timed)
 
 
+def test_one_lucky_call_does_not_win(fake, monkeypatch):
+    cost = property(lambda self: 1 if self.calls % 5 == 1 else 4)
+    monkeypatch.setattr(FakeMax, "cost", cost, raising=False)
+    f = called(auto())
+    assert f.wait() and called(f).backend == "numpy"
+
+
 def test_an_artifact_that_fails_its_check_never_serves(fake):
     fake.fault = "result 0 is off"
     for _ in range(2):

@@ -24,6 +24,7 @@ Sizes = tuple[int, ...]
 _HOT_CALLS = 3
 _MAX_CALL_SECONDS = 10e-6  # no call into MAX is quicker than this
 _TRIAL_SECONDS = 0.5  # long enough for the threads of NumPy's BLAS to stop spinning
+_LAP_SECONDS = 0.01  # waking a thread makes short calls uneven, so this long a run is averaged
 _KEPT_SIZES = 64
 
 
@@ -52,7 +53,8 @@ class Chooser:
         self.on_max: Run | None = None
         self.verdict: tuple[Run, str, str] | None = None
         self.calls, self.seconds = 0, 0.0  # of the backend that is being timed
-        self.closest: tuple[float, float] | None = None  # MAX's best time, and NumPy's beside it
+        self.closest: tuple[float, float] | None = None  # MAX's best lap, and NumPy's beside it
+        self.lap = 0.0, 0.0, 0  # MAX's seconds, NumPy's for the same sizes, and the calls
         self.use(self.run, "numpy", "It has not run for long enough to be worth compiling.")
 
     def after_fork(self) -> None:
@@ -135,7 +137,8 @@ class Chooser:
             args = samples.complete(self.program, self.sample)
             sizes = tuple([args[i].shape[a] for i, a in self.dynamic_axes])
             try:
-                for _ in range(_HOT_CALLS):
+                self.calls, self.seconds = 0, 0.0
+                while self.calls < _HOT_CALLS or self.seconds < _LAP_SECONDS:
                     self._record_numpy(sizes, _timed(self.on_numpy, args))
                 self.calls, self.seconds = 0, 0.0
                 while not self.verdict:
@@ -160,8 +163,7 @@ class Chooser:
             self.calls += 1
             self.seconds += elapsed
             if rival := self.numpy_times.get(sizes):
-                if not self.closest or elapsed / rival < self.closest[0] / self.closest[1]:
-                    self.closest = elapsed, rival
+                self._extend_lap(elapsed, rival)
             won = self.closest and self.closest[0] < self.closest[1]
             spent = self.seconds >= _TRIAL_SECONDS
             if self.calls < _HOT_CALLS or not (won or spent):
@@ -172,6 +174,13 @@ class Chooser:
             reason = f"MAX passed its check; a call took {ours} on MAX and {theirs} on NumPy."
             self._settle("max" if won else "numpy", reason)
             self.task.remember("max" if won else "numpy", reason)
+
+    def _extend_lap(self, elapsed: float, rival: float) -> None:
+        ours, theirs, calls = self.lap = self.lap[0] + elapsed, self.lap[1] + rival, self.lap[2] + 1
+        if ours >= _LAP_SECONDS or (self.seconds >= _TRIAL_SECONDS and not self.closest):
+            self.lap = 0.0, 0.0, 0
+            if not self.closest or ours / theirs < self.closest[0] / self.closest[1]:
+                self.closest = ours / calls, theirs / calls
 
     def _guarded(self, *args: Raw) -> Sequence[Raw]:
         try:
