@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 from max_cases import BF16, F16, F32, F64, Cases, edges, normal, pairs, rng
 
 from nabla import primitives as p
@@ -22,6 +23,13 @@ def sweep(dtype):
 
 def in_float64(function):
     return lambda *xs: function(*(x.astype(F64) for x in xs)).astype(xs[0].dtype)
+
+
+def digamma(x):
+    """SciPy's loses digits just above a negative pole, unless the reflection is done for it."""
+    gap = x - np.round(x)
+    reflected = scipy.special.digamma(1 - x) - np.pi / np.tan(np.pi * gap)
+    return np.where((x < 0) & (gap != 0), reflected, scipy.special.digamma(x))
 
 
 def together(names):
@@ -46,7 +54,8 @@ for dtype in (F32, F64):
     cases.add(f"lgamma-{dtype}", p.lgamma, moderate, ulps=32, floor=1)
     for n in (0, 1, 2):
         op = lambda x, n=n: p.polygamma(x, n=n)
-        cases.add(f"polygamma{n}-{dtype}", op, moderate, judge=in_float64(op), ulps=256, floor=10)
+        judge = in_float64(op if n else digamma)
+        cases.add(f"polygamma{n}-{dtype}", op, moderate, judge=judge, ulps=256, floor=10)
     for name in ["add", "sub", "mul", "div", "rem", "floor_div", "nextafter", *COMPARISONS]:
         cases.add(f"{name}-{dtype}", getattr(p, name), a, b)
     cases.add(f"extrema-{dtype}", together(["maximum", "minimum"]), a, b, zero_signs=False)
