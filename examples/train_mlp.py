@@ -35,7 +35,7 @@ def main():
     parser.add_argument("--backend", choices=["auto", "numpy", "max"], default="auto")
     options = parser.parse_args()
 
-    x = nb.asarray(np.linspace(-3, 3, 256, dtype=np.float32)[:, None])
+    x = nb.asarray(np.linspace(-3, 3, 2048, dtype=np.float32)[:, None])
     y = nb.sin(2 * x)
     params = [
         {"w": nb.normal((n, m)) / n**0.5, "b": nb.zeros(m)} for n, m in zip(WIDTHS, WIDTHS[1:])
