@@ -127,7 +127,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not os.path.isfile(path):
         raise FileNotFoundError(f"load_checkpoint: there is no file {path}")
     try:
-        with safe_open(path, "numpy") as file:
+        # A mapped file would be resident too, beside the arrays that are copied out of it.
+        with safe_open(path, "numpy", backend="pread") as file:
             contents = _contents(path, file.metadata())
             if stray := sorted(set(file.keys()) ^ set(contents["arrays"])):
                 raise FormatError(f"load_checkpoint: {path} is damaged in its list of {stray[0]}")

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -173,3 +175,21 @@ def test_a_finetune_checkpoint_takes_the_dtypes_of_its_templates(tmp_path):
     half = nb.tree_map(lambda x: x.astype("float16"), lora)
     loaded = finetune.load_finetune_checkpoint(tmp_path, lora_template=half)
     assert spelled(loaded[:2]) == spelled(half)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    "action", ["nb.load_checkpoint(path, w)", "nb.export(lambda x: x * w, 1.0).save(path)"]
+)
+def test_a_large_array_is_held_only_once_more(tmp_path, action):
+    code = f"""if True:
+        import re, sys, nabla as nb
+        megabytes = lambda name: int(re.search(name + r":\\s*(\\d+)", open(status).read())[1]) >> 10
+        w, path, status = nb.ones(1 << 25) + 1, sys.argv[1], "/proc/self/status"
+        nb.save_checkpoint(path, w)
+        open("/proc/self/clear_refs", "w").write("5")
+        before = megabytes("VmRSS")
+        {action}
+        print(megabytes("VmHWM") - before)
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", code, tmp_path / "file"])) < 128 * 1.3

@@ -67,7 +67,7 @@ def export(
     header["parameters"] = parameter_names(fun, len(args))
     tables, chunks = encoder.tables()
     classes = classes_of(traced.arguments) | classes_of(traced.results.treedef)
-    data = np.frombuffer(b"".join(chunks), np.uint8).copy()
+    data = np.frombuffer(bytearray().join(chunks), np.uint8)
     try:
         return Exported(header | tables, data, classes)
     except FormatError as error:
