@@ -1,6 +1,6 @@
 """Fits an MLP to a curve with a compiled training step.
 
-The first steps run at once on NumPy while MAX compiles the step in the background.
+The first steps run on NumPy, and the rest on MAX's engine. `python -m nabla warm` builds that.
 """
 
 import argparse
@@ -44,9 +44,6 @@ def main():
     step = nb.compile(train_step, backend=options.backend)
 
     for i in range(options.steps):
-        if i == options.steps // 2 and not step.wait(timeout=0):
-            print("pausing for MAX's first compile, a minute or so; later runs load it from disk")
-            step.wait()
         start = time.perf_counter()
         params, velocity, value = step(params, velocity, x, y, 0.02 * (1 - i / options.steps))
         elapsed = time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""`python -m nabla`: versions, devices and the disk cache."""
+"""`python -m nabla`: versions, devices, the disk cache, and building the engine."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from . import __version__
-from .backends import cache
+from .backends import cache, executable
 from .errors import BackendError
 from .ops.devices import accelerator_count
 
@@ -65,6 +65,24 @@ def _clear() -> int:
     return 1 if left else 0
 
 
+def _warm() -> int:
+    """Silent if there is nothing to do, since scripts may run it every time."""
+    try:
+        from .backends.max import engine
+
+        if not engine.is_built():
+            executable.build_engine()
+        if cache.read(engine.key()) is None:
+            raise BackendError(
+                f"the engine could not be kept in {cache.directory()}, which must be yours to "
+                "write and have room; see NABLA_CACHE_DIR and NABLA_CACHE_MB"
+            )
+    except BackendError as error:
+        print(f"nabla: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m nabla", description="With no command, shows versions and devices."
@@ -72,8 +90,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command")
     on_cache = commands.add_parser("cache", help="list or clear the cache of compiled artifacts")
     on_cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    commands.add_parser("warm", help="build MAX's engine for this machine, unless it is built")
     options = parser.parse_args(argv)
     try:
+        if options.command == "warm":
+            return _warm()
         if options.command and options.action == "clear":
             return _clear()
         _list() if options.command else _summary()

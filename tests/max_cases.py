@@ -1,5 +1,6 @@
-"""Runs many small functions of primitives as one MAX graph, with `primitive.eval` as the judge."""
+"""Runs many small functions as one Program on MAX, with `primitive.eval` as the judge."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -63,6 +64,41 @@ def assert_close(found, expected, ulps=0, floor=0.0, zero_signs=True):
         np.testing.assert_array_equal(np.signbit(a[zeros]), np.signbit(b[zeros]))
 
 
+def specialise(*plans, sizes=()):
+    """Compiles every loop of these plans, and returns their cells."""
+    from nabla.backends.max.cpu import specialiser
+
+    cells = [cell for plan in plans for cell in plan.loops(sizes)]
+    while wanted := [cell for cell in cells if not cell.library]:
+        assert specialiser.wait(dict.fromkeys(wanted, 1), None) and not specialiser._has_failed
+    return cells
+
+
+@contextlib.contextmanager
+def interpreted(cells):
+    for cell in cells:
+        cell.words[0] = cell.words[2]
+    yield
+    for cell in cells:
+        cell.use(cell.library)
+
+
+def assert_same_bits(found, expected, note=""):
+    """But for the sign and payload of a NaN."""
+    for x, y in zip(found, expected, strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype), note
+        bits = [np.where(z != z, -1, z.view(f"i{z.itemsize}")) for z in map(np.asarray, (x, y))]
+        np.testing.assert_array_equal(*bits, err_msg=str(note))
+
+
+def in_both_forms(plan, cells, args):
+    """The results with the loops interpreted, and with them compiled."""
+    run = plan.load()
+    with interpreted(cells):
+        first = run(*args)
+    return first, run(*args)
+
+
 class Cases(dict):
     def add(self, name, function, *args, judge=None, **tolerance):
         assert name not in self
@@ -82,19 +118,18 @@ class Cases(dict):
 
         return stage_closed(everything, [type_of(x) for x in args]), args, counts
 
-    def lower(self, program):
-        from nabla.backends.max import prepare
-
-        return prepare(program).load()
-
     @functools.cached_property
     def results(self):
+        """For each case, its results in each form."""
+        from nabla.backends.max import prepare
+
         program, args, counts = self.program()
         try:
-            outs = iter(self.lower(program)(*args))
+            plan = prepare(program)
+            forms = [*map(iter, in_both_forms(plan, specialise(plan), args))]
         except Exception as error:  # or every case would compile again
             return error
-        return {name: [next(outs) for _ in range(count)] for name, count in counts.items()}
+        return {name: [[next(xs) for _ in range(n)] for xs in forms] for name, n in counts.items()}
 
     def check(self, name):
         if isinstance(self.results, Exception):
@@ -102,5 +137,8 @@ class Cases(dict):
         _, args, judge, tolerance = self[name]
         with np.errstate(all="ignore"):
             wanted = listed(judge(*args))
-        for found, expected in zip(self.results[name], wanted, strict=True):
+        first, *others = self.results[name]
+        for found, expected in zip(first, wanted, strict=True):
             assert_close(found, expected, **tolerance)
+        for other in others:
+            assert_same_bits(other, first)

@@ -77,8 +77,8 @@ def test_shapes_that_depend_on_values(case):
 
 
 @pytest.mark.max
-def test_a_wide_sample_in_one_graph_on_max():
-    cases = SMOOTH[::2] + ROUGH[::2]
+def test_every_case_on_max():
+    cases = SMOOTH + ROUGH
 
     def everything(values):
         pairs = (function(case, xp) for case in cases)

@@ -1,25 +1,21 @@
-"""The "auto" backend, with a stand-in for MAX and real worker processes."""
+"""The "auto" backend's choices, with a stand-in for MAX."""
 
 import gc
-import os
-import signal
+import math
 import subprocess
 import sys
 import textwrap
 import threading
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nabla as nb
-from nabla import passes
-from nabla.backends import cache
+from nabla.backends import auto as auto_backend
+from nabla.backends import max as max_backend
 from nabla.backends import numpy as numpy_backend
-from nabla.backends.auto import background, chooser, smoke, worker
 from nabla.backends.executable import Executable
 from nabla.errors import BackendError, NablaWarning
 from nabla.ir import ArrayType, Equation, Program, Var
@@ -35,16 +31,27 @@ def fun(x):
 class FakeMax:
     """Runs on NumPy. Time is simulated: a call takes `cost` ms here, and 2 ms on NumPy."""
 
-    key = "fake"
-
     def __init__(self):
-        self.cost, self.now, self.calls, self.compiles = 1, 0.0, 0, 0
-        self.fault = self.error = None
-        self.gate = threading.Event()
-        self.gate.set()
+        self.cost, self.now, self.calls = 1, 0.0, 0
+        self.built, self.is_building, self.failure, self.error = True, False, None, None
+        self.specialised = []
+
+    def is_built(self):
+        return self.built
+
+    def wait(self, deadline):
+        self.is_building = True
+        self.built = deadline is None and not self.failure
+        return self.built or bool(self.failure)
 
     def prepare(self, program):
-        run = numpy_backend.lower(program)
+        self.run = numpy_backend.lower(program)
+        return self
+
+    def load(self):
+        if self.failure:
+            raise self.failure
+        run = self.run
 
         def on_max(*args):
             if self.error:
@@ -53,31 +60,25 @@ class FakeMax:
             self.now += (self.cost - 2) / 1000
             return run(*args)
 
-        return type("Plan", (), {"key": self.key, "load": lambda *_: on_max})()
+        return on_max
 
-    def work(self, program, sample, key, timeout):
-        self.gate.wait(20)
-        self.compiles += 1
-        cache.write(key, b"code")
-        return b"code", self.fault
+    def specialise(self, sizes, deadline):
+        self.specialised = sizes
+        return True
 
     def perf_counter(self):
         self.now += 0.002
         return self.now
 
-    monotonic = staticmethod(time.monotonic)
-
 
 @pytest.fixture
-def fake(monkeypatch, tmp_path):
+def fake(monkeypatch):
     fake = FakeMax()
-    monkeypatch.setenv("NABLA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("NABLA_HOT_SECONDS", "0.009")
-    monkeypatch.setattr(background, "prepare", fake.prepare)
-    monkeypatch.setattr(background, "_max_started", False)
-    monkeypatch.setattr(chooser, "time", fake)
-    fake.real_work = worker.run
-    monkeypatch.setattr(worker, "run", fake.work)
+    monkeypatch.setattr(max_backend, "engine", fake)
+    monkeypatch.setattr(max_backend, "prepare", fake.prepare)
+    monkeypatch.setattr(auto_backend, "time", fake)
+    monkeypatch.setattr(auto_backend, "_warned", set())
     with warnings.catch_warnings():
         warnings.simplefilter("error", NablaWarning)
         yield fake
@@ -93,51 +94,68 @@ def called(compiled, times=1):
     return compiled
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+def test_numpy_answers_until_the_function_is_hot(fake):
+    f = called(auto(), 5)
+    assert (f.backend, fake.calls) == ("numpy", 0) and "not run for long enough" in f.reason
+    assert (called(f, 300).backend, fake.calls) == ("max", 300)
 
 
-def test_numpy_answers_until_max_is_ready_and_faster(fake):
-    fake.gate.clear()
-    f = called(auto(), 3)
-    assert f.backend == "numpy" and "not run for long enough" in f.reason
-    assert "background" in called(f, 10).reason and not f.wait(0.01)
-    fake.gate.set()
-    eventually(lambda: "took" in called(f).reason)
-    assert (f.backend, fake.compiles) == ("max", 1) and "1.0 ms on MAX and 2.0 ms" in f.reason
-    before = fake.calls
-    called(f)
-    assert fake.calls == before + 1
+def test_a_missing_engine_is_built_only_for_a_function_in_real_use(fake):
+    fake.built = False
+    f = called(auto(), 20)
+    assert not fake.is_building and "not built yet; `python -m nabla warm`" in f.reason
+    assert "in the background" in called(f, 40).reason and fake.is_building
+    assert not f.wait(0.01) and f.backend == "numpy"
+    fake.built = True
+    assert called(f, 10).backend == "max"
 
 
-@pytest.mark.parametrize(("cost", "winner"), [(1, "max"), (3, "numpy")])
-def test_the_verdict_is_remembered(fake, cost, winner):
+def test_waiting_builds_the_engine_and_compiles_the_loops_of_each_size(fake):
+    fake.built = False
+    f = auto(dynamic_dims={0: {0: "n"}})
+    f(X), f(X[:2])
+    assert f.wait() and f.backend == "max" and fake.specialised == [{"n": 4}, {"n": 2}]
+
+
+@pytest.mark.parametrize(("cost", "winner"), [(1, "max"), (2.1, "max"), (3, "numpy")])
+def test_numpy_comes_back_if_it_is_clearly_faster(fake, cost, winner):
     fake.cost = cost
-    first = called(auto())
-    assert first.wait() and called(first).backend == winner
-    timed, second = fake.calls, called(auto())
-    assert second.wait() and second.backend == winner and "from the cache" in second.reason
-    assert (fake.compiles, fake.calls) == (1, timed)
+    f = called(auto(), 200)
+    assert f.backend == winner and f.wait()
+    assert winner == "max" or f.reason == "A call took 3.0 ms on MAX, and 2.0 ms on NumPy."
 
 
-def test_one_lucky_call_does_not_win(fake, monkeypatch):
-    cost = property(lambda self: 1 if self.calls % 5 == 1 else 4)
-    monkeypatch.setattr(FakeMax, "cost", cost, raising=False)
-    f = called(auto())
-    assert f.wait() and called(f).backend == "numpy"
+def test_a_slow_first_call_does_not_count_against_numpy(fake):
+    """As when it imports SciPy. MAX's `tan` goes element by element, so it is not sure to win."""
+    fake.cost, f, clock = 3, auto(nb.tan), fake.perf_counter
+    fake.perf_counter = lambda: 1000 * clock()
+    f(X)
+    del fake.perf_counter
+    backends = [(f(X), f.backend)[1] for _ in range(200)]
+    assert (backends[0], backends[-1]) == ("max", "numpy")
 
 
-def test_an_artifact_that_fails_its_check_never_serves(fake):
-    fake.fault = "result 0 is off"
-    for _ in range(2):
-        f = called(auto())
-        with pytest.warns(NablaWarning, match="failed its check: result 0 is off"):
-            f.wait()
-        assert called(f).backend == "numpy"
-    assert (fake.compiles, fake.calls) == (1, 0)
+def long_loop(step):
+    return lambda x: nb.fori_loop(0, 50_000, lambda _, x: step(x), x)
+
+
+def test_a_call_that_will_be_long_starts_on_max_unless_numpy_may_be_faster(fake):
+    for step, backend in [(nb.sin, "max"), (nb.tan, "numpy")]:
+        (f := auto(long_loop(step)))(X)
+        assert f.backend == backend
+    fake.built = False
+    (f := auto(long_loop(nb.sin)))(X)
+    assert f.backend == "numpy" and not fake.is_building
+
+
+def test_a_compiler_that_fails_costs_one_warning_for_all_functions(fake):
+    fake.built, fake.failure = False, BackendError("no compiler here")
+    with pytest.warns(NablaWarning, match="no compiler here") as caught:
+        functions = [called(auto(), 100) for _ in range(3)]
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert all(
+        f.wait() and (f.backend, f.reason) == ("numpy", "no compiler here") for f in functions
+    )
 
 
 def test_a_failure_during_a_call_costs_one_warning(fake):
@@ -149,9 +167,11 @@ def test_a_failure_during_a_call_costs_one_warning(fake):
     assert called(f).backend == "numpy"
 
 
-def test_waiting_repeats_no_print(fake, capsys):
+def test_no_print_is_repeated(fake, capsys):
     f = called(auto(lambda x: (nb.debug.print("once"), fun(x))[1]))
-    assert f.wait() and f.backend == "max" and capsys.readouterr().out == "once\n"
+    assert f.wait() and f.backend == "max"
+    called(f, 299)
+    assert capsys.readouterr().out == "once\n" * 300
 
 
 def test_the_family_reports_whoever_ran_last(fake):
@@ -166,143 +186,21 @@ def test_the_family_reports_whoever_ran_last(fake):
     assert f.backend == "numpy"
 
 
-def test_dynamic_sizes_are_timed_like_for_like(fake):
-    f = auto(dynamic_dims={0: {0: "n"}})
-    sizes = iter(range(10**6))
-    eventually(lambda: (f(X[: next(sizes) % 4 + 1]), "took" in f.reason)[1])
-    assert f.backend == "max"
-
-
-def test_threads_share_one_compile(fake):
-    f, errors = called(auto()), []
-
-    def loop():
-        try:
-            called(f, 60).wait()
-        except BaseException as error:
-            errors.append(error)
-
-    threads = [threading.Thread(target=loop) for _ in range(4)]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
-    assert not errors and fake.compiles == 1
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:os.fork:RuntimeWarning")
-@pytest.mark.parametrize("ready", [False, True])
-def test_a_forked_child_has_its_answers(fake, ready):
-    fake.gate.set() if ready else fake.gate.clear()
-    f = called(auto(), 6)
-    assert f.wait(None if ready else 0.05) == ready
-    if not (child := os.fork()):
-        status = 1
-        try:
-            signal.alarm(20)
-            fake.gate = threading.Event()
-            fake.gate.set()
-            called(f).wait()
-            status = called(f).backend != ("numpy" if ready else "max")
-        finally:
-            os._exit(status)
-    fake.gate.set()
-    assert os.waitpid(child, 0)[1] == 0
-    assert f.wait() and called(f).backend == "max"
+def test_threads_may_call_and_wait_at_once(fake):
+    f = auto()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: called(f, 60).wait(), range(4)))
+    assert fake.calls
 
 
 def test_memory_is_flat_while_undecided(fake, monkeypatch):
-    monkeypatch.setenv("NABLA_HOT_SECONDS", "inf")
-    f = called(auto(), 100)
+    monkeypatch.setenv("NABLA_HOT_SECONDS", str(math.inf))
+    f, threads = called(auto(), 100), threading.active_count()
     gc.collect()
     before = sys.getallocatedblocks()
     for _ in range(20_000):
         f(X)
-    assert sys.getallocatedblocks() - before < 500
-
-
-@pytest.mark.parametrize(
-    ("command", "timeout", "message"),
-    [
-        ("os.kill(os.getpid(), 9)", 60, "signal 9, which may mean that memory ran out"),
-        ("raise MemoryError", 60, "status 1. MemoryError"),
-        ("os._exit(0)", 60, "could not work"),
-        ("import time; time.sleep(100)", 0.3, "stopped after 0.3 s"),
-    ],
-)
-def test_a_broken_worker_costs_one_warning(fake, monkeypatch, command, timeout, message):
-    monkeypatch.setattr(worker, "run", fake.real_work)
-    monkeypatch.setattr(worker, "COMMAND", command)
-    monkeypatch.setenv("NABLA_COMPILE_TIMEOUT", str(timeout))
-    f = called(auto())
-    with pytest.warns(NablaWarning, match=message) as caught:
-        f.wait()
-        called(f, 10).wait()
-    assert len(caught) == 1 and f.backend == "numpy" and not worker._running
-
-
-def test_workers_that_share_a_cache_compile_once(monkeypatch, tmp_path):
-    """As MPI ranks do. Only the compiler is a stand-in, and MAX refuses its output."""
-    command = f"""
-        import time
-        from nabla.backends.max import compiler
-        def build(job):
-            with open({str(tmp_path / "builds")!r}, "a") as file:
-                file.write("x")
-            time.sleep(1)
-            return b"not machine code"
-        compiler.build = build
-    """
-    monkeypatch.setenv("NABLA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(worker, "COMMAND", textwrap.dedent(command) + worker.COMMAND)
-    program = passes.optimize(nb.trace(fun, X))
-    with ThreadPoolExecutor() as ranks:
-        key = background.prepare(program).key
-        jobs = [ranks.submit(worker.run, program, [X], key, 60) for _ in range(2)]
-    assert all(isinstance(job.exception(), BackendError) for job in jobs)
-    assert (tmp_path / "builds").read_text() == "x"
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
-def test_nothing_outlives_a_script_with_no_main_guard(tmp_path, ending):
-    (temporary := tmp_path / "tmp").mkdir()
-    report = tmp_path / "pids"
-    command = (
-        "import pathlib, subprocess, time; child = subprocess.Popen(['sleep', '100']); "
-        f"pathlib.Path({str(report)!r})"
-        ".write_text(f'{os.getpid()} {child.pid} {os.nice(0)}'); time.sleep(100)"
-    )
-    script = f"""
-        import os, time, types, nabla as nb
-        from nabla.backends.auto import background, chooser, worker
-        print("started", flush=True)
-        worker.COMMAND, chooser._MAX_CALL_SECONDS = {command!r}, 0
-        background.prepare = lambda program: types.SimpleNamespace(key="fake")
-        f = nb.compile(nb.sin, backend="auto")
-        f(nb.ones(3))
-        while not (os.path.exists({str(report)!r}) and os.path.getsize({str(report)!r})):
-            f.wait(0.02)
-        {ending}
-    """
-    (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    settings = {"TMPDIR": str(temporary), "NABLA_CACHE_DIR": str(tmp_path / "cache")}
-    done = subprocess.run(
-        [sys.executable, tmp_path / "script.py"],
-        env=os.environ | settings,
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert (done.stdout, done.stderr) == ("started\n", "")
-    *pids, niceness = map(int, report.read_text().split())
-    assert niceness == min(os.nice(0) + 10, 19)
-    eventually(lambda: not any(map(is_running, pids)) and not os.listdir(temporary))
+    assert sys.getallocatedblocks() - before < 500 and threading.active_count() <= threads
 
 
 def test_numpy_and_cold_functions_never_import_max():
@@ -322,92 +220,8 @@ def test_numpy_refuses_a_mojo_kernel():
         Executable(Program([x], [Equation(mojo, [x], [y], params)], [y]), "numpy", "f")(X)
 
 
-def test_a_bad_setting_is_named(monkeypatch):
-    monkeypatch.setenv("NABLA_HOT_SECONDS", "soon")
-    with pytest.raises(ValueError, match="NABLA_HOT_SECONDS must be a number of seconds"):
+@pytest.mark.parametrize("variable", ["NABLA_HOT_SECONDS", "NABLA_COMPILE_TIMEOUT"])
+def test_a_bad_setting_is_named(monkeypatch, variable):
+    monkeypatch.setenv(variable, "soon")
+    with pytest.raises(ValueError, match=f"{variable} must be a number of seconds"):
         auto()(X)
-
-
-def fault_of(function, candidate, *args):
-    programs = [passes.optimize(nb.trace(f, *args)) for f in (function, candidate)]
-    return smoke.find_fault(programs[0], numpy_backend.lower(programs[1]), args)
-
-
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        lambda x: fun(x) * 1.01,
-        lambda x: fun(x).at[3, 2].set(0),
-        lambda x: fun(x).at[0, 0].set(np.nan),
-        lambda x: fun(x).T,
-    ],
-)
-def test_the_check_catches_wrong_results(wrong):
-    assert "own inputs" in fault_of(fun, wrong, X)
-
-
-def test_the_check_sees_past_inputs_that_are_all_zero():
-    assert "random inputs" in fault_of(fun, lambda x: 2 * fun(x), 0 * X)
-
-
-def test_the_check_allows_what_rounding_explains():
-    x = np.random.default_rng(0).normal(1000, 1, 5000).astype("float32")
-    centred = lambda x: (x - x.mean()).sum()
-    backwards = lambda x: (x - nb.cumsum(x.reshape(100, 50).sum(1), 0)[-1] / 5000).sum()
-    assert abs(float(centred(nb.asarray(x)) - backwards(nb.asarray(x)))) > 0.01
-    assert fault_of(centred, backwards, x) is None
-
-
-def test_the_check_keeps_indices_random_bits_and_errors():
-    def noisy(x, i, key):
-        rows = nb.scan(lambda c, row: (c + row, c), x[0], x)[1]
-        return rows[i] * nb.random.normal(key, (3,)), nb.log(x), nb.argmax(x)
-
-    key = np.asarray(nb.random.key(0))
-    assert fault_of(noisy, noisy, X, np.array(3), key) is None
-    assert "elements" in fault_of(nb.argmax, nb.argmin, X)
-    assert "did not raise" in fault_of(lambda x, i: x[i], lambda x, i: x[0], X, np.array(9))
-
-
-REAL = """
-    import os, sys, warnings, numpy as np, nabla as nb
-    warnings.simplefilter("error", nb.errors.NablaWarning)
-
-    def fun(x, i):
-        nb.debug.print("call")
-        return nb.tanh(x[i]) * 2
-
-    x, i = np.linspace(0, 1, 12, dtype="float32").reshape(4, 3), np.array([3, 0])
-    expect = lambda f: np.testing.assert_allclose(f(x, i), np.tanh(x[i]) * 2, rtol=1e-5)
-    if sys.argv[1] == "save":
-        expect(f := nb.compile(fun, backend="auto"))
-        assert f.backend == "numpy" and f.wait()
-        expect(f)
-        assert f.backend == "max", f.reason
-        if not os.fork():
-            expect(f)
-            try:
-                nb.compile(fun, backend="max")(x, i)
-            except nb.errors.BackendError as error:
-                os._exit(f.backend != "numpy" or "fork" not in str(error))
-            os._exit(1)
-        assert os.wait()[1] == 0
-        nb.export(fun, x, i).save("f.nabla", artifact=True)
-    else:
-        expect(f := nb.load("f.nabla", trust_artifact=True))
-        assert f.backend == "max" and not os.path.exists(os.environ["NABLA_CACHE_DIR"])
-"""
-
-
-@pytest.mark.max
-def test_the_real_worker_and_a_saved_artifact(tmp_path):
-    def run(mode, **settings):
-        command = [sys.executable, "-c", textwrap.dedent(REAL), mode]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True
-        )
-        assert done.returncode == 0 and "compiling" not in done.stderr, done.stderr
-        return done.stdout.count("call\n")
-
-    assert run("save") == 3
-    assert run("load", NABLA_CACHE_DIR=str(tmp_path / "empty")) == 1

@@ -199,7 +199,6 @@ def test_python_may_branch_on_a_value_under_grad():
         nb.compile(slope, backend="max")(nb.asarray([1.0, 2]))
 
 
-# The next two need the same kernel, and so one graph; adding zero would need another.
 @both_backends
 def test_closures_over_different_values_share_no_answer(backend):
     answer = lambda k: nb.jit(lambda x: x + (k + 0.5), backend=backend)(nb.asarray(-0.5)).item()

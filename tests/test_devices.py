@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,17 +41,18 @@ def on_fake_gpu(program, name):
         for e in program.equations
     ]
     run = numpy_backend.lower(Program(program.inputs, equations, program.outputs))
-    return lambda *args: [
+    placed = lambda *args: [
         FakeArray(x, t) if t.device.kind == "gpu" else x
         for x, t in zip(run(*[getattr(x, "buffer", x) for x in args]), program.out_types)
     ]
+    return SimpleNamespace(load=lambda: placed)
 
 
 @pytest.fixture
 def two_fake_gpus(monkeypatch):
     monkeypatch.setattr(devices, "accelerator_count", lambda: 2)
     monkeypatch.setattr(Transfer, "upload", FakeArray.from_host)
-    monkeypatch.setattr(executable, "_load_on_max", on_fake_gpu)
+    monkeypatch.setattr(executable, "compiled_plan", on_fake_gpu)
     monkeypatch.setattr(DeviceArray, "in_use", DeviceArray.in_use)
     monkeypatch.setattr(EVAL, "warned", True, raising=False)
 

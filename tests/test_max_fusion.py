@@ -1,18 +1,31 @@
 """Random Programs, which mix views, fusion, shared values and loops in ways nobody listed."""
 
 import math
+import os
 import random
 
 import numpy as np
 import pytest
-from max_cases import Cases, whole
+from max_cases import (
+    assert_close,
+    assert_same_bits,
+    edges,
+    in_both_forms,
+    specialise,
+    staged,
+    whole,
+)
 
 from nabla import primitives as p
+from nabla.interpreters.eval import eval_program
 from nabla.interpreters.stage import stage_closed
 from nabla.ir import ArrayType, type_of
 
 pytestmark = pytest.mark.max
 MOST_ELEMENTS = 60_000
+SEEDS = range(*map(int, os.environ.get("NABLA_TEST_SEEDS", "300").split(":")))
+SHAPES = [(5, 19), (3, 7, 33), (40, 24), (2, 1, 6, 9), (700, 3), (3, 2100), (5000,), (9, 64, 16)]
+DTYPES = "float32 float64 int32 float32 int8 float16 int64".split()
 
 
 def bounded(x):
@@ -91,13 +104,27 @@ def grow(seed, values, shape=None, steps=4, depth=0):
     return [candidates[-1], draw.choice(candidates)]
 
 
-cases = Cases()
-for seed in range(16):
-    shape = [(5, 19), (3, 7, 33), (40, 24), (2, 1, 6, 9)][seed % 4]
-    program = lambda x, y, seed=seed: grow(seed, [x, y], steps=14, depth=1)
-    cases.add(f"seed-{seed}", program, whole(*shape), whole(*shape), zero_signs=False)
+def random_case(seed):
+    from nabla.backends.max import prepare
+
+    args = [whole(*SHAPES[seed % len(SHAPES)], dtype=DTYPES[seed % len(DTYPES)]) for _ in "xy"]
+    program = staged(lambda x, y: grow(seed, [x, y], steps=14, depth=1), *args)
+    return program, prepare(program), args
 
 
-@pytest.mark.parametrize("name", cases)
-def test_agrees_with_eval(name):
-    cases.check(name)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_engine_agrees_with_eval(seed):
+    program, plan, args = random_case(seed)
+    for found, expected in zip(plan.load()(*args), eval_program(program, args), strict=True):
+        assert_close(found, expected, zero_signs=False)
+
+
+def test_interpreted_and_compiled_loops_agree_on_values_that_round():
+    cases = {seed: random_case(seed) for seed in SEEDS[:56]}
+    cells, rng = specialise(*(plan for _, plan, _ in cases.values())), np.random.default_rng(0)
+    for seed, (_, plan, args) in cases.items():
+        mild = [(rng.standard_normal(x.shape) / 30).astype(x.dtype) for x in args]
+        hard = [np.where(rng.random(x.shape) < 0.02, rng.choice(edges(x.dtype), x.shape), x)
+                for x in mild]  # fmt: skip
+        for values in (args, mild, hard):
+            assert_same_bits(*in_both_forms(plan, cells, values), seed)

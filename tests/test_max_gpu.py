@@ -125,7 +125,7 @@ def test_a_small_program_compiles_for_a_virtual_gpu():
     from nabla.backends.max import prepare
 
     program = stage_closed(lambda x: [p.expm1(p.add(x, p.like(x, 1)))], [ArrayType((8,), F32, GPU)])
-    assert b"sm_90" in prepare(program, ("cuda", "sm_90")).artifact()
+    assert b"sm_90" in prepare(program, ("cuda", "sm_90")).graphs()
 
 
 def test_every_rule_lowers_and_the_key_names_the_architecture():
@@ -135,7 +135,7 @@ def test_every_rule_lowers_and_the_key_names_the_architecture():
 @slow
 def test_every_rule_compiles_for_a_virtual_gpu():
     plan = lowered(build()[0], ("cuda", "sm_90"))
-    assert b"sm_90" in plan.artifact()
+    assert b"sm_90" in plan.graphs()
 
 
 def test_asking_for_a_missing_gpu_is_an_error():
@@ -149,7 +149,7 @@ def test_asking_for_a_missing_gpu_is_an_error():
 @pytest.mark.parametrize("name", cases)
 def test_agrees_with_eval(run, name):
     outs = iter(run(whole(2, 4), 1)[3:])
-    cases.results = {key: [next(outs) for _ in range(n)] for key, n in build()[2].items()}
+    cases.results = {key: [[next(outs) for _ in range(n)]] for key, n in build()[2].items()}
     cases.check(name)
 
 

@@ -1,4 +1,4 @@
-"""Control flow, effects, symbolic sizes and the runner. The Programs share one artifact."""
+"""Control flow, effects, symbolic sizes and the runner."""
 
 import os
 import pickle
@@ -119,7 +119,7 @@ def assert_right(found, args):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 17, 1500])
-def test_one_artifact_serves_every_size(run, batch):
+def test_one_program_serves_every_size(run, batch):
     args = arguments(batch=batch)
     assert_right(run(*args), args)
 
@@ -172,32 +172,8 @@ def test_results_do_not_depend_on_the_thread_count(run, monkeypatch):
     for count in ("1", "5"):
         monkeypatch.setenv("NABLA_THREADS", count)
         plan = prepare(dynamic_program())
-        assert plan.cached()
         for x, y in zip(plan.load()(*args), run(*args)):
             assert_close(x, y)
-
-
-def test_a_new_process_finds_the_artifact_and_its_fork_gets_an_error(run):
-    script = """if True:
-        import os, sys
-        from test_max_programs import BackendError, arguments, dynamic_program
-        from nabla.backends.max import prepare
-        plan = prepare(dynamic_program())
-        assert plan.cached()
-        run = plan.load()
-        run(*arguments())
-        assert "max.graph" not in sys.modules
-        if os.fork() == 0:
-            try:
-                run(*arguments())
-            except BackendError as error:
-                print(error, flush=True)
-            os._exit(0)
-        os.wait()
-    """
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert done.returncode == 0 and b"fork" in done.stdout, done.stderr
 
 
 def add_constant(x, value, package=KERNELS):
@@ -230,16 +206,7 @@ def test_a_kernel_that_does_not_compile_gives_the_compilers_words(tmp_path):
         keys.add(prepare(program).key)
     assert len(keys) == 2
     with pytest.raises(BackendError, match="__init__.mojo:2.*second_mistake"):
-        prepare(program).compile()
-
-
-def test_the_key_changes_with_the_code_but_not_with_a_float_constant():
-    from nabla.backends.max import prepare
-
-    def key(op, constant):
-        return prepare(staged(lambda x: [op(x, p.like(x, constant))], whole(4))).key
-
-    assert key(p.mul, 0.1) == key(p.mul, 0.2) != key(p.add, 0.2)
+        prepare(program).graphs()
 
 
 def test_every_primitive_has_a_lowering():
@@ -250,11 +217,10 @@ def test_every_primitive_has_a_lowering():
     assert [x.name for x in ours if not can_lower(x)] == []
 
 
-def test_a_timed_plan_counts_each_step_and_needs_no_compile(run):
+def test_a_timed_plan_counts_each_step(run):
     from nabla.backends.max import prepare
 
     plan = prepare(dynamic_program(), timed=True)
-    assert plan.key == prepare(dynamic_program()).key
     args = arguments(batch=17)
     assert_right(plan.load()(*args), args)
     steps = plan.read_clocks()

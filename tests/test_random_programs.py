@@ -5,9 +5,14 @@ import os
 import numpy as np
 import pytest
 from jax_reference import from_jax
+from max_cases import assert_same_bits, in_both_forms, specialise
 from programs import NABLA, jax_library, random_program
 
 import nabla as nb
+from nabla.interpreters.stage import stage
+from nabla.ir import type_of
+from nabla.ops.handle import unwrap, wrap
+from nabla.passes import optimize
 
 SEEDS = range(*map(int, os.environ.get("NABLA_TEST_SEEDS", "10").split(":")))
 
@@ -28,10 +33,25 @@ def test_eager_compiled_and_jax_agree(seed):
 
 
 @pytest.mark.max
-def test_max_agrees_with_eager():
-    programs = [random_program(seed) for seed in range(8)]
-    everything = lambda all_args: [p.function(NABLA)(*args) for p, args in zip(programs, all_args)]
-    compiled, args = nb.compile(everything, backend="max"), [p.args for p in programs]
-    for program, found, expected in zip(programs, compiled(args), everything(args), strict=True):
-        assert_agree(found, np.asarray(expected), program)
-    assert compiled.backend == "max"
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_engine_agrees_with_eager(seed):
+    program = random_program(seed)
+    f = program.function(NABLA)
+    found = nb.compile(f, backend="max")(*program.args)
+    assert_agree(found, np.asarray(f(*program.args)), program)
+
+
+@pytest.mark.max
+def test_interpreted_and_compiled_loops_agree():
+    from nabla.backends.max import prepare
+
+    def planned(program):
+        f = program.function(NABLA)
+        flat = lambda *args: [unwrap(f(*map(wrap, args)))]
+        staged, constants = stage(flat, [*map(type_of, program.args)], "a random program")
+        return program, prepare(optimize(staged)), [*constants, *program.args]
+
+    cases = [planned(random_program(seed)) for seed in SEEDS]
+    cells = specialise(*(plan for _, plan, _ in cases))
+    for program, plan, args in cases:
+        assert_same_bits(*in_both_forms(plan, cells, args), program)

@@ -143,12 +143,17 @@ class Generator:
         return [*results, self.reduction(x)]
 
 
-def is_rewritten_correctly(seed):
+def is_rewritten_correctly(seed, backend):
     program, args = stage(Generator(seed), [], "a random program")
     simple = simplify(program)
     reordered = reorder(simple, margin=math.inf)
     check_program(reordered)
-    for found, expected in zip(eval_program(reordered, args), eval_program(program, args)):
+    run = lambda *args: eval_program(reordered, args)
+    if backend == "max":
+        from nabla.backends.max import prepare
+
+        run = prepare(reordered).load()
+    for found, expected in zip(run(*args), eval_program(program, args), strict=True):
         tolerance = 1e-9 * (1 + np.abs(expected).max())
         np.testing.assert_allclose(
             found, expected, 0, tolerance, err_msg=f"seed {seed}", strict=True
@@ -156,6 +161,7 @@ def is_rewritten_correctly(seed):
     return reordered is not simple
 
 
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("max", marks=pytest.mark.max)])
 @pytest.mark.parametrize("first", range(0, 600, 200))
-def test_reordering_keeps_the_answer(first):
-    assert sum(map(is_rewritten_correctly, range(first, first + 200))) > 80
+def test_reordering_keeps_the_answer(first, backend):
+    assert sum(is_rewritten_correctly(seed, backend) for seed in range(first, first + 200)) > 80

@@ -82,12 +82,13 @@ def random_program(seed):
     return program, rng.normal(size=N)
 
 
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("max", marks=pytest.mark.max)])
 @pytest.mark.parametrize("seed", range((len(steps(np.random.default_rng(0))) + 1) // 2))
-def test_random_program(seed):
+def test_random_program(seed, backend):
     f, x = random_program(seed)
     total = lambda x, index: xp.sum(f(x, index) ** 2)
 
-    @nb.compile(fullgraph=True)
+    @nb.compile(backend=backend, fullgraph=True)
     def structured(*args):
         jacobians = [t(f)(*args) for t in (nb.jacfwd, nb.jacrev, nb.sparse_jacobian)]
         second = (nb.hessian, nb.sparse_hessian, nb.hessian_diagonal, nb.laplacian)

@@ -7,23 +7,24 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from .. import passes
 from ..errors import BackendError
 from ..ir import CPU, Program, Raw
 from . import Run
 from . import numpy as numpy_backend
-from .auto import background
-from .auto.chooser import Chooser
+from .auto import Chooser
+
+if TYPE_CHECKING:
+    from .max import Plan
 
 __all__ = ["BACKENDS", "Executable", "Family"]
 
 BACKENDS = ("auto", "numpy", "max")
 
 _started: weakref.WeakSet[Executable] = weakref.WeakSet()
-_adopted: dict[str, bytes] = {}  # kept out of the disk cache, which other processes trust
 
 
 class Family:
@@ -53,7 +54,7 @@ class Executable:
         self.backend: str | None = None
         self.reason = "It has not been called yet."
         self._serve: Run | None = None
-        self._chooser: Chooser | None = None
+        self._settle: Callable[[float | None], bool] = lambda deadline: True
         self._lock = threading.RLock()
 
     def __call__(self, *args: Raw) -> Sequence[Raw]:
@@ -71,10 +72,7 @@ class Executable:
         if not self.family.started:
             self._start()
             self.family.latest = self
-        choosers = [member._chooser for member in self.family.started if member._chooser]
-        for chooser in choosers:
-            chooser.begin()
-        return all([chooser.wait(deadline) for chooser in choosers])
+        return all([member._settle(deadline) for member in list(self.family.started)])
 
     def use(self, serve: Run, backend: str, reason: str) -> None:
         """Sends the calls from now on to `serve`."""
@@ -107,11 +105,13 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            self.use(_load_on_max(program, self.name), "max", reason)
+            plan = compiled_plan(program, self.name)
+            self._settle = lambda deadline: plan.specialise((), deadline)
+            self.use(plan.load(), "max", reason)
         elif self.requested == "numpy":
             self.use(numpy_backend.lower(program), "numpy", 'backend="numpy" was asked for.')
         else:
-            self._chooser = Chooser(program, self.name, numpy_backend.lower(program), self.use)
+            self._settle = Chooser(program, self.name, self.use).wait
 
 
 def _needs_max(program: Program) -> str | None:
@@ -123,30 +123,32 @@ def _needs_max(program: Program) -> str | None:
     return "keeps data on a GPU" if any(t.device != CPU for t in types) else None
 
 
-def compiled_plan(program: Program, name: str) -> Any:
-    """MAX's plan for an optimized Program, compiled now if need be."""
-    plan = background.prepare(program)
-    if plan.key not in _adopted and not plan.cached():
-        start, outcome = time.monotonic(), "stopped"
-        _progress(f"nabla: compiling {name} with MAX, which can take a minute or two ...")
-        try:
-            plan.compile()
-            outcome = "done"
-        finally:
-            _progress(f" {outcome} after {time.monotonic() - start:.0f} s\n")
+def compiled_plan(program: Program, name: str) -> Plan:
+    """MAX's plan for an optimized Program, with whatever it needs compiled now."""
+    from .max import prepare
+
+    plan = prepare(program)
+    if plan.lacks_engine():
+        build_engine()
+    if plan.lacks_graphs():
+        _announced(f"compiling {name} with MAX, which can take a minute or two", plan.graphs)
     return plan
 
 
-def adopt(program: Program, key: str, artifact: bytes) -> bool:
-    """Lets this process use a saved artifact, if it is the one that the optimized Program needs."""
-    if fits := background.prepare(program).key == key:
-        _adopted[key] = artifact
-    return fits
+def build_engine() -> None:
+    from .max import engine
+
+    _announced("building MAX's engine for this machine, in about a minute", engine.build().result)
 
 
-def _load_on_max(program: Program, name: str) -> Run:
-    plan = compiled_plan(program, name)
-    return background.load(plan, _adopted.get(plan.key))
+def _announced(what: str, work: Callable[[], object]) -> None:
+    start, outcome = time.monotonic(), "stopped"
+    _progress(f"nabla: {what} ...")
+    try:
+        work()
+        outcome = "done"
+    finally:
+        _progress(f" {outcome} after {time.monotonic() - start:.0f} s\n")
 
 
 def _progress(text: str) -> None:
@@ -157,8 +159,6 @@ def _progress(text: str) -> None:
 def _after_fork() -> None:
     for executable in list(_started):
         executable._lock = threading.RLock()
-        if executable._chooser:
-            executable._chooser.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,7 +7,6 @@ changes.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,8 +16,9 @@ from .. import primitives as p
 from ..ir import CPU, Atom, Equation, Literal, Program, Var, is_float
 from .builder import Builder
 
-# The largest array of a block. A core's share, and a few more like it, fit its own cache.
-BLOCK_BYTES = min(max(os.cpu_count() or 1, 2), 16) << 17
+# The largest array of a block, a few of which fit a core's own cache. It sets the order of sums, so
+# it is the same on every machine.
+BLOCK_BYTES = 1 << 18
 _GAIN = 4  # the traffic that is saved must be this many times what is added
 
 _VIEWS = (p.broadcast, p.reshape, p.transpose, p.slice, p.windows, p.flip)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends import Run
-from ..backends.auto import background
 from ..backends.numpy import lower
 from ..backends.numpy.rules import Step
 from ..errors import BackendError
@@ -88,7 +87,7 @@ def _on_max(program: Program, charge: Charge) -> Run:
     if any(t.device != CPU for t in (*program.in_types, *program.out_types)):
         raise BackendError("profile: only work on the CPU can be timed, but this uses a GPU")
     plan = prepare(program, timed=True)
-    serve = background.load(plan)
+    serve = plan.load()
 
     def run(*args: Raw) -> Sequence[Raw]:
         results = serve(*args)

@@ -11,10 +11,8 @@ from __future__ import annotations
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +20,6 @@ import numpy as np
 from max import driver, engine, graph
 from max.dtype import DType
 from mojo.run import subprocess_run_mojo
-
-
-def end_with_parent() -> None:
-    """The parent holds the other end of our input, so its end, however sudden, is ours."""
-    while os.read(0, 1):
-        pass
-    shutil.rmtree(os.getcwd(), ignore_errors=True)
-    os._exit(1)
 
 
 def precompile(name: str, files: dict[str, str]) -> Path:
@@ -83,7 +73,6 @@ def build(name: str, recipe: dict[str, Any], module: Any, library: Any) -> None:
 
 
 def main() -> None:
-    threading.Thread(target=end_with_parent, daemon=True).start()
     job = json.loads(Path("job.json").read_text())
     devices = []
     if job["accelerator"]:

@@ -1,4 +1,4 @@
-"""Collects the graphs and Mojo sources of one Program, as the data that `compile_job.py` reads.
+"""Collects graphs and Mojo sources, as the data that `compile_job.py` reads.
 
 Building a real MAX graph takes seconds, so the cache key is a hash of this description instead.
 All of a Program's graphs are compiled together, which pays MAX's fixed cost once.
@@ -16,28 +16,11 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max import runtime, target
-from nabla.backends.max.cpu.runner import FRAME_WORDS
-from nabla.backends.max.cpu.schedule import Call, Schedule
 from nabla.backends.max.gpu.elementwise import IMPORTS
 from nabla.errors import BackendError
 from nabla.ir import CPU, ArrayType, Device, Dim
 
-SCHEDULE_GRAPH = "schedule"
-_DEVICE_MODULES = ("maths", "memory", "special")
 _HERE = Path(__file__).parent
-_IMPORTS = """\
-from std.math import ceil, floor, sqrt
-from std.memory import bitcast
-
-from .contract import contract
-from .indexing import argsort, cumsum, gather, position, scatter
-from .maths import *
-from .memory import (
-    Mask, fetch_ahead, first, from_bits, load, load_first, load_strided, ramp, splat, store,
-    store_first, store_strided, word,
-)
-from .special import erf_inv, polygamma
-"""
 
 
 @dataclass(frozen=True)
@@ -89,21 +72,17 @@ def _encode(item: Any) -> Any:
 
 class Job:
     def __init__(self) -> None:
-        self.kernels: dict[str, int] = {}
         self.graphs: dict[str, Any] = {}
         self.packages: dict[str, dict[str, str]] = {}
         self.custom_ops: dict[str, str] = {}
         self.accelerator: tuple[str, str, int] | None = None
 
-    def add_schedule(self, schedule: Schedule) -> None:
-        for step in schedule.steps:
-            if isinstance(step, Call):
-                self.kernels.setdefault(step.source, len(self.kernels))
-        frame = ArrayType((FRAME_WORDS,), np.dtype("int64"))
-        recipe = Recipe([frame])
-        recipe.add([], "inplace_custom", "nabla_schedule", CPU, recipe.inputs)
-        inputs = [{"buffer": _encode(frame)["tensor"]}]
-        self.graphs[SCHEDULE_GRAPH] = recipe.finish([]) | {"inputs": inputs}
+    def add_in_place_op(self, name: str, op: str, array_type: ArrayType) -> None:
+        """A graph that applies one custom op to one buffer."""
+        recipe = Recipe([array_type])
+        recipe.add([], "inplace_custom", op, array_type.device, recipe.inputs)
+        inputs = [{"buffer": _encode(array_type)["tensor"]}]
+        self.graphs[name] = recipe.finish([]) | {"inputs": inputs}
 
     def add_graph(self, graph: dict[str, Any]) -> str:
         name = "graph_" + _digest(graph)[:16]
@@ -126,38 +105,21 @@ class Job:
 
     def describe(self) -> dict[str, Any]:
         packages = dict(self.packages)
-        if SCHEDULE_GRAPH in self.graphs:
-            packages["nabla_kernels"] = _library() | {"program.mojo": self._program()}
         if self.custom_ops:
             structs = [
                 f'@extensibility.register("{name}")\nstruct {name.title()}:\n{method}'
                 for method, name in self.custom_ops.items()
             ]
-            files = {f"{name}.mojo": _library()[f"{name}.mojo"] for name in _DEVICE_MODULES}
-            packages["nabla_ops"] = files | {"__init__.mojo": "\n".join([IMPORTS, *structs])}
+            packages["nabla_ops"] = maths() | {"__init__.mojo": "\n".join([IMPORTS, *structs])}
         return {"packages": packages, "graphs": self.graphs, "accelerator": self.accelerator}
 
     def key(self) -> str:
-        return _digest([self.describe(), runtime.VERSION, target.processor(), _script()])
+        return key_for(self.describe(), _script())
 
-    def _program(self) -> str:
-        parameters, arguments = (
-            "args: Int, low: Int, high: Int, scratch: Int",
-            "args, low, high, scratch",
-        )
-        parts = [_IMPORTS]
-        for source, i in self.kernels.items():
-            parts.append(f"@inline(.never)\ndef kernel{i}({parameters}):\n{source}\n")
-        parts.append(f"@inline(.never)\ndef dispatch(kernel: Int, {parameters}):")
 
-        def choose(low: int, high: int, indent: str) -> str:
-            if high - low <= 1:
-                return f"{indent}kernel{low}({arguments})" if high > low else f"{indent}pass"
-            middle, inner = (low + high) // 2, indent + "    "
-            halves = choose(low, middle, inner), choose(middle, high, inner)
-            return f"{indent}if kernel < {middle}:\n{halves[0]}\n{indent}else:\n{halves[1]}"
-
-        return "\n".join([*parts, choose(0, len(self.kernels), "    "), ""])
+def key_for(*sources: Any) -> str:
+    """The cache key of what this compiler makes of these sources for this processor."""
+    return _digest([*sources, runtime.VERSION, target.processor()])
 
 
 def _digest(data: Any) -> str:
@@ -170,8 +132,13 @@ def _read_package(folder: Path) -> dict[str, str]:
 
 
 @functools.cache
-def _library() -> dict[str, str]:
+def library() -> dict[str, str]:
     return _read_package(_HERE / "kernels")
+
+
+def maths() -> dict[str, str]:
+    """The part of the library that formulas call."""
+    return {name: library()[name] for name in ("maths.mojo", "memory.mojo", "special.mojo")}
 
 
 @functools.cache

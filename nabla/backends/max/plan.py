@@ -1,43 +1,49 @@
-"""A lowered Program, and its way through the cache to a function."""
+"""A Program's way to a function: on the engine, or for a GPU through graphs of its own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import io
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from nabla.backends import cache
-from nabla.backends.max import compiler, devices, runtime
-from nabla.backends.max.cpu.schedule import Origin
+from nabla.backends.max import compiler, devices, job, runtime
+from nabla.backends.max.cpu import engine, specialiser
+from nabla.backends.max.cpu.loops import Origin
+from nabla.backends.max.cpu.runner import Runner
 from nabla.backends.max.gpu import lowering as gpu
-from nabla.backends.max.sizes import binder
-from nabla.backends.max.stages import Stage, Stages
+from nabla.backends.max.sizes import Bindings, binder
+from nabla.backends.max.stages import Stage, Stages, on_host
 from nabla.errors import BackendError
 from nabla.ir import CPU, Device, Dim, Program, Raw, symbol
 
 
 class Plan:
-    """`key` names the artifact; Programs that need the same kernels share one."""
+    """Only a GPU's work and users' Mojo kernels need graphs, and so a compile, of their own."""
 
     def __init__(
         self, program: Program, accelerator: tuple[str, str] | None = None, timed: bool = False
     ) -> None:
-        self._stages = Stages()
-        self._stages.timed = [] if timed else None
-        self._bind = binder(program.in_types)
-        self._devices = tuple(gpu.accelerators(program))
+        self._stages, self.bind = Stages(), binder(program.in_types)
+        self._job, self._devices = self._stages.job, tuple(gpu.accelerators(program))
+        sizes = (n for t in program.in_types for n in t.shape if type(n) is Dim)
+        self._symbols = sorted({name for n in sizes for name in n.symbols})
+        self._runner: Runner | None = None
+        self._latest: Bindings | None = None if self._symbols else {}
         if self._devices:
             api, architecture = accelerator or devices.architecture(self._devices[0])
-            self._stages.job.accelerator = api, architecture, self._devices[-1].id + 1
-            self._run = self._on_gpu(program)
+            self._job.accelerator = api, architecture, self._devices[-1].id + 1
+            self._on_gpu = self._lower_for_gpu(program)
         else:
-            self._run = self._stages.on_cpu(program)
-        self.key: str = self._stages.job.key()
-        self._unsaved: bytes | None = None
+            calls = (e for e in program.walk() if e.primitive.name == "mojo")
+            kernels = {id(e): self._stages.user_kernel(e) for e in calls}
+            self._runner = Runner(program, lambda e: kernels.get(id(e)) or on_host(e), timed)
+        self._own_key = self._job.key() if self._job.graphs else None
 
-    def _on_gpu(self, program: Program) -> Stage:
-        sizes = (n for t in program.in_types for n in t.shape if type(n) is Dim)
-        symbols = [symbol(name) for name in sorted({name for n in sizes for name in n.symbols})]
+    def _lower_for_gpu(self, program: Program) -> Stage:
+        symbols = [*map(symbol, self._symbols)]
         run = gpu.Lowering(self._stages, self._devices[0], symbols).program(program)
         homes = [t.device for t in program.out_types]
 
@@ -46,52 +52,89 @@ class Plan:
 
         return lambda bindings, args: list(map(placed, run(bindings, args), homes))
 
-    def read_clocks(self) -> list[tuple[Origin, float, int]]:
-        """For a `timed` plan, each CPU kernel's seconds and runs since the last reading."""
-        return [row for encoding in self._stages.timed or () for row in encoding.read_clocks()]
+    @property
+    def key(self) -> str:
+        """Names what `bundle` holds. Programs that need only the engine share one."""
+        return job.key_for(self._runner and engine.key(), self._own_key)
 
-    def cached(self) -> bool:
-        return not self._stages.job.graphs or cache.read(self.key) is not None
+    def lacks_engine(self) -> bool:
+        return self._runner is not None and not engine.is_built()
 
-    def compile(self) -> None:
-        """Puts the artifact in the disk cache, unless it is there."""
-        if not self.cached():
-            self.artifact()
+    def lacks_graphs(self) -> bool:
+        return self._own_key is not None and compiler.stored(self._own_key) is None
 
-    def artifact(self) -> bytes:
-        """The machine code, compiled first if need be."""
-        if found := self._unsaved or cache.read(self.key):
-            return found
-        with cache.lock(self.key):
-            if found := cache.read(self.key):
-                return found
-            built = compiler.build(self._stages.job.describe())
-            if not cache.write(self.key, built):
-                self._unsaved = built
-        return built
+    def graphs(self) -> bytes:
+        """The machine code of the Program's own graphs, compiled first if need be."""
+        assert self._own_key
+        return compiler.obtain(self._own_key, lambda: compiler.build(self._job.describe()))
 
-    def load(self, artifact: bytes | None = None) -> Callable[..., list[Raw]]:
-        """The function from raw inputs to fresh raw outputs.
-
-        An `artifact` that was saved with the same `key` is used in place of the cache's.
-        """
-        stages, run, bind = self._stages, self._run, self._bind
+    def load(self) -> Callable[..., list[Raw]]:
+        """The function from raw inputs to fresh raw outputs."""
         for device in self._devices:
             devices.require(device)
-        if stages.job.graphs and not stages.graphs:
-            loaded = runtime.load(artifact or self.artifact(), self._devices)
-            if set(loaded) != set(stages.job.graphs):
+        if self._own_key and not self._stages.graphs:
+            loaded = runtime.load(self.graphs(), self._devices)
+            if set(loaded) != set(self._job.graphs):
                 raise BackendError("the artifact was compiled from another Program")
-            stages.graphs.update(loaded)
-        return lambda *args: run(bind(args), args)
+            self._stages.graphs.update(loaded)
+        if not (runner := self._runner):
+            return lambda *args: self._on_gpu(self.bind(args), args)
+        if not self._symbols:
+            return runner.sized().run
+        engine.load()
+
+        def run(*args: Raw) -> list[Raw]:
+            self._latest = bindings = self.bind(args)
+            return runner.sized(*bindings.items()).run(*args)
+
+        return run
+
+    def loops(self, sizes: Iterable[Bindings] = ()) -> Counter[specialiser.Cell]:
+        """The fused loops of a call with each of these sizes and of the latest, and their waste."""
+        found: Counter[specialiser.Cell] = Counter()
+        if self._runner:
+            for bindings in [*sizes, *([] if self._latest is None else [self._latest])]:
+                found |= self._runner.sized(*sorted(bindings.items())).encoding.loops
+        return found
+
+    def specialise(self, sizes: Iterable[Bindings] = (), deadline: float | None = None) -> bool:
+        """Compiles the loops where the time goes, and says whether that ended in time."""
+        return specialiser.wait(self.loops(sizes), deadline)
+
+    def read_clocks(self) -> list[tuple[Origin, float, int]]:
+        """For a `timed` plan, each CPU kernel's seconds and runs since the last reading."""
+        encodings = self._runner.encodings if self._runner else ()
+        return [row for encoding in encodings for row in encoding.read_clocks()]
+
+    def bundle(self, bindings: Bindings) -> bytes:
+        """All the machine code that calls with these sizes need, for `adopt` in another process."""
+        members = {self._own_key: self.graphs()} if self._own_key else {}
+        if self._runner:
+            members[engine.key()] = engine.build().result()
+            self.specialise([bindings])
+            libraries = {cell.library for cell in self.loops([bindings])}
+            members |= {f"{x.key}.so": x.code for x in libraries if x}
+        with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, code in sorted(members.items()):
+                archive.writestr(zipfile.ZipInfo(name), code, zipfile.ZIP_DEFLATED)
+        return file.getvalue()
+
+    def adopt(self, bundle: bytes) -> None:
+        """Lets this process use a bundle that was saved with the same `key`."""
+        with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+            for name in archive.namelist():
+                if name.endswith(".so"):
+                    specialiser.adopt(archive.read(name))
+                else:
+                    compiler.held[name] = archive.read(name)
 
 
 def prepare(
     program: Program, accelerator: tuple[str, str] | None = None, timed: bool = False
 ) -> Plan:
-    """Lowers a Program, without compiling it.
+    """Plans a Program, without compiling it.
 
     `accelerator` is the API and architecture to compile for, such as `("cuda", "sm_90")`; by
-    default they are those of the GPU that the Program names. Being `timed` does not change the key.
+    default they are those of the GPU that the Program names.
     """
     return Plan(program, accelerator, timed)

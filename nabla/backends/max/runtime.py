@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -26,23 +27,39 @@ Execute = Callable[[list[Any]], list[Any]]
 VERSION: str = core.__version__
 _lock = threading.Lock()
 _owner: int | None = None  # the process that started MAX's threads
-_is_orphan = False
+is_orphan = False
 
 
 def _after_fork() -> None:
-    global _is_orphan
-    _is_orphan = _owner is not None
+    global is_orphan
+    if _owner is not None and not is_orphan:
+        is_orphan = True
+        _skip_teardown()
+
+
+def _skip_teardown() -> None:
+    """MAX's destructors would wait for threads that a forked child does not have."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([handle, _session, _threads]))
+    # C's exit handlers run last to first, after Python's: these flush, and then end the process.
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
+        libc.__cxa_atexit(libc.fflush, None, None)
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
-@contextlib.contextmanager
-def reporting(action: str) -> Iterator[None]:
-    """Guards any use of MAX's runtime, and turns its errors into BackendError."""
+def reporting(action: str) -> contextlib.AbstractContextManager[None]:
+    """Guards any use of MAX's runtime."""
     global _owner
     _refuse_orphan()
     _owner = os.getpid()
+    return translating(action)
+
+
+@contextlib.contextmanager
+def translating(action: str) -> Iterator[None]:
+    """Turns errors into BackendError."""
     try:
         yield
     except (BackendError, MemoryError):
@@ -52,7 +69,7 @@ def reporting(action: str) -> Iterator[None]:
 
 
 def _refuse_orphan() -> None:
-    if _is_orphan:
+    if is_orphan:
         raise BackendError(
             "MAX's threads do not survive a fork, so this child process cannot run on MAX; start "
             'it with the "spawn" method, or use backend="numpy"'
@@ -101,7 +118,7 @@ def load(artifact: bytes, accelerators: tuple[Device, ...]) -> dict[str, Execute
 
 def _guarded(execute: Execute) -> Execute:
     def guarded(buffers: list[Any]) -> list[Any]:
-        if _is_orphan:
+        if is_orphan:
             _refuse_orphan()
         try:
             return execute(buffers)

@@ -1,27 +1,46 @@
-"""Symbolic sizes: guessed for choosing a kernel's shape, and put in at the time of a call."""
+"""Symbolic sizes: rounded up to choose a kernel's shape, and put in at the time of a call."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import contextvars
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from nabla.errors import BackendError
 from nabla.ir import ArrayType, Dim, Raw, Size
 
-__all__ = ["Bindings", "Size", "binder", "evaluate", "typical"]
-
 Bindings = dict[str, int]
-_GUESS = 256
+T = TypeVar("T")
+_assumed: contextvars.ContextVar[Bindings] = contextvars.ContextVar("assumed")
 
 
-def evaluate(size: Size, bindings: Bindings) -> int:
+class Quotient(NamedTuple):
+    """A size over a constant, rounded up."""
+
+    size: Size
+    divisor: int
+
+
+def evaluate(size: Size | Quotient, bindings: Bindings) -> int:
+    if isinstance(size, Quotient):
+        return -(-evaluate(size.size, bindings) // size.divisor)
     return size.evaluate(bindings) if type(size) is Dim else int(size)
 
 
+def size_class(size: int) -> int:
+    """The next power of two. Calls whose sizes are in the same classes share a lowering."""
+    return 1 << (size - 1).bit_length()
+
+
+def assuming(classes: Bindings, lower: Callable[[], T]) -> T:
+    """Calls `lower`, for which `typical` takes each symbol to be the top of its class."""
+    context = contextvars.copy_context()
+    context.run(_assumed.set, classes)
+    return context.run(lower)
+
+
 def typical(size: Size) -> int:
-    if type(size) is Dim:
-        return max(abs(size.evaluate(defaultdict(lambda: _GUESS))), 1)
-    return int(size)
+    return max(abs(size.evaluate(_assumed.get())), 1) if type(size) is Dim else int(size)
 
 
 def binder(types: Sequence[ArrayType]) -> Callable[[Sequence[Raw]], Bindings]:
@@ -42,7 +61,7 @@ def binder(types: Sequence[ArrayType]) -> Callable[[Sequence[Raw]], Bindings]:
         if len(args) != len(types):
             raise BackendError(f"the Program takes {len(types)} inputs, but got {len(args)}")
         bindings = {}
-        for name, (i, axis, slope, intercept) in sources.items():
+        for name, (i, axis, slope, intercept) in sorted(sources.items()):
             shape = args[i].shape
             bindings[name] = (shape[axis] - intercept) // slope if axis < len(shape) else 0
             if bindings[name] < 1:

@@ -1,4 +1,4 @@
-"""The pieces that a Program runs as: a CPU schedule, a graph of MAX's ops, or a host call.
+"""The pieces of a Program that run outside the engine: a graph of MAX's ops, or a host call.
 
 A Stage is a function `(bindings, args) -> results`.
 """
@@ -11,14 +11,11 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max import devices
-from nabla.backends.max.cpu.lowering import Lowering
-from nabla.backends.max.cpu.runner import Runner
-from nabla.backends.max.cpu.schedule import Encoding
-from nabla.backends.max.job import SCHEDULE_GRAPH, Job, Node, Recipe
+from nabla.backends.max.job import Job, Node, Recipe
 from nabla.backends.max.runtime import Execute
 from nabla.backends.max.sizes import Bindings
 from nabla.errors import BackendError
-from nabla.ir import CPU, ArrayType, Dim, Equation, Program, Raw
+from nabla.ir import CPU, ArrayType, Dim, Equation, Raw
 from nabla.ir.specialize import substitute
 
 Stage = Callable[[Bindings, Sequence[Raw]], list[Raw]]
@@ -30,15 +27,6 @@ class Stages:
     def __init__(self) -> None:
         self.job = Job()
         self.graphs: dict[str, Execute] = {}
-        self.timed: list[Encoding] | None = None  # a list makes schedules time their steps
-
-    def on_cpu(self, program: Program) -> Stage:
-        schedule = Lowering(program, self.outside).schedule
-        self.job.add_schedule(schedule)
-        graphs = self.graphs
-        execute = lambda buffers: graphs[SCHEDULE_GRAPH](buffers)
-        types = program.in_types, program.out_types
-        return Runner(execute, schedule, self.job.kernels, *types, self.timed).run
 
     def outside(self, equation: Equation) -> Stage:
         return (

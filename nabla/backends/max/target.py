@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 _MOST_THREADS = 16
 
@@ -43,5 +47,31 @@ def threads() -> int:
         if not text.isdecimal() or not 1 <= int(text) <= 1024:
             raise ValueError(f"NABLA_THREADS must be a whole number from 1 to 1024, got {text!r}")
         return int(text)
+    return min(cores(), _MOST_THREADS)
+
+
+@functools.cache
+def cores() -> int:
+    """How many this process can keep busy. A container's quota does not show in its affinity."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_THREADS)
+    return max(min([usable or 1, *map(math.floor, quotas(Path("/")))]), 1)
+
+
+def quotas(root: Path) -> Iterator[float]:
+    """The limits, in cores, on this process's control groups and on those above them."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, name in (line.split(":", 2) for line in memberships):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 2 names no controllers, and keeps both numbers in one file.
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with contextlib.suppress(OSError, ValueError):  # no such group here, or "max"
+                quota, period = " ".join((folder / file).read_text() for file in files).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)

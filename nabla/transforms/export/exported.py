@@ -187,7 +187,7 @@ class Exported:
         header, chunks = self._header | {"artifact": None}, [self._data.data]
         if artifact:
             plan = executable.compiled_plan(self._optimized(), self.__name__)
-            chunks.append(memoryview(plan.artifact()))
+            chunks.append(memoryview(plan.bundle(self._examples)))
             header["artifact"] = [plan.key, len(chunks[-1])]
         container.write(path, header, chunks)
 
@@ -246,7 +246,10 @@ def load(
             "pass that class, once, in types=[...]"
         ) from None
     if trust_artifact:
-        if key and executable.adopt(function._optimized(), key, artifact):
+        from ...backends.max import prepare
+
+        if key and (plan := prepare(function._optimized())).key == key:
+            plan.adopt(artifact)
             function._compile(backend or "max")
         else:
             why = "one for another processor, Nabla or MAX" if key else "none"

@@ -11,17 +11,17 @@ import numpy as np
 
 from nabla.backends.max.cpu import formulas
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.formulas import constant, convert, widened
-from nabla.backends.max.cpu.loops import Loop, Reduction, stored_dtype
-from nabla.backends.max.cpu.schedule import Argument, Call, Quotient
+from nabla.backends.max.cpu.catalogue import CUMSUM_LANES, combining
+from nabla.backends.max.cpu.formulas import accumulated, constant, convert, stored_dtype, unsigned
+from nabla.backends.max.cpu.loops import Loop, Reduction
+from nabla.backends.max.cpu.schedule import Argument, Call
 from nabla.backends.max.cpu.views import Shape, Value, View, dense, rearrange, views_in
-from nabla.backends.max.sizes import Size, typical
+from nabla.backends.max.sizes import Quotient, Size, typical
 from nabla.ir import ArrayType, is_float
 from nabla.primitives.shape import INDEX
 
 Axes = tuple[int, ...]
 _COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "set": "set"}
-_CUMSUM_LANES = 16
 
 
 def broadcast(b: Builder, out: ArrayType, x: Value, shape: Shape, axes: Axes) -> Value:
@@ -84,11 +84,11 @@ def _windows(b: Builder, out: ArrayType, x: Value, size: int, **params: int) -> 
 
 
 def _overlap_add(b: Builder, out: ArrayType, x: Value, length: Size, **params: int) -> Value:
-    x, axis = widened(x), params["axis"]
+    x, axis = accumulated(x), params["axis"]
     count, size = x.shape[axis : axis + 2]
     if params["dilation"] == 1 and params["stride"] == size and count * size == length:
         # The windows tile the axis, as pooling's do. Adding to zero makes a negative zero positive.
-        x = formulas.formula("{0} + {1}", x.dtype, x, constant(0, x.dtype, x.shape))
+        x = formulas.apply("add", x.dtype, x, constant(0, x.dtype, x.shape))
         return convert(reshape(b, out, x, out.shape), out.dtype)
     result = _zeros(b, out.shape, x.dtype)
     b.run(Loop(x.shape, {_windowed(result, x.shape, **params): x}, overlapping=(axis, axis + 1)))
@@ -102,11 +102,12 @@ def _identity(operation: str, dtype: np.dtype) -> Any:
     return limits[operation == "minimum"]
 
 
-def _parts(shape: Shape, axes: Axes) -> int:
+def _parts(x: Value, axes: Axes) -> int:
     """Into how many partial results to cut a long reduction, for threads and for accuracy."""
-    depth = math.prod(typical(shape[i]) for i in axes)
-    kept = math.prod(map(typical, shape)) // depth
-    along_rows = axes[-1] == len(shape) - 1 and kept >= 16
+    depth = math.prod(typical(x.shape[i]) for i in axes)
+    kept = math.prod(map(typical, x.shape)) // depth
+    largest = max(views_in(x), key=lambda view: view.footprint, default=None)
+    along_rows = kept >= 16 and largest and any(largest.strides[i] == 1 for i in axes)
     if (along_rows and depth <= 1 << 16) or (kept >= 2048 and depth <= 4096):
         return 1
     parts = max(min(256, depth // 128, depth * kept // 8192), 1)
@@ -114,7 +115,7 @@ def _parts(shape: Shape, axes: Axes) -> int:
 
 
 def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
-    """Reduces a value whose dtype has arithmetic."""
+    """Reduces a value that is already `accumulated`."""
     kept = [i for i in range(len(x.shape)) if i not in axes]
     shape = tuple(x.shape[i] for i in kept)
     identity = constant(_identity(operation, x.dtype), x.dtype, shape)
@@ -122,7 +123,7 @@ def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
         return identity
     if all(x.shape[i] == 1 for i in axes):
         return reshape(b, ArrayType(shape, x.dtype), x, shape)
-    parts = _parts(x.shape, axes)
+    parts = _parts(x, axes)
     partial = b.allocate((parts, *shape), x.dtype)
     result = dense(partial.buffer, x.dtype, shape)
     spread = result.broadcast(x.shape, kept)
@@ -132,7 +133,7 @@ def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
 
 
 def _reduction(operation: str) -> Callable[..., Value]:
-    return lambda b, out, x, axes: convert(reduce(b, widened(x), operation, axes), out.dtype)
+    return lambda b, out, x, axes: convert(reduce(b, accumulated(x), operation, axes), out.dtype)
 
 
 def _along(
@@ -147,18 +148,14 @@ def _along(
 ) -> None:
     """Calls a kernel of `kernels/indexing.mojo`."""
     sizes = [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
-    source = f"    {kernel}(args, low, high, scratch)"
-    b.emit(Call(source, [*sizes, *arguments], counts, elements, cycles))
-
-
-def _bits(dtype: np.dtype) -> str:
-    return f"DType.uint{8 * dtype.itemsize}"
+    b.emit(Call(kernel, [*sizes, *arguments], counts, elements, cycles))
 
 
 def _gather(b: Builder, out: ArrayType, x: Value, index: Value) -> Value:
     axis, result = len(index.shape) - 1, b.allocate(out.shape, out.dtype)
     arguments = [index.shape[axis], b.dense(x), b.dense(index), result]
-    _along(b, f"gather[{_bits(x.dtype)}]", x.shape, axis, arguments, index.shape, out.size, 1)
+    kernel = f"gather[{stored_dtype(unsigned(x.dtype))}]"
+    _along(b, kernel, x.shape, axis, arguments, index.shape, out.size, 1)
     return result
 
 
@@ -172,26 +169,25 @@ def _scatter(
     in_place: bool = False,
 ) -> Value:
     if op != "set":
-        x, updates = widened(x), widened(updates)
+        x, updates = accumulated(x), accumulated(updates)
     axis = len(index.shape) - 1
     if in_place and isinstance(x, View) and x.is_dense:
         result = x
     else:
         result = b.allocate(x.shape, x.dtype)
         b.run(Loop(x.shape, {result: x}))
-    dtype = _bits(x.dtype) if op == "set" else stored_dtype(x.dtype)
     combine = "maximum" if out.dtype.kind == "b" and op == "add" else _COMBINE[op]
     arguments = [index.shape[axis], result, b.dense(index), b.dense(updates)]
-    kernel, size = f'scatter[{dtype}, "{combine}"]', math.prod(updates.shape)
+    kernel, size = f"scatter[{combining(x.dtype, combine)}]", math.prod(updates.shape)
     _along(b, kernel, x.shape, axis, arguments, x.shape[:axis], size, 1)
     return convert(result, out.dtype)
 
 
 def _cumsum(b: Builder, out: ArrayType, x: Value, axis: int, reverse: bool) -> Value:
-    x = b.dense(widened(x))
+    x = b.dense(accumulated(x))
     result, inner = b.allocate(x.shape, x.dtype), math.prod(x.shape[axis + 1 :])
-    lanes = 1 if inner == 1 else _CUMSUM_LANES
-    kernel = f"cumsum[{stored_dtype(x.dtype)}, {lanes}]"
+    lanes = 1 if inner == 1 else CUMSUM_LANES
+    kernel = f"cumsum[{stored_dtype(x.dtype if is_float(x.dtype) else unsigned(x.dtype))}, {lanes}]"
     counts = [*x.shape[:axis], Quotient(inner, lanes)]
     _along(b, kernel, x.shape, axis, [int(reverse), x, result], counts, out.size, 4 / lanes)
     return convert(result, out.dtype)
@@ -199,7 +195,7 @@ def _cumsum(b: Builder, out: ArrayType, x: Value, axis: int, reverse: bool) -> V
 
 def _rows(b: Builder, x: Value, axis: int) -> tuple[View, list[int]]:
     order = [i for i in range(len(x.shape)) if i != axis] + [axis]
-    return b.dense(widened(transposed(x, order))), order
+    return b.dense(accumulated(transposed(x, order))), order
 
 
 def _position(largest: bool) -> Callable[..., Value]:
@@ -218,11 +214,6 @@ def _argsort(b: Builder, out: ArrayType, x: Value, axis: int) -> Value:
     kernel, last = f"argsort[{stored_dtype(rows.dtype)}]", len(order) - 1
     _along(b, kernel, rows.shape, last, [rows, result, spare], rows.shape[:last], out.size, 100)
     return transposed(result, [order.index(i) for i in range(len(order))])
-
-
-def _threefry(b: Builder, out: ArrayType, *words: Value) -> list[Value]:
-    pair = formulas.formula("threefry({0}, {1}, {2}, {3})", out.dtype, *words, cost=45)
-    return [formulas.formula(f"{{0}}[{i}]", out.dtype, pair) for i in range(2)]
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -248,5 +239,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "cumsum": _cumsum,
     "gather": _gather,
     "scatter": _scatter,
-    "threefry": _threefry,
+    "threefry": lambda b, out, *words: formulas.threefry(*words),
 }

@@ -8,15 +8,16 @@ anything else reads it. An open loop reads only what is scheduled, so joining ma
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from nabla.backends.max.cpu import formulas
-from nabla.backends.max.cpu.loops import Loop, write_kernel
-from nabla.backends.max.cpu.schedule import ZERO, Call, Host, Origin, Schedule, Step, views_of
+from nabla.backends.max.cpu import formulas, source
+from nabla.backends.max.cpu.loops import Loop, Nest, Origin, arrange
+from nabla.backends.max.cpu.schedule import ZERO, Call, Host, Schedule, Scope, Step, views_of
 from nabla.backends.max.cpu.views import (
     Buffer,
     Formula,
@@ -27,11 +28,12 @@ from nabla.backends.max.cpu.views import (
     rearrange,
     views_in,
 )
-from nabla.backends.max.sizes import typical
+from nabla.backends.max.sizes import Quotient, typical
 
 _MOST_TERMS = 96  # in one formula
 _MOST_FUSED_TERMS = 256  # in one loop
 _MOST_HOISTED = 1 << 20  # elements
+_PAGE = 4096  # `clear` in kernels/indexing.mojo
 _CHEAP = 4  # cycles per vector that are better spent again than on a trip through memory
 
 
@@ -41,7 +43,7 @@ class Builder:
         self.steps: list[Step | Loop] = []
         self.open: dict[Buffer | None, Loop] = {}
         self.stored: dict[Value, View] = {}
-        self.scope = object()
+        self.scope = Scope(ZERO, 0)
         self.constants: list[np.ndarray] = []
         self.entry = 0  # where the steps of the innermost loop start
         self.fixed: set[Buffer | None] = set()  # what that loop does not change
@@ -144,17 +146,21 @@ class Builder:
 
     @contextlib.contextmanager
     def block(self, fixed: Sequence[Value] = ()) -> Iterator[None]:
-        """For steps that may run many times or not at all. Enter it before the jump or label."""
+        """For steps that may run many times or not at all. Enter it before the jump or label.
+
+        Emitting `self.scope` after the jump keeps their memory from being taken until they run.
+        """
         self._close(list(self.open))
         outer = self.scope, self.stored, self.entry, self.fixed
-        self.scope, self.stored, self.entry = object(), {}, len(self.steps)
+        self.scope, self.registers = Scope(self.registers, self.scope.depth + 1), self.registers + 1
+        self.stored, self.entry = {}, len(self.steps)
         self.fixed = {x.buffer for x in fixed if isinstance(x, View)}
         yield
         self._close(list(self.open))
         self.scope, self.stored, self.entry, self.fixed = outer
 
     def finish(self) -> Schedule:
-        """Writes the kernels, leaving out the stores that only their own loop reads."""
+        """Turns loops into calls, leaving out the stores that only their own loop reads."""
         self._close(list(self.open))
         read: set[Buffer | None] = set()
         for step in self.steps:
@@ -165,11 +171,12 @@ class Builder:
             return buffer in read or bool(buffer and (buffer.home or buffer.register is not None))
 
         steps: list[Step] = []
+        write = functools.cache(source.write)  # repeated layers have the same loops
         for step in self.steps:
             if not isinstance(step, Loop):
                 steps.append(step)
             elif (needed := [v for v in step.stores if is_needed(v.buffer)]) or step.reduction:
-                steps.append(write_kernel(step, needed))
+                steps.append(_call(step, needed, write))
         return Schedule(steps, self.registers, self.constants)
 
     def _join(self, loop: Loop) -> Loop:
@@ -198,6 +205,27 @@ class Builder:
     def _forget(self, loop: Loop) -> None:
         for view in loop.stores:
             self.open.pop(view.buffer, None)
+
+
+def _call(loop: Loop, needed: list[View], write: Callable[[Nest], source.Source]) -> Call:
+    if view := _cleared(loop):
+        size = math.prod(view.shape) * view.dtype.itemsize
+        origin = loop.origin._replace(bytes=typical(size))
+        return Call("clear", [view, size], [Quotient(size, _PAGE)], size, 1 / 32, origin)
+    nest, views, cycles = arrange(loop, needed)
+    written = views[: len(needed) + bool(loop.reduction)]
+    origin = loop.origin._replace(bytes=sum(v.footprint * v.dtype.itemsize for v in written))
+    kernel, arguments = write(nest), [view if view.buffer else view.offset for view in views]
+    return Call(kernel, arguments, kernel.counts, math.prod(loop.shape), cycles, origin)
+
+
+def _cleared(loop: Loop) -> View | None:
+    """The large, dense view that a loop only fills with zeros, if it has one."""
+    if len(loop.stores) != 1 or loop.reduction or loop.overlapping:
+        return None
+    ((view, value),) = loop.stores.items()
+    is_large = view.is_dense and view.footprint * view.dtype.itemsize >= 16 * _PAGE
+    return view if is_large and isinstance(value, Formula) and value.bits == 0 else None
 
 
 def _repeated_axes(value: Value) -> Sequence[int]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from nabla.backends.max import target
-from nabla.backends.max.cpu import arrays, formulas
+from nabla.backends.max.cpu import arrays, catalogue, formulas
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.loops import mojo_dtype
 from nabla.backends.max.cpu.schedule import TASK_WORK, Call
 from nabla.backends.max.cpu.views import Value, View, merged_axes, rearrange
 from nabla.backends.max.sizes import Size, typical
@@ -27,7 +28,7 @@ def dot(b: Builder, out: ArrayType, x: Value, y: Value, labels: Sequence[Labels]
         return formulas.constant(0, out.dtype, out.shape)
     groups = _Groups(sizes, left, right, result)
     counts = [typical(groups.size(g)) for g in (groups.rows, groups.columns, groups.summed)]
-    x, y = formulas.widened(x), formulas.widened(y)
+    x, y = formulas.accumulated(x), formulas.accumulated(y)
     if 1 in counts or math.prod(counts) <= _TINY or not is_float(out.dtype):
         return formulas.convert(_fused(b, x, y, groups), out.dtype)
     if result.index(groups.columns[-1]) < result.index(groups.rows[-1]):
@@ -69,9 +70,7 @@ def _fused(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
             value = b.view(value)
         return rearrange(value, shape, lambda v: v.broadcast(shape, [*map(order.index, labels)]))
 
-    product = formulas.formula(
-        "{0} * {1}", x.dtype, spread(x, groups.left), spread(y, groups.right)
-    )
+    product = formulas.apply("mul", x.dtype, spread(x, groups.left), spread(y, groups.right))
     return arrays.reduce(b, product, "add", tuple(range(len(groups.result), len(order))))
 
 
@@ -100,17 +99,15 @@ def _matrices(b: Builder, view: View, labels: Labels, free: Labels, groups: _Gro
     return b.dense(view.transpose(there)).transpose(back)
 
 
-def _tile(m: int, n: int, lanes: int) -> tuple[int, int]:
+def _tile(m: int, n: int, dtype: np.dtype, lanes: int) -> tuple[int, int]:
     """The rows and vectors of the register tile that wastes the fewest cycles."""
-    wide = target.vector_registers() == 32
-    tiles = [(6, 4), (4, 4), (8, 2), (8, 1)] if wide else [(6, 2), (4, 2), (8, 1)]
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
         steps = -(-m // rows) * -(-n // (vectors * lanes))
         return steps * (rows * vectors + 0.6 * (rows + vectors))
 
-    return min(tiles, key=cycles)
+    return min(catalogue.product_tiles(dtype, lanes), key=cycles)
 
 
 def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
@@ -144,8 +141,9 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
         z = b.allocate(z.transpose(there).shape, x.dtype).transpose(back)
 
     size = x.dtype.itemsize
-    lanes = min(target.vector_bytes() // size, max(1 << (columns - 1).bit_length(), 4))
-    tile_rows, vectors = _tile(rows, columns, lanes)
+    *narrow, widest = catalogue.product_lanes(x.dtype)
+    lanes = next((lanes for lanes in narrow if lanes >= columns), widest)
+    tile_rows, vectors = _tile(rows, columns, x.dtype, lanes)
     panels = -(-columns // (vectors * lanes))
     a_row, a_step = groups.stride(x, left, groups.rows), groups.stride(x, left, groups.summed)
     b_step = groups.stride(y, right, groups.summed)
@@ -174,7 +172,6 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
     for view, names in ((x, left), (y, right), (z, labels)):
         arguments += [groups.stride(view, names, outer), groups.stride(view, names, inner)]
     arguments += [splits, z.strides[0] * size, m_blocks, n_blocks, int(packs_a), int(packs_b)]
-    kernel = f"contract[{mojo_dtype(x.dtype)}, {lanes}, {tile_rows}, {vectors}]"
-    source = f"    {kernel}(args, low, high, scratch)"
-    b.emit(Call(source, arguments, [batch, splits, m_blocks, n_blocks], batch * m * n * k, cycles))
+    kernel = f"contract[{formulas.mojo_dtype(x.dtype)}, {lanes}, {tile_rows}, {vectors}]"
+    b.emit(Call(kernel, arguments, [batch, splits, m_blocks, n_blocks], batch * m * n * k, cycles))
     return arrays.reduce(b, z, "add", (0,))

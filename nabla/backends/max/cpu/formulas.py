@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from nabla.backends.max.cpu.loops import mojo_dtype
 from nabla.backends.max.cpu.views import Formula, Shape, Value
 from nabla.ir import is_float
+from nabla.ir.types import DTYPES
 from nabla.primitives.shape import accumulator
 
 BOOL, UINT8, FLOAT32 = np.dtype(bool), np.dtype("uint8"), np.dtype("float32")
@@ -52,13 +54,36 @@ TABLE: dict[str, tuple[str, int]] = {
     "cos": ("sine[1]({0})", 25),
     "erf": ("erf({0})", 25),
     "erf_inv": ("erf_inv({0})", 50),
+    "polygamma": ("polygamma({0}, Int({1}[0]))", 20 * _PER_LANE),
     "atan2": ('libm2["atan2"]({0}, {1})', _PER_LANE),
 } | {
     name: (f'libm["{name}"]({{0}})', _PER_LANE)
     for name in "tan asin acos sinh cosh asinh acosh atanh erfc lgamma".split()
 }
 _LOGICAL = ("and", "or", "xor", "not")
-NAMES = frozenset([*TABLE, "select", "convert", "bitcast", "nextafter", "polygamma"])
+_COMPARISONS = ("eq", "ne", "lt", "le")
+_ON_INTEGERS = *_COMPARISONS, *"add sub mul neg abs sign maximum minimum rem floor_div".split()
+_SHIFTS = ("shift_left", "shift_right")
+SELECT = "{0}.select({1}, {2})"
+# The same bits come of these whether integers are signed or not.
+SIGN_BLIND = frozenset(
+    TABLE[name][0] for name in (*_LOGICAL, "add", "sub", "mul", "neg", "eq", "ne", "shift_left")
+)
+NAMES = frozenset([*TABLE, "select", "convert", "bitcast", "nextafter"])
+
+
+@functools.cache
+def mojo_dtype(dtype: np.dtype) -> str:
+    """The dtype of a value in registers, where a 16-bit float is held as its bits."""
+    return "DType." + ("uint16" if dtype.name.endswith("float16") else dtype.name)
+
+
+def stored_dtype(dtype: np.dtype) -> str:
+    return "DType.uint8" if dtype.kind == "b" else mojo_dtype(dtype)
+
+
+def unsigned(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def formula(text: str, dtype: np.dtype, *operands: Value, cost: int = 1) -> Formula:
@@ -66,17 +91,9 @@ def formula(text: str, dtype: np.dtype, *operands: Value, cost: int = 1) -> Form
 
 
 def constant(value: Any, dtype: np.dtype, shape: Shape = ()) -> Formula:
-    """Held as its bits, which is exact for NaN, infinities and negative zero.
-
-    A float is an argument of its kernel, so that a new learning rate needs no new artifact.
-    """
-    if dtype == BOOL:
-        return Formula(f"Mask[{{w}}](fill={bool(value)})", dtype, shape, own_cost=0)
+    """Held as its bits, which is exact for NaN, infinities and negative zero."""
     bits = int(np.array(value, dtype).view(f"i{dtype.itemsize}"))
-    function = f"from_bits[{mojo_dtype(dtype)}, {mojo_dtype(_unsigned(dtype))}, {{w}}]"
-    if is_float(dtype) and bits:
-        return Formula(function + "({word})", dtype, shape, own_cost=0, word=bits)
-    return Formula(f"{function}({bits})", dtype, shape, own_cost=0)
+    return Formula("", dtype, shape, own_cost=0, bits=bits)
 
 
 def convert(x: Value, dtype: np.dtype) -> Value:
@@ -98,8 +115,20 @@ def widened(x: Value) -> Value:
     return convert(x, UINT8 if x.dtype == BOOL else accumulator(x.dtype))
 
 
+def accumulated(x: Value) -> Value:
+    """In at least 32 bits, which halves the kernels that the engine needs to reduce and order."""
+    x = widened(x)
+    return x if x.dtype.itemsize >= 4 else convert(x, np.dtype("int32"))
+
+
 def bitcast(x: Value, dtype: np.dtype) -> Value:
     return formula(f"bitcast[{mojo_dtype(dtype)}, {{w}}]({{0}})", dtype, x, cost=0)
+
+
+def threefry(*words: Value) -> list[Value]:
+    """A compiled loop computes the pair once."""
+    text = "threefry({0}, {1}, {2}, {3})"
+    return [formula(f"{text}[{i}]", words[0].dtype, *words, cost=45) for i in range(2)]
 
 
 def apply(name: str, result: np.dtype, *xs: Value, **params: Any) -> Value:
@@ -109,19 +138,37 @@ def apply(name: str, result: np.dtype, *xs: Value, **params: Any) -> Value:
     if name == "bitcast":
         return bitcast(xs[0], result)
     if name == "select":
-        return formula("{0}.select({1}, {2})", result, *xs)
+        return formula(SELECT, result, *xs)
     if name == "nextafter":
-        bits = [bitcast(x, _unsigned(result)) for x in xs]
+        bits = [bitcast(x, unsigned(result)) for x in xs]
         text = "nextafter({0}, {1}, {2}, {3})"
         return bitcast(formula(text, bits[0].dtype, *bits, *map(widened, xs), cost=8), result)
     if name == "polygamma":
-        text, cost = f"polygamma({{0}}, {int(params['n'])})", 20 * _PER_LANE
-    else:
-        text, cost = TABLE[name]
+        xs += (constant(params["n"], np.dtype("int64"), xs[0].shape),)
+    text, cost = TABLE[name]
     operands = xs if name in _LOGICAL else tuple(map(widened, xs))
-    dtype = BOOL if name in ("eq", "ne", "lt", "le") else operands[0].dtype
+    dtype = BOOL if name in _COMPARISONS else operands[0].dtype
     return convert(formula(text, dtype, *operands, cost=cost), result)
 
 
-def _unsigned(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"u{dtype.itemsize}")
+def is_per_lane(name: str, dtypes: Sequence[np.dtype]) -> bool:
+    """Whether a primitive on floats calls the C library for each element."""
+    return name in TABLE and TABLE[name][1] >= _PER_LANE and is_float(dtypes[0])
+
+
+def every_kind(operand: Callable[[np.dtype], Value]) -> Iterator[Value]:
+    """A use of each primitive on each dtype that it takes, from which the engine is stocked."""
+    dtypes = sorted(DTYPES, key=str)
+    yield from threefry(*[operand(np.dtype("uint32"))] * 4)
+    for dtype in dtypes:
+        x = operand(dtype)
+        yield from (convert(x, other) for other in dtypes)
+        yield apply("select", dtype, operand(BOOL), x, x)
+        if is_float(dtype):
+            yield apply("nextafter", dtype, x, x)
+            names = [name for name in TABLE if name not in _LOGICAL + _SHIFTS]
+        else:
+            names = [*_LOGICAL, *(_ON_INTEGERS + _SHIFTS) * (dtype != BOOL)]
+        for name in names if accumulator(dtype) == dtype else ():
+            operands = [x, x] if "{1}" in TABLE[name][0] and name != "polygamma" else [x]
+            yield apply(name, BOOL if name in _COMPARISONS else dtype, *operands, n=0)

@@ -9,13 +9,15 @@ from typing import Any
 
 from nabla.backends.max.cpu import arrays, contraction, formulas
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Origin, Schedule
+from nabla.backends.max.cpu.loops import Origin
+from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
 from nabla.backends.max.cpu.views import Buffer, Formula, Value, View, dense, views_in
-from nabla.backends.max.sizes import Size, typical
+from nabla.backends.max.sizes import Bindings, Size, typical
 from nabla.errors import BackendError
 from nabla.interpreters.flags import cut
 from nabla.interpreters.lower import expansion, lower
 from nabla.ir import ArrayType, Atom, Equation, Primitive, Program, Var
+from nabla.passes.cost import program_cost
 from nabla.primitives.shape import INDEX
 
 # Gives the function `(bindings, arrays) -> arrays` for an equation that leaves the schedule.
@@ -27,6 +29,16 @@ _SPECIAL = ("barrier", "check", "cond", "mojo", "scan", "while")
 def can_lower(primitive: Primitive) -> bool:
     known = primitive.name in (*RULES, *formulas.NAMES, *_SPECIAL)
     return known or primitive.host or primitive.expand is not None
+
+
+def is_surely_faster(program: Program, sizes: Bindings) -> bool:
+    """Whether little of the work is of a kind that NumPy may do more quickly than the engine."""
+
+    def may_be_slow(equation: Equation) -> bool:
+        name, dtypes = equation.primitive.name, [a.type.dtype for a in equation.inputs]
+        return equation.primitive.host or name == "argsort" or formulas.is_per_lane(name, dtypes)
+
+    return 10 * program_cost(program, sizes, may_be_slow) < program_cost(program, sizes)
 
 
 def _updates(body: Program, carry: Var, output: Atom) -> list[Var] | None:
@@ -136,7 +148,7 @@ class Lowering(Builder):
     def check(self, equation: Equation, ok: Value, value: Value) -> list[Value]:
         """Only a check that fails leaves the graph, and the host then raises its error."""
         every_axis = tuple(range(len(ok.shape)))
-        holds = self.fetch(arrays.reduce(self, formulas.widened(ok), "minimum", every_axis))
+        holds = self.fetch(arrays.reduce(self, formulas.accumulated(ok), "minimum", every_axis))
         end = Label()
         with self.block():
             self.emit(Branch(end, holds, 0))
@@ -154,6 +166,7 @@ class Lowering(Builder):
             with self.block():
                 if number < len(branches) - 1:
                     self.emit(Branch(following, index, number))
+                self.emit(self.scope)
                 self.walk_into(branch, args, results)
             self.emit(Branch(end))
             self.emit(following)
@@ -237,6 +250,7 @@ class Lowering(Builder):
         with self.block(fixed):
             self.emit(Branch(decide))
             self.emit(top)
+            self.emit(self.scope)
             self.walk_into(body, [*fixed, *carried], [new for _, new in pairs])
         self.swap(pairs)
         with self.block():

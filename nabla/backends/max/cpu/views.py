@@ -122,8 +122,8 @@ def dense(buffer: Buffer | None, dtype: np.dtype, shape: Shape, offset: Size = 0
 class Formula:
     """An elementwise function: Mojo text in which `{0}`, `{1}`... stand for the operands.
 
-    `{w}` stands for the number of lanes, and `{word}` for `word`, which the kernel receives as an
-    argument. `cost` is in cycles per vector, operands included.
+    `{w}` stands for the number of lanes. A constant has `bits` in place of text. `cost` is in
+    cycles per vector, operands included.
     """
 
     text: str
@@ -131,7 +131,7 @@ class Formula:
     shape: Shape
     operands: tuple[Value, ...] = ()
     own_cost: int = 1
-    word: int | None = None
+    bits: int | None = None
     cost: int = field(init=False)
     terms: int = field(init=False)
 
@@ -157,4 +157,4 @@ def rearrange(value: Value, shape: Shape, change: Callable[[View], Any]) -> Valu
     if isinstance(value, View):
         return change(value)
     operands = tuple(rearrange(x, shape, change) for x in value.operands)
-    return Formula(value.text, value.dtype, shape, operands, value.own_cost, value.word)
+    return Formula(value.text, value.dtype, shape, operands, value.own_cost, value.bits)

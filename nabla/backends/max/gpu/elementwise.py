@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max.cpu import formulas
-from nabla.backends.max.cpu.loops import mojo_dtype
+from nabla.backends.max.cpu.formulas import mojo_dtype
 from nabla.backends.max.cpu.views import Formula, Value
 from nabla.ir import is_float
 
@@ -48,8 +48,7 @@ def kernel(name: str, result: np.dtype, dtypes: list[np.dtype], **params: Any) -
     """The `execute` method of a custom op on flat tensors, or None if only a CPU can compute it."""
     operands = [_operand(i, dtype) for i, dtype in enumerate(dtypes)]
     if name == "threefry":
-        text = f"threefry({{0}}, {{1}}, {{2}}, {{3}})[{params['word']}]"
-        value: Value = formulas.formula(text, result, *operands)
+        value = formulas.threefry(*operands)[params["word"]]
     else:
         value = formulas.apply(name, result, *operands, **params)
     text = _text(value)

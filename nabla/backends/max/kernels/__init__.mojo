@@ -1,4 +1,4 @@
-"""Nabla's custom op for the CPU. Each Program adds `program.mojo`, which holds its fused kernels."""
+"""The engine: Nabla's custom op for the CPU. `cpu/catalogue.py` adds `catalogue.mojo` to it."""
 
 import extensibility
 from extensibility.managed_tensor_slice import _MutableInputTensor

@@ -102,7 +102,9 @@ def pack[d: DType, w: Int](
                 store(panel + (k * width + j) * size, x)
 
 
-def contract[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int):
+def contract[d: DType, w: Int, mr: Int, nv: Int](
+    args: Int, low: Int, high: Int, scratch: Int
+) abi("C"):
     """Takes subnormals as zero on x86, where they are a hundred times slower."""
     comptime if CompilationTarget.is_x86():
         comptime flushes = 0x8040

@@ -1,8 +1,10 @@
 """Kernels along the middle axis of dense arrays of shape (outer, n, inner).
 
-The first three arguments are those sizes. Indices are clamped, so that none can leave an array.
+The first three arguments of each but `clear` are those sizes.
+Indices are clamped, so that none can leave an array.
 """
 
+from std.ffi import external_call
 from std.math import ceildiv
 from std.sys import size_of
 
@@ -12,7 +14,13 @@ from .memory import load, load_first, set_word, store, store_first, word
 comptime LANES = 16
 
 
-def gather[d: DType](args: Int, low: Int, high: Int, scratch: Int):
+def clear(args: Int, low: Int, high: Int, scratch: Int) abi("C"):
+    """Takes an address and a size, a task to a page. Unlike a loop, `memset` reads nothing first."""
+    var (start, stop) = (low * 4096, min(high * 4096, word(args, 1)))
+    _ = external_call["memset", Int](word(args) + start, Int32(0), stop - start)
+
+
+def gather[d: DType](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
     """One task for each index."""
     comptime size = size_of[d]()
     var (n, inner, m) = (word(args, 1), word(args, 2), word(args, 3))
@@ -31,7 +39,7 @@ def gather[d: DType](args: Int, low: Int, high: Int, scratch: Int):
             (outer, j) = (outer + 1, 0)
 
 
-def scatter[d: DType, op: StaticString](args: Int, low: Int, high: Int, scratch: Int):
+def scatter[d: DType, op: StaticString](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
     """One task for each outer position, which applies its updates in order."""
     comptime size = size_of[d]()
     var (n, inner, m) = (word(args, 1), word(args, 2), word(args, 3))
@@ -48,7 +56,7 @@ def scatter[d: DType, op: StaticString](args: Int, low: Int, high: Int, scratch:
                     store_first(row + i * size, combine[op](old, new), inner - i)
 
 
-def cumsum[d: DType, w: Int](args: Int, low: Int, high: Int, scratch: Int):
+def cumsum[d: DType, w: Int](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
     """One task for each `w` columns."""
     var (n, inner, reverse) = (word(args, 1), word(args, 2), word(args, 3))
     var (x, result) = (word(args, 4), word(args, 5))
@@ -61,7 +69,7 @@ def cumsum[d: DType, w: Int](args: Int, low: Int, high: Int, scratch: Int):
             store_first(result + at, total, inner - block * w)
 
 
-def position[d: DType, largest: Bool](args: Int, low: Int, high: Int, scratch: Int):
+def position[d: DType, largest: Bool](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
     """Where each row's first extremum is, or its first NaN. `inner` is 1."""
     var (n, x, result) = (word(args, 1), word(args, 3), word(args, 4))
     for row in range(low, high):
@@ -73,7 +81,7 @@ def position[d: DType, largest: Bool](args: Int, low: Int, high: Int, scratch: I
         set_word(result, row, found)
 
 
-def argsort[d: DType](args: Int, low: Int, high: Int, scratch: Int):
+def argsort[d: DType](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
     """A merge sort of each row's indices, with NaN last. `inner` is 1."""
     var n = word(args, 1)
     for row in range(low, high):

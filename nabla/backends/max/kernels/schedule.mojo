@@ -1,6 +1,6 @@
 """Runs a schedule of kernel calls and jumps, sharing the large calls among MAX's threads.
 
-`schedule.py` writes the schedule and the frame, and describes both.
+`cpu/encoding.py` writes the schedule and `cpu/runner.py` the frame, and they describe them.
 """
 
 from max.gpu.host import DeviceContext
@@ -9,8 +9,9 @@ from std.ffi import external_call
 from std.sys import CompilationTarget, llvm_intrinsic
 from std.time import perf_counter_ns
 
+from .catalogue import publish
+from .interpreter import Kernel
 from .memory import Address, load, set_word, word
-from .program import dispatch
 
 comptime MOVE = -1
 comptime LOAD = -2
@@ -18,8 +19,15 @@ comptime BRANCH = -3
 comptime STOP = -4
 comptime BIND = -5
 comptime CLOCK = -6
+comptime FINISHED = -1
 comptime PAUSED = -2
 comptime MISMATCH = -3
+comptime WASTEFUL = -4
+
+# A long call returns to Python this often, so that an interrupt is handled.
+comptime PAUSE_NANOSECONDS = 100_000_000
+comptime CYCLES_PER_LOOK = 1_000_000  # between looks at the clock
+comptime REPORTED_WASTE = 20_000_000  # cycles lost to interpreting, after which Python is told
 
 # The workspace starts with a block for each thread: its count of unclaimed tasks, then its scratch.
 comptime BLOCK = 1 << 20
@@ -58,6 +66,11 @@ def wait(spins: Int):
     else:
         comptime if CompilationTarget.is_x86():
             llvm_intrinsic["llvm.x86.sse2.pause", NoneType]()
+
+
+@inline(.always)
+def dispatch(var kernel: Int, args: Int, low: Int, high: Int, scratch: Int):
+    Pointer(to=kernel).unsafe_bitcast[Kernel]()[](args, low, high, scratch)
 
 
 @inline(.never)
@@ -132,18 +145,23 @@ def bind(arrays: Int, registers: Int, at: Int) -> Bool:
 def lead(frame: Int, threads: Int) -> Int:
     """Follows the schedule from where the frame says, and returns why it stopped."""
     var (at, registers, team) = (word(frame, 0), word(frame, 3), word(frame, 4))
-    var jumps = 0
+    var (cycles, since) = (0, 0)
     while True:
         var (code, x, y, z) = (word(at, 0), word(at, 1), word(at, 2), word(at, 3))
         if code >= 0:
+            var kernel = read(code)  # once, since a compiled loop may take its place at any time
             for i in range(z):
-                var value = word(registers, word(at, 4 + 2 * i)) + word(at, 5 + 2 * i)
+                var value = word(registers, word(at, 6 + 2 * i)) + word(at, 7 + 2 * i)
                 set_word(team + ARGUMENTS, i, value)
             if y > 1 and threads > 1:
-                share(team, threads, code, x, y)
+                share(team, threads, kernel, x, y)
             elif x > 0:
-                dispatch(code, team + ARGUMENTS, 0, x, team + SCRATCH)
-            at += 16 * z
+                dispatch(kernel, team + ARGUMENTS, 0, x, team + SCRATCH)
+            if kernel == word(code, 2):
+                set_word(code, 1, word(code, 1) + word(at, 5))
+                set_word(frame, 7, word(frame, 7) + word(at, 5))
+            cycles += word(at, 4)
+            at += 16 + 16 * z
         elif code == MOVE:
             set_word(registers, x, word(registers, y) + z)
         elif code == LOAD:
@@ -151,7 +169,6 @@ def lead(frame: Int, threads: Int) -> Int:
         elif code == BRANCH:
             if word(registers, x) != y:
                 at += 8 * z
-                jumps += 1
         elif code == CLOCK:
             var now = Int(perf_counter_ns())
             set_word(at, 1, x + now - word(team + TIME))
@@ -160,17 +177,31 @@ def lead(frame: Int, threads: Int) -> Int:
         elif code == BIND:
             if not bind(word(frame, 5), registers, word(frame, 6)):
                 return MISMATCH
+            set_word(registers, 1, team + x)
         at += 32
-        # A long loop returns now and then, so that Python can handle an interrupt.
-        if code == STOP or jumps == 4096:
+        cycles += 20
+        if code == STOP:
             set_word(frame, 0, at)
-            return x if code == STOP else PAUSED
+            return WASTEFUL if x == FINISHED and word(frame, 7) > REPORTED_WASTE else x
+        if cycles > CYCLES_PER_LOOK:
+            var now = Int(perf_counter_ns())
+            (cycles, since) = (0, since if since else now)
+            if now - since > PAUSE_NANOSECONDS:
+                set_word(frame, 0, at)
+                return PAUSED
+
+
+def alone(frame: Int) abi("C") -> Int:
+    """The way in for a call that one thread will do, on the caller's own thread."""
+    return lead(frame, 1)
 
 
 def run(frame: Int, ctx: DeviceContext) raises:
     var (threads, team) = (word(frame, 2), word(frame, 4))
-    if threads == 1:
-        set_word(frame, 1, lead(frame, 1))
+    if threads == 0:  # asks where everything is
+        var entry: def(Int) thin abi("C") -> Int = alone
+        set_word(frame, 1, Pointer(to=entry).unsafe_bitcast[Int]()[])
+        publish(word(frame))
         return
     write(team + ARRIVALS, 0)
     write(team + EPOCH, 0)

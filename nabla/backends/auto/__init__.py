@@ -1,1 +1,0 @@
-"""The "auto" backend: NumPy answers until MAX is compiled, checked, and has proved faster."""
