@@ -1,6 +1,6 @@
 """Runs the workloads on Nabla and its peers, and reports time and memory.
 
-A full run:           python -m benchmarks --warm; python -m benchmarks --publish
+A full run:           python -m benchmarks --publish; python -m benchmarks --jobs --publish
 One change, quickly:  python -m benchmarks wide tall -c jax numpy --grow
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import machine, report
+from . import jobs, machine, report
 from .libraries import CONTENDERS
 from .runner import Results, measure
 from .workloads import WORKLOADS
@@ -37,7 +37,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--rounds", type=int, default=5, help="timed rounds for each contender (5)")
     option("--seconds", type=float, default=0.12, help="the length of a round (0.12)")
     option("--scale", type=float, default=1, help="multiplies the size of each workload (1)")
-    option("--warm", action="store_true", help="only compile for MAX what its cache lacks")
+    option("--jobs", nargs="?", type=float, const=10, metavar="SECONDS",
+           help="time whole training jobs instead, which take jax.jit this long (10)")  # fmt: skip
+    option("--warm", action="store_true", help="only time a build of MAX's engine")
     option("--json", type=Path, help="merge the results into this file")
     option("--publish", action="store_true",
            help="merge into benchmarks/results.json, and update docs/performance.md")  # fmt: skip
@@ -45,8 +47,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    if not min(options.rounds, options.seconds, options.scale) > 0:
-        parser.error("--rounds, --seconds and --scale must be positive")
+    if not min(options.rounds, options.seconds, options.scale, options.jobs or 1) > 0:
+        parser.error("--rounds, --seconds, --scale and --jobs must be positive")
     if options.json is None and (options.publish or options.warm or options.report):
         options.json = RESULTS
     options.contenders = [name for name in everyone if name in options.contenders]
@@ -67,12 +69,6 @@ def load(path: Path | None, scale: float) -> dict[str, Any]:
     return data
 
 
-def warm(name: str, options: argparse.Namespace) -> Results:
-    if "max" in options.grow or "default" in options.grow:
-        measure(name, ["max"], options.scale * GROWTH, 0, 0)
-    return measure(name, ["max"], options.scale, 0, 0)
-
-
 def run(name: str, options: argparse.Namespace) -> Results:
     results = measure(name, options.contenders, options.scale, options.rounds, options.seconds)
     timed = [contender for contender, result in results.items() if "steady_s" in result]
@@ -87,39 +83,58 @@ def run(name: str, options: argparse.Namespace) -> Results:
     return results
 
 
+def measure_job(name: str, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    job = jobs.measure(name, options.scale, options.jobs, options.rounds)
+    return {"job": job}, f"{jobs.speedup(job, 'default'):.2f} times the speed of jax.jit"
+
+
+def measure_steady(name: str, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    results = run(name, options)
+    entry: dict[str, Any] = {"contenders": results}
+    if any("steady_s" in results.get(c, ()) for c in ("default", "max", "numpy")):
+        entry["work"] = machine.work(name, options.scale)
+    times = (f"{c} {report.duration(r['steady_s'])}" for c, r in results.items() if "steady_s" in r)
+    return entry, ", ".join(times)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     options, failures = parse(argv), []
     data = load(options.json, options.scale)
-    measured = {} if options.report or options.warm else {"machine": machine.describe()}
-    for name in [] if options.report else options.workloads or WORKLOADS:
-        results = warm(name, options) if options.warm else run(name, options)
+
+    def merge(
+        measured: dict[str, Any], name: str = "", entry: dict[str, Any] | None = None
+    ) -> None:
+        nonlocal data
         # Read again, since another run may have added to the file meanwhile.
         data = (load(options.json, options.scale) if options.json else data) | measured
-        entry = data["workloads"].setdefault(name, {"contenders": {}})
-        for contender, result in results.items():
-            errors = (r["error"] for r in (result, result.get("large", {})) if "error" in r)
-            failures += [f"{name} on {contender}: {error}" for error in errors]
-            if "compile" in result:
-                entry["compile"] = result.pop("compile")
-            if "version" in result:
-                library = {"jax": "JAX", "torch": "PyTorch"}.get(contender.split("-")[0], "Nabla")
-                data["versions"][library] = result.pop("version")
-        if not options.warm:
-            entry["contenders"] |= results
-            if any("steady_s" in results.get(c, ()) for c in ("default", "max", "numpy")):
-                entry["work"] = machine.work(name, options.scale)
-        times = (
-            f"{c} {report.duration(r['steady_s'])}" for c, r in results.items() if "steady_s" in r
-        )
-        print(f"{name}: {', '.join(times) or 'done'}", file=sys.stderr)
+        if entry:
+            old = data["workloads"].get(name, {"contenders": {}})
+            results = old["contenders"] | entry.get("contenders", {})
+            data["workloads"][name] = old | entry | {"contenders": results}
+            for contender, result in results.items():
+                if "version" in result:
+                    library = {"jax": "JAX", "torch": "PyTorch"}.get(contender.split("-")[0])
+                    data["versions"][library or "Nabla"] = result.pop("version")
         if options.json:
             options.json.write_text(json.dumps(data, indent=1) + "\n")
-    if not options.warm:
-        if "machine" not in data:
-            sys.exit(f"{options.json} holds no timings yet")
-        print(report.tables(data))
-        if options.publish:
-            report.publish(data, PAGE)
+
+    if options.warm:
+        merge({"engine": jobs.engine_build()})
+        return 0
+    every = [name for name in WORKLOADS if not options.jobs or WORKLOADS[name].kind == "training"]
+    measured = {} if options.report else {"machine": machine.describe()}
+    for name in [] if options.report else options.workloads or every:
+        entry, summary = (measure_job if options.jobs else measure_steady)(name, options)
+        for contender, result in entry.get("contenders", {}).items():
+            errors = (r["error"] for r in (result, result.get("large", {})) if "error" in r)
+            failures += [f"{name} on {contender}: {error}" for error in errors]
+        print(f"{name}: {summary}", file=sys.stderr)
+        merge(measured, name, entry)
+    if "machine" not in data:
+        sys.exit(f"{options.json} holds no timings yet")
+    print(report.tables(data))
+    if options.publish:
+        report.publish(data, PAGE)
     for failure in failures:
         print(f"FAILED: {failure}", file=sys.stderr)
     return 1 if failures else 0

@@ -6,12 +6,12 @@ import contextlib
 import json
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from .answers import answer
 from .libraries import CONTENDERS
 from .workloads import WORKLOADS, prepared
 
-COMPILER_SECONDS = 2  # child processes that worked for longer than this were compiling
+_SETTLING_SECONDS = 15
 
 
 def _status_mb(field: str) -> float | None:
@@ -38,6 +38,15 @@ def _reset_peak() -> float | None:
         Path("/proc/self/clear_refs").write_text("5")
         return _status_mb("VmRSS")
     return None
+
+
+def compiling(work: Callable[[], object]) -> dict[str, float]:
+    """The time of some work, and the peak memory of the largest process that this one has run."""
+    start = time.perf_counter()
+    work()
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return {"seconds": time.perf_counter() - start, "peak_mb": peak / unit}
 
 
 class Contender:
@@ -67,44 +76,37 @@ class Contender:
         """The first result, then the calls that settle the backend and show the peak memory."""
         before = _reset_peak()
         growth = lambda: before and (_status_mb("VmHWM") or 0) - before
-        with self._cold_cache() as warm_up:
-            report: dict[str, Any] = {"first_s": self._calls(1), "first_peak_mb": growth()}
-            if self.contender == "default":
-                warm_up()
-                self.function.wait()
-                report |= {"backend": self.function.backend, "reason": self.function.reason}
+        report: dict[str, Any] = {"first_s": self._calls(1), "first_peak_mb": growth()}
+        if self.contender in ("default", "max"):
+            report["compile"] = compiling(self.function.wait)
         start = time.perf_counter()
         self.result = self.xp.finish(self.function(*self.args))
         report["second_s"] = self.estimate = time.perf_counter() - start
-        children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        if self.contender == "max" and children.ru_utime > COMPILER_SECONDS:
-            unit = 2**20 if sys.platform == "darwin" else 2**10
-            report["compile"] = {"seconds": report["first_s"], "peak_mb": children.ru_maxrss / unit}
         return report | {"peak_mb": growth(), "version": self.xp.version}
 
-    @contextlib.contextmanager
-    def _cold_cache(self) -> Any:
-        """Gives the default backend an empty cache, and a function that adds the real artifacts.
+    def backend(self) -> dict[str, str]:
+        return {"backend": self.function.backend, "reason": self.function.reason}
 
-        It never sees a remembered verdict, which may come from a busier moment.
-        """
-        if self.contender != "default":
-            yield None
-            return
+    def pace(self, seconds: float) -> float:
+        """Seconds for each call, once the first has compiled."""
+        self._calls(1)
+        self.estimate = self._calls(1)
+        return self.round(seconds)
+
+    def job(self, steps: int) -> float:
+        """Seconds from the first call to the last result."""
+        return steps * self._calls(steps)
+
+    def settling(self) -> float | None:
+        """Seconds from the first call until compiled loops arrive by themselves, if they do."""
         from nabla.backends import cache
 
-        real, own = cache.directory(), Path(tempfile.mkdtemp(dir=self.folder))
-        os.environ["NABLA_CACHE_DIR"] = str(own)
-
-        def warm_up() -> None:
-            for file in real.glob("*.artifact"):
-                (own / file.name).symlink_to(file)
-
-        yield warm_up
-        for file in own.glob("*.artifact"):
-            if not file.is_symlink():
-                real.mkdir(mode=0o700, parents=True, exist_ok=True)
-                shutil.copy(file, real)
+        start = time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < _SETTLING_SECONDS:
+            if any(entry.kind == "note" for entry in cache.entries()):
+                return elapsed
+            self._calls(max(1, int(0.1 / self._calls(1))))
+        return None
 
     def save_answer(self) -> str:
         path = self.folder / f"{self.contender}.npz"
@@ -124,10 +126,27 @@ class Failure(Exception):
     """A contender raised or died. Its traceback went to standard error."""
 
 
-class Process:
-    """A Contender in a child process. It is stopped while idle, so its threads cannot spin."""
+def _link_engine(folder: Path) -> None:
+    from nabla.backends import cache
+    from nabla.backends.max import engine
 
-    def __init__(self, contender: str, workload: str, scale: float, folder: str) -> None:
+    engine.build().result()
+    name = f"{engine.key()}.artifact"
+    (folder / name).symlink_to(cache.directory().absolute() / name)
+
+
+class Process:
+    """A Contender in a child process. It is stopped while idle, so its threads cannot spin.
+
+    Its cache holds the engine, as `python -m nabla warm` leaves it, and nothing else.
+    """
+
+    def __init__(
+        self, contender: str, workload: str, scale: float, folder: str, has_engine: bool = True
+    ) -> None:
+        cache = Path(tempfile.mkdtemp(dir=folder))
+        if has_engine and contender in ("default", "max"):
+            _link_engine(cache)
         self.arguments = contender, workload, scale, folder
         self.child = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps(self.arguments)],
@@ -135,6 +154,7 @@ class Process:
             stdout=subprocess.PIPE,
             text=True,
             cwd=Path(__file__).parent.parent,
+            env=os.environ | {"NABLA_CACHE_DIR": str(cache)},
         )
 
     def reply(self) -> Any:

@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from . import jobs
 from .workloads import WORKLOADS
 
 BEGIN, END = "<!-- benchmarks: begin -->", "<!-- benchmarks: end -->"
@@ -102,13 +103,30 @@ def _clipping(data: Json) -> str:
     return _table(["", *ratios], [["`clipped` / `unclipped`", *ratios.values()]]) if ratios else ""
 
 
+def _jobs(data: Json) -> str:
+    found = {name: entry["job"] for name, entry in _entries(data).items() if "job" in entry}
+    starts, rows = ("default", "no-engine"), []
+    for name, job in found.items():
+        times = (duration(statistics.median(job["runs_s"][start])) for start in ("jax", "default"))
+        ratios = (_number(jobs.speedup(job, start)) for start in starts)
+        loops = "never" if job["loops_s"] is None else duration(job["loops_s"])
+        rows.append([f"`{name}`", f"{job['steps']:,}", *times, *ratios, loops])
+    if not rows:
+        return ""
+    means = (statistics.geometric_mean(jobs.speedup(j, s) for j in found.values()) for s in starts)
+    header = "Workload|Steps|`jax.jit`|Nabla|Times faster|With no engine yet|Loops arrive after"
+    return _table(
+        header.split("|"), [*rows, ["Geometric mean", "", "", "", *map(_number, means), ""]]
+    )
+
+
 def _compiles(data: Json) -> str:
-    rows = [
-        [f"`{name}`", duration(entry["compile"]["seconds"]), f"{entry['compile']['peak_mb']:.0f}"]
+    costs = {"The engine, once": data.get("engine")} | {
+        f"`{name}`": entry["contenders"].get("max", {}).get("compile")
         for name, entry in _entries(data).items()
-        if "compile" in entry
-    ]
-    return _table(["Workload", "Time", "Peak memory, MB"], rows) if rows else ""
+    }
+    rows = [[k, duration(c["seconds"]), f"{c['peak_mb']:.0f}"] for k, c in costs.items() if c]
+    return _table(["What", "Time", "Peak memory, MB"], rows) if rows else ""
 
 
 def tables(data: Json) -> str:
@@ -121,18 +139,19 @@ def tables(data: Json) -> str:
     machine = data["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in sorted(data["versions"].items()))
     sections = {
-        "Times faster than `jax.jit`": _by_contender(
+        "Whole jobs, from the first call to the last result": _jobs(data),
+        "Times faster than `jax.jit`, in the steady state": _by_contender(
             data, faster, lambda contender: _training_mean(data, contender)
         ),
         "Steady state: the median round, ± half the range": _by_contender(data, _steady),
         "Clipping, as a multiple of an ordinary gradient's time": _clipping(data),
-        "First result: the default backend's cache is cold, and MAX's warm": _by_contender(
+        "First result, with the engine built and nothing else cached": _by_contender(
             data, optional("first_s", duration)
         ),
         "Peak memory in MB: the growth of the resident set from before the first call": (
             _by_contender(data, optional("peak_mb", lambda mb: f"{mb:.0f}"))
         ),
-        "MAX's compile worker, on a cold cache": _compiles(data),
+        "The compilers: building the engine, and `wait()` for a workload's loops": _compiles(data),
         "Time at ten times the size, as a multiple": _by_contender(
             data, optional("growth", _number)
         ),

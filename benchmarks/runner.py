@@ -35,11 +35,6 @@ def measure(
 
         def start(name: str) -> None:
             results[name] |= running[name].ask("start")
-            if "compile" in results[name]:  # the first result is to come from a warm cache
-                running[name].close()
-                running[name] = launch(name)
-                running[name].reply()
-                results[name] |= running[name].ask("start")
 
         def compare(name: str) -> None:
             with np.load(running[name].ask("save_answer")) as saved:
@@ -59,13 +54,12 @@ def measure(
         running = {name: launch(name) for name in contenders}
         answers: dict[str, tuple[str, list[np.ndarray]]] = {}
         each(lambda name: running[name].reply())
-        # MAX goes first, since the default backend takes its artifact from the cache.
-        running = dict(sorted(running.items(), key=lambda item: item[0] != "max"))
         each(start)
-        running = {name: running[name] for name in contenders if name in running}
         each(compare)
         for turn in range(rounds):
             each(time, reverse=turn % 2 == 1)
+        if "default" in running:
+            results["default"] |= running["default"].ask("backend")
     for result in results.values():
         if "rounds_s" in result:
             result["steady_s"] = statistics.median(result["rounds_s"])

@@ -71,3 +71,13 @@ def test_a_partial_run_merges_and_keeps_the_prose(tmp_path, monkeypatch):
     assert "five" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
     with pytest.raises(SystemExit, match="at scale 1, not 2"):
         command.main(["--scale", "2", *quick])
+
+
+def test_a_job_is_reported_beside_the_run_of_jax_in_its_round():
+    data = json.loads(STORED.read_text())
+    runs = {"jax": [10, 20, 12], "default": [5, 5, 4], "no-engine": [20, 40, 24]}
+    data["workloads"]["tall"] = {
+        "contenders": {},
+        "job": {"steps": 1200, "runs_s": runs, "loops_s": None},
+    }
+    assert "| `tall` | 1,200 | 12 s | 5.0 s | 3.0 | 0.50 | never |" in report.tables(data)
