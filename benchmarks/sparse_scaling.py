@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import nabla as nb
-from nabla.transforms.jacobian import MIN_PASSES
+from nabla.derivatives.jacobian import MIN_PASSES
 
 SIZES = 1_000, 10_000, 100_000, 1_000_000
 

@@ -3,14 +3,13 @@
 import typing as _typing
 
 from . import config, debug, errors, linalg, lookup, numpy, random
-from .compat import _clear_caches as _clear_caches  # fmt: skip
-from .compat import (
+from .compat.functions import _clear_caches as _clear_caches  # fmt: skip
+from .compat.functions import (
     arange,
     argmax,
     argmin,
     array,
     as_interleaved_complex,
-    block_until_ready,
     cast,
     chunk,
     constant,
@@ -50,7 +49,6 @@ from .compat import (
     sum,
     swap_axes,
     take,
-    tensor_leaves,
     transpose,
     unbind,
     unsqueeze,
@@ -58,7 +56,10 @@ from .compat import (
     xpr,
     zeros,
 )
-from .notebook import show
+from .derivatives.clipping import clipped_grad
+from .derivatives.jacobian import hessian, jacfwd, jacrev
+from .derivatives.sparse import SparseMatrix, hessian_diagonal, sparse_hessian, sparse_jacobian
+from .display.notebook import show
 from .numpy import (
     abs,
     absolute,
@@ -335,23 +336,18 @@ from .ops.convolution import (
     max_pool1d,
     max_pool2d,
 )
-from .ops.devices import (
-    CPU,
-    Accelerator,
-    accelerator,
-    accelerator_count,
-    cpu,
-    default_device,
-    device,
-    gpu,
-    to_device,
-    transfer_to,
-)
-from .ops.dtypes import DType, default_dtype
-from .ops.handle import is_tensor
-from .ops.imperative import Tape, backward, no_grad
 from .ops.shaping import flatten
-from .ops.tensor import Tensor
+from .pytrees.flat import block_until_ready, tensor_leaves
+from .pytrees.ravel import ravel
+from .pytrees.tree import (
+    PyTreeDef,
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_structure,
+    tree_unflatten,
+)
 from .random.keyless import normal, seed, uniform
 from .random.seeded import (
     glorot_normal,
@@ -367,31 +363,49 @@ from .random.seeded import (
     xavier_normal,
     xavier_uniform,
 )
-from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
-from .transforms.branches import cond, switch
-from .transforms.clipping import clipped_grad
-from .transforms.compile import CompilationStats, CompiledFunction, compile, disable_jit, jit
-from .transforms.custom import custom_jvp, custom_vjp
-from .transforms.jacobian import hessian, jacfwd, jacrev
-from .transforms.loops import fori_loop, scan, while_loop
-from .transforms.ravel import ravel
-from .transforms.remat import checkpoint
-from .transforms.sparse import SparseMatrix, hessian_diagonal, sparse_hessian, sparse_jacobian
-from .transforms.tracing import trace
-from .transforms.tree import (
-    PyTreeDef,
-    register_pytree_node,
-    tree_flatten,
-    tree_leaves,
-    tree_map,
-    tree_structure,
-    tree_unflatten,
+from .tensors.devices import (
+    CPU,
+    Accelerator,
+    accelerator,
+    accelerator_count,
+    cpu,
+    default_device,
+    device,
+    gpu,
+    to_device,
+    transfer_to,
 )
+from .tensors.dtypes import DType, default_dtype
+from .tensors.handle import is_tensor
+from .tensors.tape import Tape, backward, no_grad
+from .tensors.tensor import Tensor
+from .transforms.autodiff import grad, hvp, jvp, linearize, stop_gradient, value_and_grad, vjp
+from .transforms.compile.function import (
+    CompilationStats,
+    CompiledFunction,
+    compile,
+    disable_jit,
+    jit,
+)
+from .transforms.compile.tracing import trace
+from .transforms.control.branches import cond, switch
+from .transforms.control.loops import fori_loop, scan, while_loop
+from .transforms.custom import custom_jvp, custom_vjp
+from .transforms.remat import checkpoint
 from .transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
     from . import nn, testing
     from .checkpoints import load_checkpoint, save_checkpoint
+    from .derivatives.curvature import (
+        Curvature,
+        gauss_newton_operator,
+        gauss_newton_product,
+        hessian_operator,
+        hessian_product,
+        laplacian,
+    )
+    from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
     from .kernels.threads import (
         array1d,
@@ -405,7 +419,6 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         launch,
         tid,
     )
-    from .krylov import Solution, Spectrum, conjugate_gradient, lanczos
     from .parallel import (
         DeviceMesh,
         P,
@@ -428,16 +441,8 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         shard_map,
         unshard,
     )
-    from .transforms.curvature import (
-        Curvature,
-        gauss_newton_operator,
-        gauss_newton_product,
-        hessian_operator,
-        hessian_product,
-        laplacian,
-    )
+    from .transforms.compile.profile import profile
     from .transforms.export import Exported, export, load
-    from .transforms.profile import profile
 
 __version__ = "0.1.0"
 

@@ -13,7 +13,7 @@ from importlib import metadata
 from . import __version__
 from .backends import cache, executable
 from .errors import BackendError
-from .ops.devices import accelerator_count
+from .tensors.devices import accelerator_count
 
 
 def _version(package: str) -> str:

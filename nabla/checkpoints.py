@@ -16,11 +16,11 @@ import numpy as np
 
 from .errors import FormatError
 from .ir import ArrayType
-from .ir.files import replacing
-from .ops.devices import place
-from .ops.handle import is_array, is_tensor, tensor_of, value_of, wrap
-from .ops.imperative import make_leaf, own_leaf, refuse_under_transforms
-from .transforms.tree import PyTreeDef, tree_flatten
+from .ir.serial.files import replacing
+from .pytrees.tree import PyTreeDef, tree_flatten
+from .tensors.devices import place
+from .tensors.handle import is_array, is_tensor, tensor_of, value_of, wrap
+from .tensors.tape import make_leaf, own_leaf, refuse_under_transforms
 
 __all__ = ["load_checkpoint", "save_checkpoint"]
 

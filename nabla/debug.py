@@ -12,9 +12,9 @@ import numpy as np
 from . import primitives as p
 from .interpreters.core import QUIET, Op, concrete, state, user_line
 from .ir import Dim, Raw, is_float
-from .ops.handle import is_array, unwrap
-from .ops.number import Number
-from .transforms.tree import tree_flatten
+from .pytrees.tree import tree_flatten
+from .tensors.handle import is_array, unwrap
+from .tensors.number import Number
 
 __all__ = ["nans", "print"]
 

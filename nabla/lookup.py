@@ -14,14 +14,14 @@ _LATE_NAMES = {
     "kernels.mojo": "BinaryOperation Operation UnaryOperation call_custom_kernel",
     "kernels.threads": """array1d array2d array3d array4d atomic_add atomic_max atomic_min kernel
         launch tid""",
-    "krylov": "Solution Spectrum conjugate_gradient lanczos",
+    "derivatives.krylov": "Solution Spectrum conjugate_gradient lanczos",
     "parallel": """DeviceMesh P PartitionSpec Sharded all_gather all_to_all axis_index axis_size
         load_sharded pmax pmean pmin ppermute process_count process_index psum reduce_scatter shard
         shard_map unshard""",
-    "transforms.curvature": """Curvature gauss_newton_operator gauss_newton_product hessian_operator
-        hessian_product laplacian""",
+    "derivatives.curvature": """Curvature gauss_newton_operator gauss_newton_product
+        hessian_operator hessian_product laplacian""",
     "transforms.export": "Exported export load",
-    "transforms.profile": "profile",
+    "transforms.compile.profile": "profile",
 }
 
 

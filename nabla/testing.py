@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .compat import block_until_ready
-from .ops.handle import is_tensor, printable
+from .pytrees.flat import block_until_ready
+from .pytrees.tree import tree_flatten
+from .tensors.handle import is_tensor, printable
 from .transforms.check import check_grads
-from .transforms.tree import tree_flatten
 
 __all__ = ["assert_allclose", "batch_realize", "check_grads"]
 

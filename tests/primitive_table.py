@@ -15,10 +15,10 @@ from nabla.primitives.custom import LazyRule
 
 # Primitives that mean nothing on their own, by the module that defines them, and their tests.
 ELSEWHERE = {
-    "callback": "test_custom_rules.py",
-    "collectives": "test_collectives.py",
-    "mojo": "test_max_programs.py",
-    "mpi": "test_mpi.py",
+    "callback": "transforms/test_custom_rules.py",
+    "collectives": "parallel/test_collectives.py",
+    "mojo": "backends/test_max_programs.py",
+    "mpi": "parallel/test_mpi.py",
 }
 
 

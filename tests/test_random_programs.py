@@ -11,8 +11,8 @@ from programs import NABLA, jax_library, random_program
 import nabla as nb
 from nabla.interpreters.stage import stage
 from nabla.ir import type_of
-from nabla.ops.handle import unwrap, wrap
 from nabla.passes import optimize
+from nabla.tensors.handle import unwrap, wrap
 
 SEEDS = range(*map(int, os.environ.get("NABLA_TEST_SEEDS", "10").split(":")))
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..derivatives.sparse import SparseMatrix
 from ..errors import ConcretizationError, EscapedTracerError
-from ..ops.handle import is_tensor, printable, value_of
-from ..transforms.sparse import SparseMatrix
+from ..tensors.handle import is_tensor, printable, value_of
 from .markup import Color, counted, faint, fold, line, picture, text
 
 MAX_ROWS, MAX_COLUMNS, EDGE = 16, 12, 4  # a larger table keeps EDGE entries at each end

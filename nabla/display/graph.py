@@ -18,14 +18,14 @@ END, VALUE, DERIVATIVE = "128,128,128", "45,125,245", "235,80,50"
 
 
 @dataclass(eq=False)
-class Node:
+class Box:
     """A box, or with no label a place where an edge crosses a layer."""
 
     label: str = ""
     detail: str = ""
     color: str = END
     tip: str = ""
-    parents: list[Node] = field(default_factory=list)
+    parents: list[Box] = field(default_factory=list)
     layer: int = 0
     x: float = 0.0
 
@@ -34,18 +34,18 @@ class Node:
         return CHARACTER * max(len(self.label), len(self.detail)) + 12 if self.label else 0
 
 
-def _nodes(program: Program) -> tuple[list[Node], bool]:
+def _nodes(program: Program) -> tuple[list[Box], bool]:
     """The boxes, each after its parents, and whether they are all there."""
     inputs = {v: i for i, v in enumerate(program.inputs, 1)}
-    nodes: list[Node] = []
-    source: dict[Any, Node] = {}
+    nodes: list[Box] = []
+    source: dict[Any, Box] = {}
 
-    def add(node: Node, operands: Any, results: Any) -> bool:
+    def add(node: Box, operands: Any, results: Any) -> bool:
         variables = [v for v in dict.fromkeys(operands) if isinstance(v, Var)]
         fresh = [v for v in variables if v not in source]
         if len(nodes) + len(fresh) >= MAX_NODES:
             return False
-        source.update({v: Node(f"%a{inputs[v]}", str(v.type)[:40]) for v in fresh})
+        source.update({v: Box(f"%a{inputs[v]}", str(v.type)[:40]) for v in fresh})
         node.parents = list(dict.fromkeys(source[v] for v in variables))
         nodes.extend([*(source[v] for v in fresh), node])
         source.update(dict.fromkeys(results, node))
@@ -54,13 +54,13 @@ def _nodes(program: Program) -> tuple[list[Node], bool]:
     for primitive, operands, results, _, origin in program.equations:
         detail = str(results[0].type)[:40] if len(results) == 1 else counted(len(results), "result")
         color = DERIVATIVE if origin and origin.derivative else VALUE
-        if not add(Node(str(primitive), detail, color, str(origin or "")), operands, results):
+        if not add(Box(str(primitive), detail, color, str(origin or "")), operands, results):
             return nodes, False
     outputs = enumerate(program.outputs, 1)
-    return nodes, all(add(Node(f"result {i}", str(v.type)[:40]), [v], []) for i, v in outputs)
+    return nodes, all(add(Box(f"result {i}", str(v.type)[:40]), [v], []) for i, v in outputs)
 
 
-def _layers(nodes: list[Node]) -> list[list[Node]]:
+def _layers(nodes: list[Box]) -> list[list[Box]]:
     """Puts each box below its parents, and routes long edges between the boxes that they pass."""
     children = defaultdict(list)
     for node in nodes:
@@ -69,23 +69,23 @@ def _layers(nodes: list[Node]) -> list[list[Node]]:
             children[parent].append(node)
     for node in reversed(nodes):  # and then just above its first use
         node.layer = min((child.layer - 1 for child in children[node]), default=node.layer)
-    layers: list[list[Node]] = [[] for _ in range(max(node.layer for node in nodes) + 1)]
+    layers: list[list[Box]] = [[] for _ in range(max(node.layer for node in nodes) + 1)]
     chains = {node: [node] for node in nodes}
     for node in nodes:
         layers[node.layer].append(node)
         for i, parent in enumerate(node.parents):
             chain = chains[parent]
             while chain[-1].layer < node.layer - 1:
-                chain.append(Node(parents=[chain[-1]], layer=chain[-1].layer + 1))
+                chain.append(Box(parents=[chain[-1]], layer=chain[-1].layer + 1))
                 layers[chain[-1].layer].append(chain[-1])
             node.parents[i] = chain[node.layer - 1 - parent.layer]
     return layers
 
 
-def _place(layers: list[list[Node]]) -> None:
+def _place(layers: list[list[Box]]) -> None:
     """Sweeps down and up, moving each node towards its neighbours in the layer before."""
 
-    def settle(layer: list[Node], neighbours: dict[Node, list[Node]]) -> None:
+    def settle(layer: list[Box], neighbours: dict[Box, list[Box]]) -> None:
         wish = {
             n: sum(m.x for m in near) / len(near) if near else n.x for n, near in neighbours.items()
         }
@@ -102,14 +102,14 @@ def _place(layers: list[list[Node]]) -> None:
         for layer in layers:
             settle(layer, {node: node.parents for node in layer})
         for below, layer in pairwise(reversed(layers)):
-            children: dict[Node, list[Node]] = {node: [] for node in layer}
+            children: dict[Box, list[Box]] = {node: [] for node in layer}
             for child in below:
                 for parent in child.parents:
                     children[parent].append(child)
             settle(layer, children)
 
 
-def _drawing(nodes: list[Node]) -> str:
+def _drawing(nodes: list[Box]) -> str:
     _place(layers := _layers(nodes))
     everything = [node for layer in layers for node in layer]
     left = min(node.x - node.width / 2 for node in everything) - 2

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ..derivatives.sparse import SparseMatrix
 from ..ir import Program, type_of
 from ..ir.types import DTYPES
-from ..nn.layout import flattened
-from ..nn.module import Module
-from ..ops.handle import is_tensor
-from ..transforms.roles import BUFFER, FROZEN
-from ..transforms.sparse import SparseMatrix
-from ..transforms.tree import KINDS
+from ..pytrees.roles import BUFFER, FROZEN, AnyModule, leaf_roles
+from ..pytrees.tree import KINDS, tree_flatten
+from ..tensors.handle import is_tensor
 from .arrays import array_view, number, pattern_view, values_of
 from .graph import program_view
 from .markup import counted, faint, fold, row, text
@@ -33,8 +31,8 @@ def _is_array(x: Any) -> bool:
 
 def _opened(x: Any) -> tuple[Iterable[str], list[Any]] | None:
     """The names and the children of a container. A module's are its tensors and its modules."""
-    if issubclass(type(x), Module):
-        stateful = lambda item: is_tensor(item) or issubclass(type(item), Module)
+    if issubclass(type(x), AnyModule):
+        stateful = lambda item: is_tensor(item) or issubclass(type(item), AnyModule)
         members = [(name, item) for _, name, item in x._members() if stateful(item)]
         return [name for name, _ in members], [item for _, item in members]
     if x is None or (kind := KINDS[type(x)]) is None:
@@ -55,13 +53,13 @@ def _arrays(tree: Any) -> Iterator[Any]:
                 pending += [child for child in container[1] if type(child) not in PLAIN]
 
 
-def _totals(tree: Any, roles: dict[int, str]) -> str:
+def _totals(tree: Any, roles: dict[int, str | None]) -> str:
     arrays = [x for x in _arrays(tree) if all(type(n) is int for n in x.shape)]
     size = lambda *wanted: sum(x.size for x in arrays if roles.get(id(x)) in wanted)
     if not arrays:
         return ""
     elements = sum(x.size for x in arrays)
-    if issubclass(type(tree), Module):
+    if issubclass(type(tree), AnyModule):
         parts = [counted(elements - size(BUFFER), "parameter")]
         parts += [f"{size(FROZEN):,} frozen"] * bool(size(FROZEN))
         parts += [f"{size(BUFFER):,} in buffers"] * bool(size(BUFFER))
@@ -77,7 +75,7 @@ class _Page:
 
     def __init__(self) -> None:
         self.rows, self.bytes, self.elements, self.in_sight = MAX_ROWS, MAX_BYTES, MAX_ELEMENTS, 0
-        self.roles: dict[int, str] = {}
+        self.roles: dict[int, str | None] = {}
 
     def node(self, x: Any, label: str, depth: int, visible: bool) -> str:
         self.rows -= 1
@@ -127,10 +125,10 @@ class _Page:
         visible: bool,
     ) -> str:
         head = f"{label}<b>{text(type(x).__name__)}</b>"
-        if issubclass(type(x), Module):
+        if issubclass(type(x), AnyModule):
             head += f"({text(x.extra_repr())})"
-            flat = flattened(x)
-            self.roles = dict(zip(map(id, flat.leaves), flat.layout.leaf_roles)) | self.roles
+            leaves, treedef = tree_flatten(x)
+            self.roles = dict(zip(map(id, leaves), leaf_roles(treedef))) | self.roles
         head += " " + faint(_totals(x, self.roles))
         if not children:
             return row(head)

@@ -33,7 +33,7 @@ class Leaf:
         self.grad: Any = None
 
 
-class Step:
+class Application:
     """One application of a primitive. `args` is None once `backward` has freed it.
 
     It is `wanted` if the user asked for it, by a `Tape` or by a leaf that is no parameter.
@@ -53,7 +53,7 @@ class Recorded(Tracer):
 
     __slots__ = ("index", "source", "value")
 
-    def __init__(self, value: Raw, source: Leaf | Step, index: int = 0) -> None:
+    def __init__(self, value: Raw, source: Leaf | Application, index: int = 0) -> None:
         self.trace, self.value, self.source, self.index = RECORD, value, source, index
         self.shape, self.dtype = value.shape, value.dtype
 
@@ -80,7 +80,7 @@ def leaf_of(x: Raw, owner: Any = None) -> Leaf | None:
 def is_wanted(x: Raw) -> bool:
     if type(x) is not Recorded:
         return False
-    return x.source.wanted if isinstance(x.source, Step) else not x.source.parameter
+    return x.source.wanted if isinstance(x.source, Application) else not x.source.parameter
 
 
 def is_orphan(x: Raw) -> bool:
@@ -145,7 +145,11 @@ class RecordTrace(Trace):
         if not mode.enabled or _is_constant(primitive):
             return out
         if not primitive.multiple_results:
-            return Recorded(out, Step(primitive, args, params, out)) if is_float(out.dtype) else out
+            return (
+                Recorded(out, Application(primitive, args, params, out))
+                if is_float(out.dtype)
+                else out
+            )
         if callee := params.get("callee"):  # state that it only updates must gather no history
             key = "reached", tuple([type(x) is Recorded for x in args])
             if key not in callee.derived:
@@ -153,7 +157,7 @@ class RecordTrace(Trace):
             flags = callee.derived[key]
         else:
             flags = [is_float(x.dtype) for x in out]
-        step = Step(primitive, args, params, None)
+        step = Application(primitive, args, params, None)
         return [Recorded(x, step, i) if flags[i] else x for i, x in enumerate(out)]
 
 

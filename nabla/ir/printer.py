@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .program import Program
+from typing import Any
 
 
-def format_program(program: Program) -> str:
+def format_program(program: Any) -> str:
     """Inputs are `%a1, %a2, ...` and results `%v1, %v2, ...`, numbered across sub-Programs."""
     names: dict[Any, str] = {}
     counts: Counter[str] = Counter()
@@ -31,7 +28,7 @@ def format_program(program: Program) -> str:
             return f"[{', '.join(block(item, indent) for item in value)}]"
         return repr(value) if isinstance(value, str) else str(value)
 
-    def block(program: Program, indent: str) -> str:
+    def block(program: Any, indent: str) -> str:
         inner = indent + "  "
         lines = [f"fn({declare(program.inputs, 'a')}) {{"]
         for primitive, inputs, outputs, params, _ in program.equations:

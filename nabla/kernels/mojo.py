@@ -13,12 +13,12 @@ from .. import primitives as p
 from ..backends.executable import Executable
 from ..interpreters.stage import stage_closed
 from ..ir import ArrayType, type_of
-from ..ops.devices import as_device, place
-from ..ops.dtypes import as_dtype
-from ..ops.handle import as_shape, broadcast_together, is_tensor, promote, unwrap, wrap
-from ..ops.scope import scopes
-from ..ops.tensor import Tensor
 from ..primitives.mojo import mojo
+from ..tensors.devices import as_device, place
+from ..tensors.dtypes import as_dtype
+from ..tensors.handle import as_shape, broadcast_together, is_tensor, promote, unwrap, wrap
+from ..tensors.scope import scopes
+from ..tensors.tensor import Tensor
 from ..transforms.custom import custom_jvp, custom_vjp
 
 Settings = dict[str, Any]

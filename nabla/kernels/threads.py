@@ -14,18 +14,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from .. import numpy as xp
 from .. import primitives as p
 from ..errors import ConcretizationError
 from ..interpreters.batch import Axis, BatchTrace, BatchTracer
 from ..ir import Raw, is_float
-from ..ops.devices import as_device
-from ..ops.dtypes import DType, as_dtype
-from ..ops.handle import as_shape, assign, is_array, is_tensor, scalar_kind, unwrap, wrap
-from ..ops.scope import Clock, Scope, scopes
-from ..ops.stream import LaneStream
-from ..ops.tensor import Tensor
-from ..transforms.boundary import entry_point
+from ..ops.shaping import broadcast_to
+from ..tensors.devices import as_device
+from ..tensors.dtypes import DType, as_dtype
+from ..tensors.handle import as_shape, assign, is_array, is_tensor, scalar_kind, unwrap, wrap
+from ..tensors.scope import Clock, Scope, scopes
+from ..tensors.stream import LaneStream
+from ..tensors.tensor import Tensor
+from ..tracebacks import entry_point
 
 MAX_THREADS = 2**31 - 1
 
@@ -192,7 +192,7 @@ class KernelArray:
             raise IndexError(f"{where}, which takes from one to {self.ndim} integer indices")
         if not is_float(self.dtype) and is_float(unwrap(value).dtype):
             raise TypeError(f"{where}, which holds {self.dtype}; convert the float with .astype()")
-        update = unwrap(xp.broadcast_to(wrap(unwrap(value, self.dtype)), self.shape[len(key) :]))
+        update = unwrap(broadcast_to(wrap(unwrap(value, self.dtype)), self.shape[len(key) :]))
         rows, shared = grid.spread(update), not any(map(grid.trace.owns, indices))
         if op == "set" and shared and grid.trace.owns(update) and grid.trace.axis.size != 1:
             raise ValueError(f"{where} at one place from every thread; use nb.atomic_add")

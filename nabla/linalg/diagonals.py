@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..ops import matrices
-from ..ops.handle import ArrayLike
-from ..ops.tensor import Tensor
+from ..tensors.handle import ArrayLike
+from ..tensors.tensor import Tensor
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Tensor:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from .. import primitives as p
 from ..ir import Raw
 from ..ops import reduction
-from ..ops.handle import ArrayLike, unwrap, wrap
-from ..ops.tensor import Tensor
 from ..primitives import linalg as la
+from ..tensors.handle import ArrayLike, unwrap, wrap
+from ..tensors.tensor import Tensor
 from .operands import as_matrices, rounding
 
 

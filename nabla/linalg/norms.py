@@ -7,11 +7,11 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ops.handle import ArrayLike, as_axes, promote, scalar_kind, wrap
-from ..ops.tensor import Tensor
 from ..primitives import linalg as la
 from ..primitives.rules import without
 from ..primitives.shape import Axes, accumulator
+from ..tensors.handle import ArrayLike, as_axes, promote, scalar_kind, wrap
+from ..tensors.tensor import Tensor
 from .operands import as_matrices
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ml_dtypes
 
 from ..ir import Raw
-from ..ops.handle import ArrayLike, promote
 from ..primitives.shape import accumulator
+from ..tensors.handle import ArrayLike, promote
 
 
 def as_matrices(name: str, a: ArrayLike, square: bool = False) -> Raw:

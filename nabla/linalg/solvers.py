@@ -8,9 +8,17 @@ from typing import Any
 from .. import primitives as p
 from ..ir import Raw
 from ..ops import reduction
-from ..ops.handle import ArrayLike, as_size, broadcast_raw, broadcast_shapes, promote, unwrap, wrap
-from ..ops.tensor import Tensor
 from ..primitives import linalg as la
+from ..tensors.handle import (
+    ArrayLike,
+    as_size,
+    broadcast_raw,
+    broadcast_shapes,
+    promote,
+    unwrap,
+    wrap,
+)
+from ..tensors.tensor import Tensor
 from .factorizations import count_above, svdvals
 from .operands import as_matrices, rounding
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import numpy as xp
-from ..ops.handle import ArrayLike
-from ..ops.tensor import Tensor
+from ..ops.shaping import swapaxes
+from ..tensors.handle import ArrayLike
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .layers import Dropout, Linear, positive, require_features
 from .module import Module
@@ -37,7 +37,7 @@ class MultiHeadAttention(Module):
     def _heads(self, projection: Module, x: ArrayLike) -> Tensor:
         require_features(self, x, self.d_model, rank=2)
         y = projection(x)
-        return xp.swapaxes(y.reshape(*y.shape[:-1], self.num_heads, self.head_dim), -2, -3)
+        return swapaxes(y.reshape(*y.shape[:-1], self.num_heads, self.head_dim), -2, -3)
 
     def forward(
         self,
@@ -51,7 +51,7 @@ class MultiHeadAttention(Module):
         y = F.scaled_dot_product_attention(
             q, k, v, attn_mask, self.dropout, is_causal, self.training
         )
-        y = xp.swapaxes(y, -2, -3)
+        y = swapaxes(y, -2, -3)
         return self.out_proj(y.reshape(*y.shape[:-2], self.d_model))
 
     def extra_repr(self) -> str:

@@ -13,16 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import numpy as xp
 from ..checkpoints import read_checkpoint, restore, save_checkpoint
 from ..errors import FormatError
-from ..ops.creation import zeros
-from ..ops.devices import to_device
-from ..ops.dtypes import DType
-from ..ops.handle import ArrayLike, as_size, is_tensor
-from ..ops.tensor import Tensor
+from ..ops.contraction import matmul
+from ..ops.creation import asarray, zeros
+from ..ops.elementwise import add, subtract
+from ..pytrees.tree import tree_flatten, tree_map
 from ..random.keyless import normal
-from ..transforms.tree import tree_flatten, tree_map
+from ..tensors.devices import to_device
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_size, is_tensor
+from ..tensors.tensor import Tensor
 from .layers import Linear
 from .module import Module
 from .optim import adamw_init, adamw_update
@@ -57,7 +58,7 @@ _FILE = "checkpoint.safetensors"
 
 
 def _matrix(name: str, weight: ArrayLike, size: str, value: int) -> Tensor:
-    weight = xp.asarray(weight)
+    weight = asarray(weight)
     if weight.ndim != 2:
         raise ValueError(f"{name}: the weight must be a matrix, but has shape {weight.shape}")
     if as_size(name, value) < 1:
@@ -78,7 +79,7 @@ def init_lora_adapter(
 
 def lora_delta(adapter: Adapter, alpha: float = 1.0) -> Tensor:
     """A B alpha / rank."""
-    return xp.matmul(adapter["A"], adapter["B"]) * (alpha / adapter["A"].shape[-1])
+    return matmul(adapter["A"], adapter["B"]) * (alpha / adapter["A"].shape[-1])
 
 
 def _is_adapter(node: Any) -> bool:
@@ -94,24 +95,24 @@ def tree_lora_delta(
 
 
 def _low_rank(x: ArrayLike, adapter: Adapter, alpha: float) -> Tensor:
-    return (xp.matmul(x, adapter["A"]) * (alpha / adapter["A"].shape[-1])) @ adapter["B"]
+    return (matmul(x, adapter["A"]) * (alpha / adapter["A"].shape[-1])) @ adapter["B"]
 
 
 def lora_linear(
     x: ArrayLike, frozen_weight: ArrayLike, adapter: Adapter, alpha: float = 1.0
 ) -> Tensor:
     """x (W + delta), without forming the delta."""
-    return xp.matmul(x, frozen_weight) + _low_rank(x, adapter, alpha)
+    return matmul(x, frozen_weight) + _low_rank(x, adapter, alpha)
 
 
 def merge_lora_weight(frozen_weight: ArrayLike, adapter: Adapter, alpha: float = 1.0) -> Tensor:
     """W + delta."""
-    return xp.add(frozen_weight, lora_delta(adapter, alpha))
+    return add(frozen_weight, lora_delta(adapter, alpha))
 
 
 def unmerge_lora_weight(merged_weight: ArrayLike, adapter: Adapter, alpha: float = 1.0) -> Tensor:
     """W - delta."""
-    return xp.subtract(merged_weight, lora_delta(adapter, alpha))
+    return subtract(merged_weight, lora_delta(adapter, alpha))
 
 
 class LoRALinear(Module):
@@ -157,8 +158,8 @@ def quantize_nf4(weight: ArrayLike, block_size: int = 64) -> dict[str, Any]:
 
 def dequantize_nf4(qweight: dict[str, Any], *, dtype: Any = DType.float32) -> Tensor:
     """The matrix that a result of `quantize_nf4` stands for."""
-    scales, shape = xp.asarray(qweight["scales"]), tuple(map(int, qweight["original_shape"]))
-    values = xp.asarray(NF4_CODEBOOK)[xp.asarray(qweight["indices"], dtype=DType.int64)]
+    scales, shape = asarray(qweight["scales"]), tuple(map(int, qweight["original_shape"]))
+    values = asarray(NF4_CODEBOOK)[asarray(qweight["indices"], dtype=DType.int64)]
     blocks = values.reshape(scales.shape[0], int(qweight["block_size"])) * scales[:, None]
     return blocks.reshape(blocks.size)[: math.prod(shape)].reshape(shape).astype(dtype)
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .. import numpy as xp
 from .. import primitives as p
 from ..ir import is_float
-from ..ops.dtypes import DType
-from ..ops.elementwise import relu, sigmoid, tanh
-from ..ops.handle import ArrayLike, as_axis, as_shape, broadcast_shapes, promote, unwrap, wrap
+from ..ops.contraction import matmul
+from ..ops.creation import asarray
+from ..ops.elementwise import relu, sigmoid, sqrt, tanh, where
 from ..ops.reduction import accumulating
+from ..ops.shaping import expand_dims, swapaxes
 from ..ops.special import gelu, log_softmax, silu, softmax
-from ..ops.tensor import Tensor
 from ..random import keyless
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_axis, as_shape, broadcast_shapes, promote, unwrap, wrap
+from ..tensors.tensor import Tensor
 
 __all__ = [
     "cross_entropy_loss",
@@ -58,7 +60,7 @@ def he_normal(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Tensor:
     """x @ weight + bias, with `weight` of shape (in, out)."""
-    y = xp.matmul(x, weight)
+    y = matmul(x, weight)
     return y if bias is None else y + bias
 
 
@@ -74,7 +76,7 @@ def _require_range(name: str, what: str, values: Tensor, count: Any) -> None:
 
 def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
     """The rows of `weight` that the integers in `indices` name."""
-    indices, weight = xp.asarray(indices), xp.asarray(weight)
+    indices, weight = asarray(indices), asarray(weight)
     _require_range("embedding", "index", indices, weight.shape[0])
     return weight[indices]
 
@@ -86,7 +88,7 @@ def affine(y: Tensor, dtype: Any, weight: ArrayLike, bias: ArrayLike) -> Tensor:
 
 def _standardized(x: Tensor, axis: Any, eps: float) -> Tensor:
     centered = x - x.mean(axis, keepdims=True)
-    return centered * (1 / xp.sqrt((centered * centered).mean(axis, keepdims=True) + eps))
+    return centered * (1 / sqrt((centered * centered).mean(axis, keepdims=True) + eps))
 
 
 def layer_norm(
@@ -104,7 +106,7 @@ def layer_norm(
 def rms_norm(x: ArrayLike, weight: ArrayLike = None, eps: float = 1e-6, axis: Any = -1) -> Tensor:
     """x / √(mean(x²) + eps) * weight."""
     x, dtype = accumulating("rms_norm", x)
-    return affine(x * (1 / xp.sqrt((x * x).mean(axis, keepdims=True) + eps)), dtype, weight, None)
+    return affine(x * (1 / sqrt((x * x).mean(axis, keepdims=True) + eps)), dtype, weight, None)
 
 
 def group_norm(
@@ -136,11 +138,11 @@ def dropout(x: ArrayLike, p: float = 0.5, training: bool = True) -> Tensor:
 
     Each call has a new mask, also inside a compiled function, and so has each example of a `vmap`.
     """
-    x = xp.asarray(x)
+    x = asarray(x)
     if check_probability("dropout", p) == 0 or not training:
         return x
     kept = keyless.uniform(x.shape, dtype=DType.float32, device=x.device) >= p
-    return xp.where(kept, x * (1 / (1 - p) if p < 1 else 0.0), 0)
+    return where(kept, x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 
 def scaled_dot_product_attention(
@@ -156,7 +158,7 @@ def scaled_dot_product_attention(
 
     A float mask is added to the scores. In a bool mask, True marks what may be attended to.
     """
-    query, key, value = map(xp.asarray, (query, key, value))
+    query, key, value = map(asarray, (query, key, value))
     if min(query.ndim, key.ndim, value.ndim) < 2 or (
         query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]
     ):
@@ -164,19 +166,19 @@ def scaled_dot_product_attention(
             "scaled_dot_product_attention: expected the shapes (..., L, d), (..., S, d) and "
             f"(..., S, e), but got {query.shape}, {key.shape} and {value.shape}"
         )
-    scores = (query * query.shape[-1] ** -0.5) @ xp.swapaxes(key, -1, -2)
+    scores = (query * query.shape[-1] ** -0.5) @ swapaxes(key, -1, -2)
     scores, dtype = accumulating("scaled_dot_product_attention", scores)
     if attn_mask is not None:
-        mask = xp.asarray(attn_mask)
+        mask = asarray(attn_mask)
         if mask.dtype != DType.bool and not is_float(mask.dtype):
             raise TypeError(
                 f"scaled_dot_product_attention: a mask of {mask.dtype} is ambiguous; make it bool "
                 "to select, or float to add"
             )
-        scores = scores + mask if is_float(mask.dtype) else xp.where(mask, scores, -1e9)
+        scores = scores + mask if is_float(mask.dtype) else where(mask, scores, -1e9)
     if is_causal:
         rows, columns = (wrap(p.iota(size=n)) for n in scores.shape[-2:])
-        scores = xp.where(rows[:, None] >= columns, scores, -1e9)
+        scores = where(rows[:, None] >= columns, scores, -1e9)
     return dropout(softmax(scores, axis=-1).astype(dtype), dropout_p, training) @ value
 
 
@@ -199,7 +201,7 @@ def cross_entropy_loss(logits: ArrayLike, targets: ArrayLike, axis: int = -1) ->
     the tokens of sequences, reshape to (tokens, classes) first.
     """
     name = "cross_entropy_loss"
-    (logits, dtype), targets = accumulating(name, logits), xp.asarray(targets)
+    (logits, dtype), targets = accumulating(name, logits), asarray(targets)
     axis = as_axis(name, axis, logits.ndim)
     classes, positions = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
     log_p = log_softmax(logits, axis=axis)
@@ -210,10 +212,10 @@ def cross_entropy_loss(logits: ArrayLike, targets: ArrayLike, axis: int = -1) ->
     if fits(positions) and not (is_float(targets.dtype) and fits(logits.shape)):
         _require_range(name, "class", targets, classes)
         numbers = wrap(p.iota(size=classes)).reshape(classes, *[1] * (logits.ndim - axis - 1))
-        chosen = xp.expand_dims(targets.astype(DType.int64).reshape(positions), axis) == numbers
-        terms = xp.where(chosen, log_p, 0)
+        chosen = expand_dims(targets.astype(DType.int64).reshape(positions), axis) == numbers
+        terms = where(chosen, log_p, 0)
     elif fits(logits.shape):
-        terms = targets * xp.where((targets == 0) & (log_p == -math.inf), 0, log_p)
+        terms = targets * where((targets == 0) & (log_p == -math.inf), 0, log_p)
     else:
         raise ValueError(
             f"{name}: logits of shape {logits.shape} need class numbers of shape {positions} or "

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..ops.convolution import conv2d
 from ..ops.creation import zeros
-from ..ops.handle import ArrayLike, as_size, unwrap
-from ..ops.tensor import Tensor
 from ..random.keyless import normal
+from ..tensors.handle import ArrayLike, as_size, unwrap
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .module import Module
 

@@ -14,12 +14,12 @@ from functools import cached_property
 from operator import is_
 from typing import Any, NamedTuple
 
-from ..interpreters.record import Recorded, Step, is_orphan, leaf_of
-from ..ops.handle import is_array, is_tensor, wrap
-from ..ops.imperative import Choices, own_leaf
-from ..ops.scope import Clock
-from ..transforms.roles import BUFFER, FROZEN, PARAMETER
-from ..transforms.tree import KINDS, MAX_DEPTH, same_static
+from ..interpreters.record import Application, Recorded, is_orphan, leaf_of
+from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, AnyModule
+from ..pytrees.tree import KINDS, MAX_DEPTH, same_static
+from ..tensors.handle import is_array, is_tensor, wrap
+from ..tensors.scope import Clock
+from ..tensors.tape import Choices, own_leaf
 
 Place = tuple[Any, ...]  # an attribute's name, and then a position in each container on the way
 
@@ -30,7 +30,7 @@ class Edits:
     count = 0
 
 
-class _Storage:
+class _Storage(AnyModule):
     __slots__ = ("__dict__", "__weakref__", "_born", "_flat", "_marked", "_roles")
     _born: int
     _flat: Flattened | None
@@ -54,7 +54,7 @@ def _blank(cls: type, born: int, roles: dict[Place, str], flat: Flattened | None
     return module
 
 
-class Node(_Storage):
+class Rebuildable(_Storage):
     """What the layout needs of a module. A rebuilt one gets its attributes when first asked."""
 
     __slots__ = ()
@@ -127,17 +127,20 @@ class Layout:
 
     @cached_property
     def _can_wait(self) -> bool:
-        """Whether every way to read an attribute that is not there yet leads to `Node`."""
+        """Whether every way to read an attribute that is not there yet leads to `Rebuildable`."""
         cls, names, _, _ = self.parts[-1]
         definer = lambda name: next((base for base in cls.__mro__ if name in vars(base)), None)
-        usual = {"__dict__": Node, "__getattr__": Node, "__getattribute__": object}
+        usual = {"__dict__": Rebuildable, "__getattr__": Rebuildable, "__getattribute__": object}
         return all(definer(name) is usual.get(name) for name in (*usual, *names))
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """A module around these leaves. A history that nobody asked for stays behind."""
         leaves = list(leaves)
         for i, leaf in enumerate(leaves):
-            if type(x := getattr(leaf, "_value", None)) is Recorded and type(x.source) is Step:
+            if (
+                type(x := getattr(leaf, "_value", None)) is Recorded
+                and type(x.source) is Application
+            ):
                 leaves[i] = leaf if x.source.wanted else wrap(x.value)
         root, flat = self.parts[-1], Flattened(leaves, self)
         module = _blank(root.cls, Clock.now, root.roles or {}, flat)
@@ -154,7 +157,7 @@ class Flattened:
     def __init__(self, leaves: list[Any], layout: Layout) -> None:
         self.leaves, self.layout, self.epoch = leaves, layout, Choices.epoch
 
-    def fill(self, module: Node) -> None:
+    def fill(self, module: Rebuildable) -> None:
         """Makes the children and containers of a module that so far has only its leaves."""
         with _filling:
             if self.objects is None:
@@ -212,7 +215,11 @@ def _contents(holders: list[Any]) -> list[Any]:
 
 def opened(value: Any, depth: int) -> tuple[list[Any], Any, list[str]] | None:
     """The children of a container that is no module, its static data, and their spellings."""
-    if value is None or issubclass(type(value), Node) or (kind := KINDS[type(value)]) is None:
+    if (
+        value is None
+        or issubclass(type(value), Rebuildable)
+        or (kind := KINDS[type(value)]) is None
+    ):
         return None
     if depth > MAX_DEPTH:
         raise ValueError(f"a module is nested more than {MAX_DEPTH} deep, or contains itself")
@@ -257,7 +264,7 @@ class _Walk:
         self.built: list[Any] = []  # the object behind each part
         self.seen: dict[int, tuple[Any, tuple[int, int]]] = {}
 
-    def module(self, module: Node, path: str, depth: int) -> tuple[int, int]:
+    def module(self, module: Rebuildable, path: str, depth: int) -> tuple[int, int]:
         if depth > MAX_DEPTH:
             raise ValueError(
                 f"a module is nested more than {MAX_DEPTH} deep, or contains itself: {path:.80}..."
@@ -279,10 +286,16 @@ class _Walk:
         return 2, len(self.parts) - 1
 
     def visit(
-        self, value: Any, owner: Node, place: Place, roles: dict[Place, str], path: str, depth: int
+        self,
+        value: Any,
+        owner: Rebuildable,
+        place: Place,
+        roles: dict[Place, str],
+        path: str,
+        depth: int,
     ) -> tuple[int, int]:
         declared = owner._roles.get(place)
-        if issubclass(type(value), Node):
+        if issubclass(type(value), Rebuildable):
             if id(value) not in self.seen:
                 self.seen[id(value)] = value, self.module(value, path, depth + 1)
             return self.seen[id(value)][1]
@@ -322,7 +335,7 @@ class _Walk:
         return flat
 
 
-def flattened(module: Node) -> Flattened:
+def flattened(module: Rebuildable) -> Flattened:
     flat = module._flat
     if flat is None or flat.epoch != Choices.epoch or not flat.holds():
         walk = _Walk()
@@ -331,6 +344,6 @@ def flattened(module: Node) -> Flattened:
     return flat
 
 
-def flatten(module: Node) -> tuple[Any, Any]:
+def flatten(module: Rebuildable) -> tuple[Any, Any]:
     flat = flattened(module)
     return flat.leaves, flat.layout

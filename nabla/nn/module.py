@@ -12,17 +12,16 @@ from .. import primitives as p
 from ..errors import warn
 from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, plain
 from ..ir import is_float
-from ..notebook import show
-from ..ops.devices import as_device, is_device, place
-from ..ops.dtypes import as_dtype
-from ..ops.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
-from ..ops.imperative import Choices, make_leaf
-from ..ops.scope import scopes
-from ..ops.tensor import Tensor
-from ..transforms.bindings import Search
-from ..transforms.roles import BUFFER, FROZEN, PARAMETER
-from ..transforms.tree import register_pytree_node, tree_map
-from .layout import RESERVED, Edits, Layout, Node, flatten, flattened, members, role_of
+from ..pytrees.roles import BUFFER, FROZEN, PARAMETER
+from ..pytrees.tree import register_pytree_node, tree_map
+from ..tensors.devices import as_device, is_device, place
+from ..tensors.dtypes import as_dtype
+from ..tensors.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
+from ..tensors.scope import scopes
+from ..tensors.tape import Choices, make_leaf
+from ..tensors.tensor import Tensor
+from ..transforms.compile.bindings import Search
+from .layout import RESERVED, Edits, Layout, Rebuildable, flatten, flattened, members, role_of
 
 M = TypeVar("M", bound="Module")
 
@@ -66,7 +65,7 @@ def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
     return __call__
 
 
-class Module(Node):
+class Module(Rebuildable):
     """A layer or a model, and a pytree of its tensors. Subclasses define `forward`.
 
     An attribute that is a tensor with `requires_grad` is a parameter, and any other tensor is a
@@ -103,7 +102,6 @@ class Module(Node):
         return self.forward(*args, **kwargs)
 
     def _guard(self) -> Callable[[], bool]:
-        """For `compile`, when it captures this module: a check that it is still as it is now."""
         flat = flattened(self)
         return lambda: (
             flat.holds() and (flat.epoch == Choices.epoch or flattened(self).layout == flat.layout)
@@ -325,9 +323,6 @@ class Module(Node):
     def extra_repr(self) -> str:
         """The settings to show in `repr`."""
         return ""
-
-    def _repr_html_(self) -> str:
-        return show(self)._repr_html_()
 
     def __repr__(self) -> str:
         flattened(self)  # refuses a module that contains itself

@@ -9,11 +9,11 @@ from .. import primitives as p
 from ..ir import Dim
 from ..ops.creation import ones, zeros
 from ..ops.elementwise import sqrt
-from ..ops.handle import ArrayLike, as_shape, assign, unwrap, wrap
 from ..ops.reduction import accumulating
-from ..ops.scope import scopes
-from ..ops.tensor import Tensor
 from ..parallel.collectives import pmean, psum
+from ..tensors.handle import ArrayLike, as_shape, assign, unwrap, wrap
+from ..tensors.scope import scopes
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .layers import positive, require_features
 from .module import Module

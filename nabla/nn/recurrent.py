@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import numpy as xp
+from ..ops.creation import asarray
 from ..ops.elementwise import sigmoid, tanh
-from ..ops.handle import ArrayLike
-from ..ops.tensor import Tensor
+from ..ops.shaping import broadcast_to, moveaxis
 from ..random.keyless import uniform
-from ..transforms.loops import scan
+from ..tensors.handle import ArrayLike
+from ..tensors.tensor import Tensor
+from ..transforms.control.loops import scan
 from . import functional as F
 from .layers import positive, require_features
 from .module import Module
@@ -47,9 +48,9 @@ class _Recurrent(Module):
     def _run(self, step: Any, x: ArrayLike, *state: ArrayLike) -> tuple[Tensor, Any]:
         """`step(state, from_input, from_hidden)` gives the next state; its first part is h."""
         require_features(self, x, self.input_size, rank=2)
-        inputs = F.linear(xp.moveaxis(x, -2, 0), self.weight_ih, self.bias_ih)  # all steps at once
+        inputs = F.linear(moveaxis(x, -2, 0), self.weight_ih, self.bias_ih)  # all steps at once
         shape = (*inputs.shape[1:-1], self.hidden_size)
-        first = [xp.asarray(0 if s is None else s, dtype=inputs.dtype) for s in state]
+        first = [asarray(0 if s is None else s, dtype=inputs.dtype) for s in state]
         if wrong := [s.shape for s in first if s.shape not in (shape, shape[-1:], ())]:
             raise ValueError(f"{type(self).__name__}: the state must be {shape}, not {wrong[0]}")
 
@@ -57,9 +58,9 @@ class _Recurrent(Module):
             carry = step(carry, from_input, F.linear(carry[0], self.weight_hh, self.bias_hh))
             return carry, carry[0]
 
-        start = tuple(xp.broadcast_to(s, shape) for s in first)
+        start = tuple(broadcast_to(s, shape) for s in first)
         last, outputs = scan(turn, start, inputs, reverse=self.reverse)
-        return xp.moveaxis(outputs, 0, -2), last
+        return moveaxis(outputs, 0, -2), last
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}{', reverse=True' * self.reverse}"

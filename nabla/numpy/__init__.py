@@ -7,6 +7,7 @@ follows nabla-ml where that differs.
 # ruff: noqa: I001
 
 import sys
+from typing import Any as _Any
 from math import e, inf, nan, pi
 
 from numpy import dtype, floating, inexact, integer, newaxis, number, signedinteger, unsignedinteger
@@ -28,7 +29,7 @@ from ..ops.elementwise import (
     rad2deg, reciprocal, relu, remainder, right_shift, rint, rsqrt, sigmoid, sign, signbit, sin,
     sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
-from ..ops.gathering import (
+from ..ops.indexing.gathering import (
     argwhere, bincount, delete, flatnonzero, nonzero, one_hot, put_along_axis, segment_max,
     segment_min, segment_sum, take, take_along_axis, unique, unique_all, unique_counts,
     unique_inverse, unique_values, unravel_index,
@@ -58,8 +59,9 @@ from ..ops.statistics import (
     average, corrcoef, cov, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, nanmax, nanmean,
     nanmin, nanstd, nansum, nanvar, polyval, ptp, trapezoid,
 )  # fmt: skip
-from ..ops.subscripts import einsum
-from ..ops.tensor import Tensor as ndarray
+from ..ops.einsum import einsum
+from ..tensors.tensor import Tensor as ndarray
+from ..tensors.tensor import extends_tensor as _extends_tensor
 from .dtypes import (
     NamespaceInfo, bfloat16, bool_, can_cast, finfo, float16, float32, float64, iinfo, int16, int32,
     int64, int8, isdtype, issubdtype, promote_types, result_type, uint16, uint32, uint64, uint8,
@@ -68,6 +70,15 @@ from .dtypes import (
 __array_api_version__ = "2024.12"
 __array_namespace_info__ = NamespaceInfo
 sys.modules[f"{__name__}.linalg"] = linalg  # for `from nabla.numpy.linalg import ...`
+
+
+@_extends_tensor
+class _ArrayAPI:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> _Any:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise ValueError(f"nabla.numpy follows the array API up to 2024.12, not {api_version}")
+        return sys.modules[__name__]
+
 
 bool = bool_
 arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2

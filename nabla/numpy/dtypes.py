@@ -9,11 +9,11 @@ import numpy as np
 
 from ..ir import CPU, Device
 from ..ir.types import DTYPES, FLOATS, INTEGERS
-from ..ops import dtypes as d
 from ..ops.creation import asarray
-from ..ops.devices import accelerator_count, current_device
-from ..ops.handle import is_array, is_array_like, result_dtype, wrap
-from ..ops.tensor import Tensor
+from ..tensors import dtypes as d
+from ..tensors.devices import accelerator_count, current_device
+from ..tensors.handle import is_array, is_array_like, result_dtype, wrap
+from ..tensors.tensor import Tensor
 
 _KINDS = {
     "bool": {d.DType.bool},

@@ -11,13 +11,13 @@ from .. import primitives as p
 from ..interpreters.core import EVAL, QUIET, state
 from ..ir import Raw
 from ..ir.types import DTYPES
+from ..tensors import handle as h
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_axes, as_axis, broadcast_shapes, tensor_of, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
-from . import handle as h
-from .dtypes import DType
 from .elementwise import operands
-from .handle import ArrayLike, as_axes, as_axis, broadcast_shapes, tensor_of, wrap
 from .shaping import moveaxis, ravel, stack, unstack
-from .tensor import Tensor
 
 _BLAS = (DType.float32, DType.float64)
 _MATRICES = ((0, 1), (1, 2), (0, 2))

@@ -12,10 +12,10 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw, Shape, Size
+from ..tensors.dtypes import DType, extremes
+from ..tensors.handle import ArrayLike, as_size, broadcast_raw, promote, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import reduction
-from .dtypes import DType, extremes
-from .handle import ArrayLike, as_size, broadcast_raw, promote, unwrap, wrap
-from .tensor import Tensor
 
 Pairs = list[tuple[Size, Size]]
 _LAYOUTS = {"input_layout": ("NHWC",), "filter_layout": ("RSCF", "HWIO")}

@@ -10,12 +10,21 @@ import numpy as np
 from .. import primitives as p
 from ..ir import Dim, Raw
 from ..ir.types import FLOATS
+from ..tensors import handle as h
+from ..tensors.devices import place
+from ..tensors.dtypes import DType, as_dtype, default_float, dtype_or_default
+from ..tensors.handle import (
+    ArrayLike,
+    as_axis,
+    as_shape,
+    as_size,
+    is_tensor,
+    scalar_kind,
+    unwrap,
+    wrap,
+)
+from ..tensors.tensor import Tensor
 from . import elementwise as e
-from . import handle as h
-from .devices import place
-from .dtypes import DType, as_dtype, default_float, dtype_or_default
-from .handle import ArrayLike, as_axis, as_shape, as_size, is_tensor, scalar_kind, unwrap, wrap
-from .tensor import Tensor
 
 
 def _converted(name: str, data: ArrayLike, dtype: Any) -> Raw:

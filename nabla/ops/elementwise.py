@@ -13,9 +13,9 @@ from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, INTEGERS
 from ..primitives.elementwise import BITS, NUMBERS
 from ..primitives.shape import accumulator
-from .dtypes import DType, promote_types
-from .handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
-from .tensor import Tensor
+from ..tensors.dtypes import DType, promote_types
+from ..tensors.handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
+from ..tensors.tensor import Tensor
 
 Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]

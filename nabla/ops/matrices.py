@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
+from ..tensors.handle import ArrayLike, as_axes, as_shape, as_size, tensor_of, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction
 from .creation import tri
-from .handle import ArrayLike, as_axes, as_shape, as_size, tensor_of, unwrap, wrap
-from .subscripts import diagonal_of
-from .tensor import Tensor
+from .einsum import diagonal_of
 
 
 def _diagonal(name: str, x: ArrayLike, offset: int, axis1: int, axis2: int) -> Tensor:

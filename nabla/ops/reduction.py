@@ -15,10 +15,10 @@ from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.rules import without
 from ..primitives.shape import accumulator
+from ..tensors.dtypes import DType, as_dtype
+from ..tensors.handle import ArrayLike, as_axes, as_axis, fitted, host_value, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
-from .dtypes import DType, as_dtype
-from .handle import ArrayLike, as_axes, as_axis, fitted, host_value, unwrap, wrap
-from .tensor import Tensor
 
 _HALVES = frozenset([DType.float16, DType.bfloat16])
 _NATIVE = DTYPES - _HALVES  # NumPy's rules are ours for these

@@ -11,17 +11,17 @@ from .. import primitives as p
 from ..ir import Raw
 from ..ir.types import FLOATS
 from ..primitives.rules import replaced
+from ..tensors import handle as h
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_axis, as_shape, as_size, scalar_kind, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
-from . import handle as h
 from . import reduction as r
 from .creation import iota
-from .dtypes import DType
-from .gathering import take
-from .handle import ArrayLike, as_axis, as_shape, as_size, scalar_kind, unwrap, wrap
-from .selection import as_index, shape_deciding
+from .indexing.gathering import take
+from .indexing.keys import as_index, shape_deciding
 from .shaping import concatenate
 from .sorting import median, searchsorted
-from .tensor import Tensor
 
 _STATISTICS: dict[str, Any] = {"maximum": r.max, "minimum": r.min, "mean": r.mean, "median": median}
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", "linear_ramp", *_STATISTICS)

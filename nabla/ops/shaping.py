@@ -12,9 +12,18 @@ import numpy as np
 from .. import primitives as p
 from ..ir import Raw, Shape
 from ..primitives.rules import without
-from . import handle as h
-from .handle import ArrayLike, as_axes, as_axis, as_shape, as_size, host_value, unwrap, wrap
-from .tensor import Tensor
+from ..tensors import handle as h
+from ..tensors.handle import (
+    ArrayLike,
+    as_axes,
+    as_axis,
+    as_shape,
+    as_size,
+    host_value,
+    unwrap,
+    wrap,
+)
+from ..tensors.tensor import Tensor
 
 
 def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Tensor:

@@ -11,12 +11,12 @@ from .. import primitives as p
 from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.rules import without
+from ..tensors.handle import HOST, ArrayLike, as_axes, as_size, printable, tensor_of, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
-from .gathering import gather_along
-from .handle import HOST, ArrayLike, as_axes, as_size, printable, tensor_of, unwrap, wrap
+from .indexing.gathering import gather_along
 from .shaping import moveaxis, permuted
-from .tensor import Tensor
 
 
 def _order(x: Raw, axis: int, descending: bool) -> Raw:

@@ -13,12 +13,12 @@ import ml_dtypes
 from .. import primitives as p
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.shape import accumulator
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_axes, broadcast_together, tensor_of, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
-from .dtypes import DType
 from .elementwise import NUMBERS, operands, where
-from .handle import ArrayLike, as_axes, broadcast_together, tensor_of, unwrap, wrap
-from .tensor import Tensor
 
 
 def _floats(name: str, *xs: ArrayLike) -> list[Tensor]:

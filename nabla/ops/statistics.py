@@ -10,14 +10,14 @@ from ..ir import Raw
 from ..ir.types import FLOATS
 from ..primitives.rules import replaced
 from ..primitives.shape import accumulator
+from ..tensors import handle as h
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wrap
+from ..tensors.tensor import Tensor
 from . import elementwise as e
-from . import handle as h
 from . import reduction as r
-from .dtypes import DType
-from .handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wrap
 from .matrices import diagonal
 from .shaping import atleast_2d, concatenate, moveaxis, squeeze, unstack
-from .tensor import Tensor
 
 
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:

@@ -12,13 +12,13 @@ from typing import Any
 from .. import primitives as p
 from ..interpreters.core import state
 from ..ir import Raw, Size
-from ..ops.dtypes import DType
-from ..ops.handle import as_axis, as_size, is_array, promote, scalar_kind, unwrap, wrap
-from ..ops.tensor import Tensor
 from ..primitives import collectives as c
 from ..primitives.rules import replaced, without
 from ..primitives.shape import accumulator
-from ..transforms.tree import tree_flatten, tree_map
+from ..pytrees.tree import tree_flatten, tree_map
+from ..tensors.dtypes import DType
+from ..tensors.handle import as_axis, as_size, is_array, promote, scalar_kind, unwrap, wrap
+from ..tensors.tensor import Tensor
 
 AxisName = str | Sequence[str]
 Axes = list[dict[str, Any]]  # for each name, the parameters that every collective takes

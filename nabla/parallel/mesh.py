@@ -9,8 +9,8 @@ from typing import Any
 
 from ..errors import warn
 from ..ir import Shape
-from ..ops.handle import as_shape
 from ..primitives import mpi
+from ..tensors.handle import as_shape
 
 Layout = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that cut it
 

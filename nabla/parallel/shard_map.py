@@ -17,14 +17,15 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen, merge, others
 from ..interpreters.stage import FlatFunction, StageTrace, stage_closed
 from ..ir import ArrayType, Program, Raw, is_float, type_of
-from ..ops.handle import is_array, unwrap, wrap
-from ..ops.scope import Scope
-from ..ops.stream import LaneStream
 from ..primitives import collectives as c
 from ..primitives.shape import INDEX
-from ..transforms.boundary import Flat, argument_paths, label, transformed
-from ..transforms.roles import seal
-from ..transforms.tree import broadcast_prefix, tree_flatten
+from ..pytrees.flat import Flat
+from ..pytrees.roles import seal
+from ..pytrees.tree import broadcast_prefix, tree_flatten
+from ..tensors.handle import is_array, unwrap, wrap
+from ..tensors.scope import Scope
+from ..tensors.stream import LaneStream
+from ..transforms.boundary import argument_paths, label, transformed
 from .mesh import DeviceMesh, Layout, cutting
 from .resolve import Resolver, Value
 from .sharded import Sharded, is_sharded, local_part, spec_of, whole_array

@@ -7,11 +7,11 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw, Shape
-from ..ops.handle import as_shape, is_array, unwrap, wrap
-from ..ops.tensor import Tensor
 from ..primitives import collectives as c
 from ..primitives import mpi
-from ..transforms.tree import broadcast_prefix, register_pytree_node, tree_flatten, tree_map
+from ..pytrees.tree import broadcast_prefix, register_pytree_node, tree_flatten, tree_map
+from ..tensors.handle import as_shape, is_array, unwrap, wrap
+from ..tensors.tensor import Tensor
 from .mesh import DeviceMesh, Layout, P
 
 

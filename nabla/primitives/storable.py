@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import Device, Equation, Program
-from ..ir.storage import MAX_RANK, is_shape
+from ..ir.serial.storage import MAX_RANK, is_shape
 from .custom import LazyRule
 
 Test = Callable[[Any], bool]

@@ -10,9 +10,9 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw, Shape, is_float
-from ..ops.dtypes import DType, dtype_or_default
-from ..ops.handle import ArrayLike, as_shape, broadcast_raw, broadcast_shapes, unwrap, wrap
-from ..ops.tensor import Tensor
+from ..tensors.dtypes import DType, dtype_or_default
+from ..tensors.handle import ArrayLike, as_shape, broadcast_raw, broadcast_shapes, unwrap, wrap
+from ..tensors.tensor import Tensor
 from .keys import as_key, random_bits
 
 

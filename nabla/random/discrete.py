@@ -10,8 +10,10 @@ import numpy as np
 from .. import primitives as prim
 from ..ir import Raw, Shape, Size, type_of
 from ..ir.types import INTEGERS
-from ..ops.dtypes import DType, as_dtype
-from ..ops.handle import (
+from ..primitives.rules import replaced, without
+from ..primitives.shape import accumulator
+from ..tensors.dtypes import DType, as_dtype
+from ..tensors.handle import (
     ArrayLike,
     as_axis,
     as_shape,
@@ -23,9 +25,7 @@ from ..ops.handle import (
     unwrap,
     wrap,
 )
-from ..ops.tensor import Tensor
-from ..primitives.rules import replaced, without
-from ..primitives.shape import accumulator
+from ..tensors.tensor import Tensor
 from .continuous import spread, standard_gumbel, unit_interval
 from .keys import as_key, random_bits, two_keys
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import type_of
-from ..ops.devices import place
-from ..ops.dtypes import DType
-from ..ops.handle import ArrayLike, unwrap, value_of, wrap
-from ..ops.scope import scopes
-from ..ops.stream import GLOBAL, next_key
-from ..ops.tensor import Tensor
+from ..tensors.devices import place
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, unwrap, value_of, wrap
+from ..tensors.scope import scopes
+from ..tensors.stream import GLOBAL, next_key
+from ..tensors.tensor import Tensor
 from .continuous import between, float_dtype, spread, standard_normal
 from .keys import key
 

@@ -10,9 +10,9 @@ import numpy as np
 from .. import primitives as p
 from ..ir import Dim, Raw, Shape, type_of
 from ..ir.types import INTEGERS
-from ..ops.dtypes import DType, as_dtype
-from ..ops.handle import ArrayLike, as_shape, is_array_like, scalar_kind, unwrap, wrap
-from ..ops.tensor import Tensor
+from ..tensors.dtypes import DType, as_dtype
+from ..tensors.handle import ArrayLike, as_shape, is_array_like, scalar_kind, unwrap, wrap
+from ..tensors.tensor import Tensor
 
 
 def as_key(name: str, key: ArrayLike) -> Raw:

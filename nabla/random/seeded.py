@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.devices import place
-from ..ops.dtypes import dtype_or_default
-from ..ops.handle import ArrayLike, as_shape, as_size, tensor_of, wrap
-from ..ops.tensor import Tensor
+from ..tensors.devices import place
+from ..tensors.dtypes import dtype_or_default
+from ..tensors.handle import ArrayLike, as_shape, as_size, tensor_of, wrap
+from ..tensors.tensor import Tensor
 
 
 def _draw(

@@ -3,11 +3,18 @@
 The functions `compile` and `vmap` hide their modules here; reach those with `from .vmap import`.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from .autodiff import grad, hvp, jvp, linearize, value_and_grad, vjp
 from .compile import CompilationStats, CompiledFunction, compile, jit
-from .jacobian import hessian, jacfwd, jacrev
-from .tracing import trace
+from .compile.tracing import trace
 from .vmap import vmap
+
+# nabla-ml has these here too. They are in `derivatives/`, and `compat/` fills them in.
+hessian: Callable[..., Any]
+jacfwd: Callable[..., Any]
+jacrev: Callable[..., Any]
 
 __all__ = [
     "CompilationStats", "CompiledFunction", "compile", "grad", "hessian", "hvp", "jacfwd", "jacrev",

@@ -16,20 +16,16 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen, merge
 from ..interpreters.transpose import pull_back
 from ..ir import Raw, is_float
-from ..ops.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
-from ..ops.scope import Scope
-from .boundary import Flat, entry_point, label, positions, transformed
-from .roles import FROZEN, leaf_roles, released
-from .tree import LEAF, tree_map
+from ..pytrees.flat import Flat, is_differentiable
+from ..pytrees.roles import FROZEN, leaf_roles, released
+from ..pytrees.tree import LEAF, tree_map
+from ..tensors.handle import is_array, is_tensor, unwrap, wrap
+from ..tensors.scope import Scope
+from ..tracebacks import entry_point
+from .boundary import label, positions, transformed
 
 P = ParamSpec("P")
 Argnums = int | Sequence[int]
-
-
-def is_differentiable(leaf: Any) -> bool:
-    if is_array(leaf):
-        return is_float(leaf.dtype if is_tensor(leaf) else unwrap(leaf).dtype)
-    return scalar_kind(leaf) is float
 
 
 class Differentiated:

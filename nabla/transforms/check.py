@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.handle import unwrap, wrap
-from .autodiff import is_differentiable, jvp, vjp
-from .boundary import Flat, entry_point
+from ..pytrees.flat import Flat, is_differentiable
+from ..tensors.handle import unwrap, wrap
+from ..tracebacks import entry_point
+from .autodiff import jvp, vjp
 
 _STEP_AND_TOLERANCE = {8: (1e-5, 1e-5), 4: (2**-8, 1e-2), 2: (2**-3, 2e-1)}  # by bytes per float
 

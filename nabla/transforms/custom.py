@@ -23,15 +23,17 @@ from ..interpreters.jvp import JVPTrace
 from ..interpreters.record import RecordTrace
 from ..interpreters.stage import embed, stage, stage_closed
 from ..ir import ArrayType, Program, Raw, Var, is_float, type_of
-from ..ops.handle import is_array, is_tensor, scalar_kind, wrap
-from ..ops.number import Number
-from ..ops.scope import Scope, scopes
-from ..ops.stream import Stream
 from ..primitives.callback import callback
 from ..primitives.custom import LazyRule
+from ..pytrees.flat import Flat
+from ..pytrees.tree import LEAF, PyTreeDef, tree_map
+from ..tensors.handle import is_array, is_tensor, scalar_kind, wrap
+from ..tensors.number import Number
+from ..tensors.scope import Scope, scopes
+from ..tensors.stream import Stream
+from ..tracebacks import entry_point
 from .autodiff import stop_gradient
-from .boundary import Flat, entry_point, label, positions
-from .tree import LEAF, PyTreeDef, tree_map
+from .boundary import label, positions
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -7,9 +7,10 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ops.handle import is_array
-from .bodies import stage_body
-from .boundary import F, Flat, label, transformed
+from ..pytrees.flat import Flat
+from ..tensors.handle import is_array
+from .boundary import F, label, transformed
+from .control.bodies import stage_body
 
 
 def _checkpointed(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -12,12 +12,13 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen, merge
 from ..interpreters.stage import FlatFunction, stage, stage_closed
 from ..ir import Raw, type_of
-from ..ops.handle import as_axis, as_size, is_array, unwrap, wrap
-from ..ops.scope import Scope
-from ..ops.stream import LaneStream
-from .boundary import Flat, argument_paths, label, transformed
-from .roles import seal
-from .tree import broadcast_prefix, tree_flatten
+from ..pytrees.flat import Flat
+from ..pytrees.roles import seal
+from ..pytrees.tree import broadcast_prefix, tree_flatten
+from ..tensors.handle import as_axis, as_size, is_array, unwrap, wrap
+from ..tensors.scope import Scope
+from ..tensors.stream import LaneStream
+from .boundary import argument_paths, label, transformed
 
 
 def map_in_chunks(

@@ -12,9 +12,9 @@ from ... import primitives as p
 from ...interpreters.core import QUIET
 from ...ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var
 from .memory import plan
-from .rules import Step, step_for
+from .rules import Routine, step_for
 
-Hook = Callable[[Equation, Step], Callable[..., Any]]
+Hook = Callable[[Equation, Routine], Callable[..., Any]]
 CONSTANT_BUDGET = 1 << 22  # bytes of input-independent results that are computed only once
 
 
@@ -44,11 +44,11 @@ def _splat(atom: Atom) -> Any:
     return None
 
 
-def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Step]]:
+def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Routine]]:
     """A step for each equation. One that broadcasts by itself reads past the broadcasts."""
     thin: dict[Atom, Atom] = {}
     equations: list[Equation] = []
-    steps: dict[int, Step] = {}  # by the id of an equation that `equations` keeps alive
+    steps: dict[int, Routine] = {}  # by the id of an equation that `equations` keeps alive
 
     def add(equation: Equation) -> None:
         equations.append(equation)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...ir import Atom, Program
-from .rules import Step
+from .rules import Routine
 
 SCRATCH_SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
 SCRATCH_LIMIT = 1 << 27
@@ -21,7 +21,7 @@ class Buffer:
     offset: int | None = None  # in the scratch memory
 
 
-def plan(program: Program, steps: Sequence[Step]) -> tuple[list[Any], int]:
+def plan(program: Program, steps: Sequence[Routine]) -> tuple[list[Any], int]:
     """For each equation an operand to overwrite, a scratch offset or None; and the scratch size."""
     end = len(steps)
     last = {a: i for i, equation in enumerate(program.equations) for a in equation.inputs}

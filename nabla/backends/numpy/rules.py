@@ -19,7 +19,7 @@ Generate = Callable[[Program], Callable[..., Any]]
 Splat = Callable[[Any], Any]  # the scalar that fills an atom, or None
 
 
-class Step(NamedTuple):
+class Routine(NamedTuple):
     function: Callable[..., Any]
     aliases: bool = True  # the result may be a view of an operand; otherwise it is a new array
     takes_out: bool = False
@@ -27,8 +27,8 @@ class Step(NamedTuple):
     broadcasts: bool = False  # operands may have size 1 in place of an axis that they repeat along
 
 
-def _elementwise(function: Callable[..., Any], in_place: bool = True) -> Step:
-    return Step(function, aliases=False, takes_out=True, in_place=in_place, broadcasts=True)
+def _elementwise(function: Callable[..., Any], in_place: bool = True) -> Routine:
+    return Routine(function, aliases=False, takes_out=True, in_place=in_place, broadcasts=True)
 
 
 _BLAS = (np.dtype("float32"), np.dtype("float64"))
@@ -36,7 +36,7 @@ _CACHED = 4096  # up to this many elements, the cost of a call is mostly its set
 _SMALL = 1024  # below this many elements, one NumPy call beats any cleverness
 
 
-def _relu(equation: Equation, splat: Splat) -> Step:
+def _relu(equation: Equation, splat: Splat) -> Routine:
     t = equation.outputs[0].type
     # NumPy's vector loop wants two arrays; against a scalar it goes element by element.
     row = t.shape[-1:] if t.shape and 16 <= t.shape[-1] <= 1 << 16 else ()
@@ -44,7 +44,7 @@ def _relu(equation: Equation, splat: Splat) -> Step:
     return _elementwise(lambda x, out=None: np.maximum(x, zero, out=out))
 
 
-def _logistic(equation: Equation, splat: Splat) -> Step | None:
+def _logistic(equation: Equation, splat: Splat) -> Routine | None:
     t = equation.outputs[0].type
     one = t.dtype.type(1)
 
@@ -55,12 +55,12 @@ def _logistic(equation: Equation, splat: Splat) -> Step | None:
     return _elementwise(logistic) if t.shape and t.dtype in _BLAS else None
 
 
-def _select(equation: Equation, splat: Splat) -> Step:
+def _select(equation: Equation, splat: Splat) -> Routine:
     """`np.where` branches on every element; against zeros, multiplying the bits does not."""
     t = equation.outputs[0].type
     zeros = [(v := splat(a)) is not None and not any(v.tobytes()) for a in equation.inputs[1:]]
     if t.size < _SMALL or not any(zeros):
-        return Step(np.where, aliases=False, broadcasts=True)
+        return Routine(np.where, aliases=False, broadcasts=True)
     bits = np.dtype(f"i{t.dtype.itemsize}")
 
     def masked(pred: Any, x: Any, y: Any, out: Any = None) -> Any:
@@ -71,7 +71,7 @@ def _select(equation: Equation, splat: Splat) -> Step:
     return _elementwise(masked)
 
 
-def _sum(equation: Equation, splat: Splat) -> Step | None:
+def _sum(equation: Equation, splat: Splat) -> Routine | None:
     """NumPy sums a short axis, or one before a short axis, slowly. BLAS does not."""
     t, axes = equation.inputs[0].type, equation.params["axes"]
     if t.dtype not in _BLAS:
@@ -84,7 +84,7 @@ def _sum(equation: Equation, splat: Splat) -> Step | None:
         or width == 1
         or not (first or (axes == tuple(range(len(shape), rank)) and n <= 256))
     ):
-        return Step(lambda x: np.add.reduce(x, axes), aliases=False)
+        return Routine(lambda x: np.add.reduce(x, axes), aliases=False)
     ones = np.ones(n, t.dtype)
 
     def total(x: Any) -> Any:
@@ -92,10 +92,10 @@ def _sum(equation: Equation, splat: Splat) -> Step | None:
             return np.add.reduce(x, axes)
         return (ones @ x.reshape(n, width) if first else x.reshape(width, n) @ ones).reshape(shape)
 
-    return Step(total, aliases=False)
+    return Routine(total, aliases=False)
 
 
-def _extremum(equation: Equation, splat: Splat) -> Step | None:
+def _extremum(equation: Equation, splat: Splat) -> Routine | None:
     """Over a few slices, combining them in turn is many times quicker than a reduction."""
     t, axes = equation.inputs[0].type, equation.params["axes"]
     sizes, rank = [t.shape[a] for a in axes], len(t.shape)
@@ -111,10 +111,10 @@ def _extremum(equation: Equation, splat: Splat) -> Step | None:
             ufunc(out, x[place], out=out)
         return out
 
-    return Step(extremum, aliases=False)
+    return Routine(extremum, aliases=False)
 
 
-def _dot(equation: Equation, splat: Splat) -> Step | None:
+def _dot(equation: Equation, splat: Splat) -> Routine | None:
     x, y = (a.type for a in equation.inputs)
     if x.dtype not in _BLAS:
         return None
@@ -128,7 +128,7 @@ def _dot(equation: Equation, splat: Splat) -> Step | None:
         or {*left} & {*right} & {*out}
         or 1 in x.shape + y.shape
     ):
-        return Step(general, aliases=False)
+        return Routine(general, aliases=False)
     swap = out[0] not in left
     rows, columns = (right, left) if swap else (left, right)
     flip_a, flip_b = rows[0] != out[0], columns[1] != out[1]
@@ -139,7 +139,7 @@ def _dot(equation: Equation, splat: Splat) -> Step | None:
             a, b = (y, x) if swap else (x, y)
             return (a.T if flip_a else a).dot(b.T if flip_b else b)
 
-        return Step(small if swap or flip_a or flip_b else np.ndarray.dot, aliases=False)
+        return Routine(small if swap or flip_a or flip_b else np.ndarray.dot, aliases=False)
 
     def product(x: Any, y: Any, out: Any = None) -> Any:
         if not (x.flags.forc and y.flags.forc):
@@ -147,10 +147,10 @@ def _dot(equation: Equation, splat: Splat) -> Step | None:
         a, b = (y, x) if swap else (x, y)
         return np.matmul(a.T if flip_a else a, b.T if flip_b else b, out=out)
 
-    return Step(product, aliases=False, takes_out=True)
+    return Routine(product, aliases=False, takes_out=True)
 
 
-def _stacked_dot(equation: Equation, general: Callable[..., Any]) -> Step | None:
+def _stacked_dot(equation: Equation, general: Callable[..., Any]) -> Routine | None:
     """One matrix against a stack of them, as under `vmap`, with no transposed copy of the stack."""
     left, right, out = equation.params["labels"]
     swap = len(left) == 2
@@ -180,10 +180,10 @@ def _stacked_dot(equation: Equation, general: Callable[..., Any]) -> Step | None
             return np.matmul(a.reshape(-1, stack[-1]), b, out=out).reshape(shape)
         return np.matmul(b, a, out=out) if first else np.matmul(a, b, out=out)
 
-    return Step(product, aliases=False, takes_out=True)
+    return Routine(product, aliases=False, takes_out=True)
 
 
-def _scatter(equation: Equation, splat: Splat) -> Step | None:
+def _scatter(equation: Equation, splat: Splat) -> Routine | None:
     """Zeros from the allocator cost less than a copy of them, and nothing until they are
     touched."""
     t, fill = equation.outputs[0].type, splat(equation.inputs[0])
@@ -195,15 +195,15 @@ def _scatter(equation: Equation, splat: Splat) -> Step | None:
         np.add.at(out, index, updates)
         return out
 
-    return None if fill is None or any(fill.tobytes()) else Step(into_zeros, aliases=False)
+    return None if fill is None or any(fill.tobytes()) else Routine(into_zeros, aliases=False)
 
 
-def _slice(equation: Equation, splat: Splat) -> Step:
+def _slice(equation: Equation, splat: Splat) -> Routine:
     triples = zip(*(equation.params[key] for key in ("start", "shape", "step")))
-    return Step(operator.itemgetter(tuple(slice(a, a + n * k, k) for a, n, k in triples)))
+    return Routine(operator.itemgetter(tuple(slice(a, a + n * k, k) for a, n, k in triples)))
 
 
-_RULES: dict[Primitive, Callable[[Equation, Splat], Step | None]] = {
+_RULES: dict[Primitive, Callable[[Equation, Splat], Routine | None]] = {
     p.relu: _relu,
     p.logistic: _logistic,
     p.select: _select,
@@ -213,8 +213,8 @@ _RULES: dict[Primitive, Callable[[Equation, Splat], Step | None]] = {
     p.dot: _dot,
     p.scatter: _scatter,
     p.slice: _slice,
-    p.reshape: lambda e, _: Step(operator.methodcaller("reshape", e.params["shape"])),
-    p.transpose: lambda e, _: Step(operator.methodcaller("transpose", e.params["axes"])),
+    p.reshape: lambda e, _: Routine(operator.methodcaller("reshape", e.params["shape"])),
+    p.transpose: lambda e, _: Routine(operator.methodcaller("transpose", e.params["axes"])),
 }
 _FRESH = {p.pad, p.concatenate, p.gather, p.scatter, p.overlap_add, p.convert}
 
@@ -233,12 +233,12 @@ def _control_flow(equation: Equation, generate: Generate) -> Callable[..., Any] 
     return None
 
 
-def step_for(equation: Equation, splat: Splat, generate: Generate) -> Step:
+def step_for(equation: Equation, splat: Splat, generate: Generate) -> Routine:
     primitive = equation.primitive
     if (rule := _RULES.get(primitive)) and (step := rule(equation, splat)):
         return step
     if function := _control_flow(equation, generate):
-        return Step(function)
+        return Routine(function)
     if isinstance(primitive.eval, np.ufunc):
         return _elementwise(primitive.eval)
-    return Step(functools.partial(primitive.eval, **equation.params), primitive not in _FRESH)
+    return Routine(functools.partial(primitive.eval, **equation.params), primitive not in _FRESH)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, ValuesView
 from typing import Any
 
-from ...ops.devices import as_device
-from ...ops.handle import assign, is_tensor, unwrap
-from ...ops.imperative import refuse_under_transforms
-from ...transforms.tree import tree_flatten, tree_leaves, tree_map
+from ...pytrees.tree import tree_flatten, tree_leaves, tree_map
+from ...tensors.devices import as_device
+from ...tensors.handle import assign, is_tensor, unwrap
+from ...tensors.tape import refuse_under_transforms
 from ..module import Module
 from . import updates
 from .schedules import Rate

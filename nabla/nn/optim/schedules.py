@@ -12,8 +12,8 @@ from typing import Any
 
 from ...ir import Specialize
 from ...ops import elementwise as e
-from ...ops.handle import is_tensor
-from ...ops.number import Number
+from ...tensors.handle import is_tensor
+from ...tensors.number import Number
 
 Schedule = Callable[[Any], Any]
 Rate = Any  # a number, a tensor or a Schedule

@@ -11,19 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import primitives as p
-from ...compat import block_until_ready
 from ...interpreters.record import recording
 from ...ir import type_of
 from ...ops import elementwise as e
-from ...ops.devices import place
-from ...ops.dtypes import DType
-from ...ops.handle import ArrayLike, is_tensor, unwrap, wrap
-from ...ops.imperative import make_leaf, own_leaf
-from ...ops.tensor import Tensor
 from ...primitives.shape import accumulator
-from ...transforms.autodiff import is_differentiable
-from ...transforms.roles import BUFFER, FROZEN, leaf_roles
-from ...transforms.tree import PyTreeDef, tree_flatten
+from ...pytrees.flat import block_until_ready, is_differentiable
+from ...pytrees.roles import BUFFER, FROZEN, leaf_roles
+from ...pytrees.tree import PyTreeDef, tree_flatten
+from ...tensors.devices import place
+from ...tensors.dtypes import DType
+from ...tensors.handle import ArrayLike, is_tensor, unwrap, wrap
+from ...tensors.tape import make_leaf, own_leaf
+from ...tensors.tensor import Tensor
 from .schedules import Rate, rate_at
 
 State = dict[str, Any]

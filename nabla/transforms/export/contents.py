@@ -10,9 +10,9 @@ import numpy as np
 
 from ...errors import FormatError
 from ...ir import ArrayType, Dim, Size, Specialize, type_of
+from ...ir.serial.storage import expect, listed, pick
 from ...ir.specialize import symbol_places
-from ...ir.storage import expect, listed, pick
-from ...ops.handle import scalar_kind
+from ...tensors.handle import scalar_kind
 from .rules import RuleDecoder
 from .trees import MissingClass, TreeDecoder
 

@@ -13,15 +13,16 @@ from ... import primitives as p
 from ...backends import executable
 from ...errors import FormatError, warn
 from ...interpreters.eval import eval_program
-from ...ir import ArrayType, Dim, Program, Raw, Size, container, symbol, type_of
-from ...ir.storage import expect
+from ...ir import ArrayType, Dim, Program, Raw, Size, symbol, type_of
+from ...ir.serial import container
+from ...ir.serial.storage import expect
 from ...ir.types import INTEGERS, is_float
-from ...ops.handle import is_array, is_tensor, scalar_kind, tensor_of, unwrap, wrap
-from ...ops.number import Number
-from ...ops.stream import current_stream
-from ..boundary import entry_point
-from ..compile import CompiledFunction
-from ..tree import same_static
+from ...pytrees.tree import same_static
+from ...tensors.handle import is_array, is_tensor, scalar_kind, tensor_of, unwrap, wrap
+from ...tensors.number import Number
+from ...tensors.stream import current_stream
+from ...tracebacks import entry_point
+from ..compile.function import CompiledFunction
 from .contents import Contents, example_sizes
 from .trees import MissingClass, collect
 

@@ -16,7 +16,7 @@ from ...errors import NotDifferentiableError, warn
 from ...interpreters.lower import lower
 from ...interpreters.stage import stage_closed
 from ...ir import Equation, Program, Raw, Size, Specialize, check_program
-from ...ir.storage import Decoder, Encoder, Unstorable, expect, listed, pick
+from ...ir.serial.storage import Decoder, Encoder, Unstorable, expect, listed, pick
 from ...primitives.custom import LazyRule
 from ...primitives.storable import objection
 

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from ...ir.storage import Decoder, Encoder, Unstorable, expect, listed
-from ..tree import KINDS, LEAF, MAX_DEPTH, PyTreeDef
+from ...ir.serial.storage import Decoder, Encoder, Unstorable, expect, listed
+from ...pytrees.tree import KINDS, LEAF, MAX_DEPTH, PyTreeDef
 
 _BUILT_IN = {c.__name__: c for c in (list, tuple, dict, type(None), collections.OrderedDict)}
 _MAX_RECORDS, _MAX_FIELDS = 256, 256  # making a named tuple's class takes a while

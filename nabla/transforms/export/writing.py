@@ -16,15 +16,16 @@ import numpy as np
 from ...errors import FormatError
 from ...interpreters.core import concrete
 from ...interpreters.flags import merge, others
+from ...ir.serial.storage import Unstorable
 from ...ir.specialize import symbol_places
-from ...ir.storage import Unstorable
-from ...ops.handle import is_array, scalar_kind, unwrap
-from ...ops.number import Number
-from ...ops.scope import scopes
-from ..boundary import entry_point, label, parameter_names
-from ..compile import CompiledFunction
-from ..tracing import DynamicDims, Traced
-from ..tree import tree_leaves
+from ...pytrees.tree import tree_leaves
+from ...tensors.handle import is_array, scalar_kind, unwrap
+from ...tensors.number import Number
+from ...tensors.scope import scopes
+from ...tracebacks import entry_point
+from ..boundary import label, parameter_names
+from ..compile.function import CompiledFunction
+from ..compile.tracing import DynamicDims, Traced
 from .contents import OPERATORS
 from .exported import Exported
 from .rules import RuleEncoder

@@ -21,13 +21,13 @@ from nabla.backends.max.cpu.schedule import (
     TASK_WORK,
     ZERO,
     Argument,
+    Block,
     Branch,
     Call,
     Host,
     Label,
     Move,
     Schedule,
-    Scope,
     place,
 )
 from nabla.backends.max.cpu.tiles import Table, table_for
@@ -52,9 +52,9 @@ class Encoding:
     ) -> None:
         self.bindings, self.engine, self.threads = bindings, engine, threads
         self.homes: dict[Buffer, tuple[int, int]] = {}  # a register and an offset
-        self.own_bytes: dict[Scope, int] = {}
+        self.own_bytes: dict[Block, int] = {}
         self.workspace_bytes = threads * THREAD_BYTES + self.place_buffers(schedule)
-        self.stops: list[Host | Scope] = []
+        self.stops: list[Host | Block] = []
         self.clocks: list[tuple[Origin, int]] = []
         self.tables: dict[int, Table] = {}  # by the id of a Source that the schedule keeps alive
         self.loops: Counter[specialiser.Cell] = Counter()  # what each would waste in a call
@@ -91,10 +91,10 @@ class Encoding:
         spans = dict(schedule.spans)
         offsets, size = place(spans, self.bindings)
         if size > LARGE_BYTES:
-            starts = {step: i for i, step in enumerate(schedule.steps) if isinstance(step, Scope)}
-            inside: dict[Scope, dict[Buffer, list[int]]] = defaultdict(dict)
+            starts = {step: i for i, step in enumerate(schedule.steps) if isinstance(step, Block)}
+            inside: dict[Block, dict[Buffer, list[int]]] = defaultdict(dict)
             for buffer, span in spans.items():
-                if isinstance(buffer.scope, Scope) and starts.get(buffer.scope, math.inf) < span[0]:
+                if isinstance(buffer.scope, Block) and starts.get(buffer.scope, math.inf) < span[0]:
                     inside[buffer.scope][buffer] = span
             for scope, own in inside.items():
                 offsets, size = place(own, self.bindings)

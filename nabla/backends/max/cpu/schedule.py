@@ -69,14 +69,14 @@ class Host:
 
 
 @dataclass(eq=False)
-class Scope:
+class Block:
     """Starts steps that may never run. If their buffers are large, `register` points to them."""
 
     register: int
     depth: int
 
 
-Step = Call | Move | Label | Branch | Host | Scope
+Step = Call | Move | Label | Branch | Host | Block
 
 
 def views_of(step: Step) -> list[View]:

@@ -1,0 +1,1 @@
+"""What the transforms build: Jacobians, sparse matrices, curvature and per-example statistics."""

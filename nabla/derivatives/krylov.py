@@ -1,0 +1,218 @@
+"""Conjugate gradients and Lanczos: a solve and a spectrum from a symmetric matrix's products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..interpreters.eval import eval_program
+from ..interpreters.stage import stage
+from ..ops.contraction import matmul
+from ..ops.creation import arange, asarray, zeros, zeros_like
+from ..ops.elementwise import maximum, sqrt, where
+from ..ops.matrices import diag
+from ..ops.reduction import argmin
+from ..ops.shaping import concatenate
+from ..primitives.linalg import eigh
+from ..primitives.shape import accumulator
+from ..pytrees.flat import Flat, is_differentiable
+from ..pytrees.ravel import common, pieces
+from ..tensors.handle import as_size, is_array, unwrap, wrap
+from ..tensors.scope import Scope
+from ..tensors.tensor import Tensor
+from ..tracebacks import entry_point
+from ..transforms.autodiff import stop_gradient, vjp
+from ..transforms.control.loops import scan, while_loop
+from ..transforms.custom import custom_vjp
+from ..transforms.vmap import vmap
+
+__all__ = ["Solution", "Spectrum", "conjugate_gradient", "lanczos"]
+
+Product = Callable[[list[Tensor], Tensor], Tensor]  # (what it closed over, vector) -> vector
+
+
+class Solution(NamedTuple):
+    x: Any
+    converged: Tensor
+    steps: Tensor
+    residual: Tensor  # the norm of b - A @ x, as the iteration has it
+
+
+class Spectrum(NamedTuple):
+    values: Tensor  # in ascending order
+    vectors: Any  # a pytree; each leaf has a leading axis that goes with `values`
+    errors: Tensor  # the norms of A @ v - value * v: some eigenvalue is at least that close
+
+
+class _Space:
+    """The pytrees that are like one, as flat vectors of at least 32 bits."""
+
+    def __init__(self, name: str, tree: Any) -> None:
+        self.name, self.flat = name, Flat(tree, is_differentiable)
+        if not self.flat.values:
+            raise TypeError(
+                f"{name} needs a vector with floating-point leaves, but got {tree!r:.60}"
+            )
+        vector = wrap(common(self.flat.values))
+        self.vector = vector.astype(accumulator(vector.dtype))
+
+    def tree(self, vector: Tensor) -> Any:
+        return self.flat.rebuild(pieces(self.flat, unwrap(vector)))
+
+    def ravel(self, tree: Any, what: str) -> Tensor:
+        values = self.flat.matching(tree, f"{self.name}: {what}")
+        return wrap(common(values)).astype(self.vector.dtype)
+
+    def product(self, matrix: Any, what: str) -> tuple[Product, list[Tensor]]:
+        """Traces the product once, so that every step meets one matrix, random or not."""
+        if not callable(matrix) and not is_array(matrix):
+            raise TypeError(
+                f"{self.name}: {what} must be a function of a vector, an array or a SparseMatrix, "
+                f"but is a {type(matrix).__name__}"
+            )
+        apply = matrix if callable(matrix) else lambda v: matmul(matrix, v)
+
+        def flat(v: Any) -> list[Any]:
+            with Scope(self.name):
+                return [unwrap(self.ravel(apply(self.tree(wrap(v))), f"the product with {what}"))]
+
+        program, captured = stage(flat, [self.vector.type], self.name)
+        product = lambda held, v: wrap(*eval_program(program, [*map(unwrap, held), unwrap(v)]))
+        return product, [wrap(x) for x in captured]
+
+
+def _norm(v: Tensor) -> Tensor:
+    return sqrt(v @ v)
+
+
+def _scale(v: Tensor) -> Tensor:
+    """What to divide by so that no square overflows or underflows."""
+    largest = concatenate([abs(v), zeros(1, v.dtype)]).max()
+    return stop_gradient(where(largest > 0, largest, 1))
+
+
+def _iterate(
+    times: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    b: Tensor,
+    start: Tensor | None,
+    limits: tuple[Any, Any, Any],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (rtol, atol, max_steps), scale = limits, _scale(b)
+    b = b / scale
+    x = zeros_like(b) if start is None else where((b != 0).any(), start / scale, 0)
+    r = b if start is None else b - times(x)
+    goal = maximum(rtol * _norm(b), atol / scale)
+
+    def unfinished(state: Any) -> Tensor:
+        _, r, _, _, steps, convex = state
+        return (_norm(r) > goal) & (steps < max_steps) & convex
+
+    def step(state: Any) -> Any:
+        x, r, direction, rz, steps, _ = state
+        product = times(direction)
+        curvature = direction @ product
+        convex = curvature > 0
+        x = where(convex, x + rz / curvature * direction, x)
+        r = where(convex, r - rz / curvature * product, r)
+        z = precondition(r)
+        return x, r, z + (r @ z) / rz * direction, r @ z, steps + convex, convex
+
+    z = precondition(r)
+    x, r, _, _, steps, _ = while_loop(unfinished, step, (x, r, z, r @ z, 0, True))
+    return x * scale, _norm(r) <= goal, steps, _norm(r) * scale
+
+
+@entry_point
+def conjugate_gradient(
+    matrix: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    max_steps: int | None = None,
+    preconditioner: Any = None,
+) -> Solution:
+    """Solves `A @ x = b` for a symmetric positive definite A, and a pytree `b`.
+
+    `matrix` is a function from a pytree like `b` to A times it, or an array; `preconditioner` is
+    the same for something near A's inverse. It stops when the residual's norm is at most
+    `max(rtol * norm(b), atol)`. It also stops, with `converged` false, after `max_steps` (ten times
+    the size by default) and before any direction whose curvature is not positive.
+
+    Reverse mode differentiates the exact solution, by one more solve, which gives NaN if it does
+    not converge. There is no forward mode.
+    """
+    space = _Space("conjugate_gradient", b)
+    product, held = space.product(matrix, "the matrix")
+    inverse, extra = space.product(
+        (lambda v: v) if preconditioner is None else preconditioner, "the preconditioner"
+    )
+    start = None if x0 is None else space.ravel(x0, "x0")
+    steps = 10 * space.vector.size if max_steps is None else max_steps
+    limits = (
+        asarray(rtol, space.vector.dtype),
+        asarray(atol, space.vector.dtype),
+        asarray(steps),
+    )
+
+    def conjugate_gradient(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
+        return _iterate(lambda v: product(held, v), lambda v: inverse(extra, v), b, start, limits)
+
+    solve: Any = custom_vjp(conjugate_gradient)  # errors give the name of this function
+
+    def forward(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
+        out = solve(held, b, start, extra, limits)
+        return out, (held, out[0], extra, limits)
+
+    def backward(saved: Any, cotangents: Any) -> Any:
+        held, x, extra, limits = saved
+        u, converged, _, _ = solve(held, cotangents[0], None, extra, limits)
+        u = where(converged, u, np.nan)
+        return vjp(product, held, x)[1](-u)[0], u, None, None, None
+
+    solve.defvjp(forward, backward)
+    x, converged, steps, residual = solve(held, space.vector, start, extra, limits)
+    return Solution(space.tree(x), converged, steps, stop_gradient(residual))
+
+
+@entry_point
+def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
+    """Estimates `steps` eigenvalues and eigenvectors of a symmetric matrix, extreme ones best.
+
+    `matrix` is as for `conjugate_gradient`, and `v0` is a pytree to start from, best a random one.
+    It keeps `steps` vectors and holds them orthogonal, so with as many steps as there are elements
+    the whole spectrum is found, repeated eigenvalues included.
+    """
+    space = _Space("lanczos", v0)
+    size, dtype = int(space.vector.size), space.vector.dtype
+    if not 1 <= (steps := int(as_size("lanczos", steps))) <= size:
+        raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
+    product, held = space.product(matrix, "the matrix")
+
+    def outside(basis: Tensor, v: Tensor) -> Tensor:
+        return v - (basis @ v) @ basis
+
+    def step(state: Any, i: Tensor) -> Any:
+        basis, covered, w, left = state
+        # When the vectors so far span an invariant space, it goes on from the least covered axis.
+        ended = left <= 0
+        v = where(ended, arange(size) == argmin(covered), w / _scale(w))
+        v = outside(basis, v)
+        v = v / _norm(v)
+        basis = where((arange(steps) == i)[:, None], v, basis)
+        image = product(held, v)
+        scale, w = _scale(image), outside(basis, image)
+        left = _norm(w / scale)
+        left = where(left <= 8 * np.finfo(dtype).eps * _norm(image / scale), 0, left * scale)
+        return (basis, covered + v * v, w, left), (v @ image, left)
+
+    start = zeros((steps, size), dtype), zeros(size, dtype), space.vector
+    any_start = (space.vector != 0).any().astype(dtype)
+    (basis, *_), (diagonal, beside) = scan(step, (*start, any_start), arange(steps))
+    tridiagonal = diag(diagonal) + diag(beside[:-1], 1) + diag(beside[:-1], -1)
+    values, mixes = map(wrap, eigh(unwrap(tridiagonal), vectors=True))
+    return Spectrum(values, vmap(space.tree)(mixes.T @ basis), beside[-1] * abs(mixes[-1]))

@@ -1,0 +1,1 @@
+"""The file format of Programs: the frame of a file, and Programs as JSON."""

@@ -1,0 +1,77 @@
+"""A pytree as the flat list of raw values that the interpreters work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..interpreters.flags import chosen, merge, others
+from ..ir import ArrayType, Raw, is_float, type_of
+from ..tensors.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
+from ..tensors.tensor import Tensor
+from .tree import tree_flatten, tree_leaves
+
+
+def is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or scalar_kind(leaf) is not None
+
+
+def is_differentiable(leaf: Any) -> bool:
+    if is_array(leaf):
+        return is_float(leaf.dtype if is_tensor(leaf) else unwrap(leaf).dtype)
+    return scalar_kind(leaf) is float
+
+
+class Flat:
+    """A pytree as the raw values of some of its leaves, and the means to put others there."""
+
+    def __init__(self, tree: Any, select: Callable[[Any], bool] = is_numeric) -> None:
+        self.leaves, self.treedef = tree_flatten(tree)
+        self.selected = [select(leaf) for leaf in self.leaves]
+        self.values: list[Raw] = [unwrap(leaf) for leaf in chosen(self.selected, self.leaves)]
+
+    @property
+    def types(self) -> list[ArrayType]:
+        return [type_of(x) for x in self.values]
+
+    def rebuild(self, values: Iterable[Raw]) -> Any:
+        """The tree with these values in place of the selected leaves."""
+        return self.fill(map(wrap, values), others(self.selected, self.leaves))
+
+    def fill(self, items: Iterable[Any], rest: Iterable[Any] | None = None) -> Any:
+        """The tree with these items at the selected leaves, and by default None at the others."""
+        return self.treedef.unflatten(merge(self.selected, items, rest))
+
+    def paths(self, root: str) -> list[str]:
+        return chosen(self.selected, self.treedef.paths(root))
+
+    def matching(self, tree: Any, root: str, optional: bool = False) -> list[Raw]:
+        """The raw values of another tree that must have this one's structure, shapes and dtypes."""
+        values = []
+        leaves = chosen(self.selected, self.treedef.flatten_up_to(tree, root))
+        for i, (leaf, expected) in enumerate(zip(leaves, self.types)):
+            value = None
+            if is_numeric(leaf):
+                weak = scalar_kind(leaf) and (
+                    scalar_kind(leaf) is not float or expected.dtype.kind in "fV"
+                )
+                value = unwrap(leaf, expected.dtype if weak else None)
+            if not (optional and leaf is None) and (
+                value is None or not expected.matches(type_of(value))
+            ):
+                found = type(leaf).__name__ if value is None else type_of(value)
+                raise TypeError(f"{self.paths(root)[i]} should be {expected}, but is {found}")
+            values.append(value)
+        return values
+
+
+def tensor_leaves(tree: Any) -> list[Tensor]:
+    """The leaves of a pytree that are tensors."""
+    return [leaf for leaf in tree_leaves(tree) if is_tensor(leaf)]
+
+
+def block_until_ready(tree: Any) -> Any:
+    """Waits until the devices have computed every tensor of a pytree, and returns it."""
+    for x in tensor_leaves(tree):
+        x.block_until_ready()
+    return tree

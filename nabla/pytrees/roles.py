@@ -1,0 +1,63 @@
+"""How transforms treat the leaves of a module, which they know only by its layout's roles.
+
+A module's parameters require gradients, so that `backward` works on it. A functional training loop
+must not gather that history, so a transform that gives a module back does not record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .. import primitives as p
+from ..interpreters.record import leaf_of, mode, recording
+from ..ir import Raw
+from ..tensors.handle import is_tensor
+from ..tensors.scope import scopes
+from .tree import LEAF, PyTreeDef
+
+PARAMETER, FROZEN, BUFFER = "parameter", "frozen", "buffer"
+
+
+class AnyModule:
+    """What the layers below `nn` may ask of a `Module`."""
+
+    __slots__ = ()
+
+    def _members(self) -> Iterator[tuple[Any, str, Any]]:
+        """What its attributes hold, through any containers: a place, a dotted name, the item."""
+        raise NotImplementedError
+
+    def _guard(self) -> Callable[[], bool]:
+        """For `compile`, when it captures this module: a check that it is still as it is now."""
+        raise NotImplementedError
+
+
+def leaf_roles(treedef: PyTreeDef) -> list[str | None]:
+    """The role of each leaf, which is None outside a module."""
+    if treedef is LEAF:
+        return [None]
+    if (roles := getattr(treedef.static, "leaf_roles", None)) is None:
+        return [role for child in treedef.children for role in leaf_roles(child)]
+    return [role for role, child in zip(roles, treedef.children) for _ in range(child.num_leaves)]
+
+
+def seal(treedef: PyTreeDef, leaves: Sequence[Any]) -> None:
+    """Makes the innermost transform refuse writes to its copies of modules, which are lost."""
+    scope = scopes.innermost
+    for leaf, role in zip(leaves, leaf_roles(treedef)):
+        if role and scope and is_tensor(leaf):
+            leaf._born = min(leaf._born, scope.start - 1)
+
+
+def released(values: Sequence[Raw]) -> list[Raw]:
+    """The values, with parameters as plain ones unless a `Tape` is open."""
+    if mode.tapes:
+        return list(values)
+    return [x.value if (leaf := leaf_of(x)) and leaf.parameter else x for x in values]
+
+
+def unrecorded_call(*args: Raw, **params: Any) -> Any:
+    """`call`, with no history unless a `Tape` is open."""
+    with recording(mode.enabled and mode.tapes > 0):
+        return p.call(*args, **params)

@@ -1,0 +1,64 @@
+"""`Tensor`: a handle on a raw value.
+
+Its methods call the array functions, which need the class first. So they are written as classes of
+their own, in `ops/methods/`, `tape.py` and `compat/methods.py`, and `extends_tensor` copies them
+here. `tensor.pyi` tells editors and type checkers where to find them.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TypeVar
+
+import numpy as np
+
+from ..ir import ArrayType, Device, Raw, Shape, type_of
+
+T = TypeVar("T", bound=type)
+
+
+class Tensor:
+    """An n-dimensional array. Its value never changes; `x[i] = v` points it at a new one."""
+
+    __slots__ = ("__weakref__", "_born", "_value")
+    __array_priority__ = 100
+    _value: Raw
+    _born: int
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The NumPy dtype of the elements."""
+        return self._value.dtype
+
+    @property
+    def type(self) -> ArrayType:
+        """The shape, dtype and device together."""
+        return type_of(self._value)
+
+    @property
+    def device(self) -> Device:
+        """Where the value lives."""
+        return self.type.device
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._value.shape)
+
+
+def extends_tensor(members: T) -> T:
+    """A class decorator that gives `Tensor` all that the class defines."""
+    for name, member in vars(members).items():
+        if not name.startswith("__") or callable(member):
+            setattr(Tensor, name, member)
+    return members

@@ -1,0 +1,240 @@
+"""Loops that stay loops in the Program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ... import primitives as p
+from ...interpreters.eval import eval_program
+from ...interpreters.flags import chosen, others
+from ...interpreters.stage import stage_closed
+from ...ir import Program, Raw, is_float, type_of
+from ...pytrees.flat import Flat
+from ...pytrees.tree import same_static
+from ...tensors.dtypes import DType, promote_weak
+from ...tensors.handle import as_size, is_array, is_tensor, is_traced, scalar_kind, unwrap, wrap
+from ...tracebacks import entry_point
+from ..boundary import label
+from .bodies import Staged, as_scalar, share_captured, stage_body
+
+
+class Carry:
+    """A loop's carry. A Python number in the initial one takes the dtype that the body gives it."""
+
+    def __init__(self, name: str, init: Any) -> None:
+        self.name, self.flat = name, Flat(init)
+        self.widened = False
+
+    def read(self, out: Any) -> list[Raw]:
+        flat, root = self.flat, f"{self.name}: the new carry"
+        pairs = list(zip(flat.leaves, flat.treedef.flatten_up_to(out, root)))
+        for i, (old, new) in others(flat.selected, enumerate(pairs)):
+            if not same_static(old, new):
+                raise TypeError(
+                    f"{flat.treedef.paths(root)[i]} is {new!r:.60}, but must stay {old!r:.60}: "
+                    "only tensors and numbers can change from step to step"
+                )
+        for i, (old, new) in enumerate(chosen(flat.selected, pairs)):
+            if (kind := scalar_kind(old)) and (is_tensor(new) or scalar_kind(new) is float):
+                dtype = new.dtype if is_tensor(new) else promote_weak(flat.values[i].dtype, float)
+                if dtype != flat.values[i].dtype and dtype == promote_weak(dtype, kind):
+                    self.dtypes[i], self.widened = dtype, True
+        return [] if self.widened else flat.matching(out, root)
+
+    def settle(self, stage: Callable[[Any], Staged]) -> Staged:
+        """Stages the body, on a carry like the initial one, until its dtypes stop changing."""
+        numbers = chosen(self.flat.selected, self.flat.leaves)
+        for _ in range(len(numbers) + 2):
+            self.dtypes: dict[int, np.dtype] = {}
+            self.widened = False
+            staged = stage(self.flat.rebuild(self.flat.values))
+            if not self.widened:
+                return staged
+            for i, dtype in self.dtypes.items():
+                self.flat.values[i] = unwrap(numbers[i], dtype)
+        raise TypeError(
+            f"{self.name}: the carry's dtypes change at every step; give the initial carry as "
+            "tensors"
+        )
+
+
+@entry_point
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = f(carry, x)` along the first axis of `xs`; gives the last carry and the ys.
+
+    All may be pytrees, and the carry keeps its structure, shapes and dtypes. Without `xs`, `length`
+    gives the number of steps. With `reverse` it goes from the end; the ys still line up with `xs`.
+    """
+    name, sliced = label("scan", f), Flat(xs)
+    ys: list[Flat] = []
+    sizes: dict[str, Any] = {
+        path: x.shape[0] if x.shape else "no axis"
+        for path, x in zip(sliced.paths("xs"), sliced.values)
+    }
+    sizes |= {} if length is None else {"length": as_size(name, length)}
+    if (
+        len(set(sizes.values())) != 1
+        or (steps := next(iter(sizes.values()))) == "no axis"
+        or steps < 0
+    ):
+        raise ValueError(
+            f"{name}: xs and length must give one number of steps, but give {sizes or 'none'}"
+        )
+    carry = Carry(name, init)
+
+    def read(out: Any) -> list[Raw]:
+        if not isinstance(out, (tuple, list)) or len(out) != 2:
+            raise TypeError(
+                f"{name}: the body must return (carry, y), but returned {type(out).__name__}; y "
+                "may be None"
+            )
+        ys[:] = [Flat(out[1])]
+        return carry.read(out[0]) + ys[0].values
+
+    def stage(init: Any) -> Staged:
+        types = carry.flat.types + [t.with_shape(t.shape[1:]) for t in sliced.types]
+        return stage_body(name, f, Flat((init, xs)), read, types, loop=True)
+
+    body, captured, counts_steps = carry.settle(stage)
+    count = len(carry.flat.values)
+    operands = [
+        *captured,
+        *carry.flat.values,
+        *sliced.values,
+        *([p.iota(size=steps)] if counts_steps else []),
+    ]
+    outs = p.scan(
+        *operands,
+        body=body,
+        consts=len(captured),
+        carries=count,
+        length=steps,
+        reverse=bool(reverse),
+    )
+    return carry.flat.rebuild(outs[:count]), ys[0].rebuild(outs[count:])
+
+
+@entry_point
+def while_loop(
+    cond_fn: Callable[[Any], Any],
+    body_fn: Callable[[Any], Any],
+    init_val: Any,
+    *,
+    max_steps: int | None = None,
+) -> Any:
+    """`while cond_fn(carry): carry = body_fn(carry)`, starting from `init_val`.
+
+    Reverse mode needs `max_steps`, and then keeps that many steps' residuals. A loop that has not
+    finished by then raises RuntimeError.
+    """
+    name = label("while_loop", body_fn)
+    carry = Carry(name, init_val)
+
+    def decision(out: Any) -> list[Raw]:
+        if not (is_array(out) or scalar_kind(out)) or unwrap(out).dtype != DType.bool:
+            raise TypeError(
+                f"{name}: cond_fn must return a bool, but returned {Flat(out).types or out}"
+            )
+        return [as_scalar(name, "the result of cond_fn", out)]
+
+    parts = [
+        carry.settle(lambda init: stage_body(name, body_fn, Flat((init,)), carry.read, loop=True))
+    ]
+    parts.append(
+        stage_body(
+            name, cond_fn, Flat((carry.flat.rebuild(carry.flat.values),)), decision, loop=True
+        )
+    )
+    (body, test), captured = share_captured(parts)
+    values, consts = list(carry.flat.values), len(captured)
+    if any(part.counts_steps for part in parts):
+        values.append(np.array(0, DType.int64))
+        types = [type_of(x) for x in captured + values]
+        step, check = body, test
+        body = stage_closed(
+            lambda *xs: [
+                *eval_program(step, xs[: len(step.inputs)]),
+                p.add(xs[-1], p.like(xs[-1], 1)),
+            ],
+            types,
+        )
+        test = stage_closed(lambda *xs: eval_program(check, xs[: len(check.inputs)]), types)
+    if max_steps is None:
+        outs = p.while_(*captured, *values, test=test, body=body, consts=consts)
+    else:
+        outs = _bounded(name, test, body, captured, values, as_size(name, max_steps))
+    return carry.flat.rebuild(outs[: len(carry.flat.values)])
+
+
+def _bounded(
+    name: str, test: Program, body: Program, captured: list[Raw], values: list[Raw], steps: int
+) -> list[Raw]:
+    """A scan, whose steps after the loop has ended do nothing."""
+    if steps < 0:
+        raise ValueError(f"{name}: max_steps cannot be negative, but is {steps}")
+    consts = len(captured)
+
+    def advance(*xs: Raw) -> list[Raw]:
+        new = eval_program(body, xs)
+        return new + eval_program(test, [*xs[:consts], *new])
+
+    rest = stage_closed(lambda *xs: [*xs[consts:], np.array(False)], body.in_types)
+    branches = rest, stage_closed(advance, body.in_types)
+    step = stage_closed(
+        lambda *xs: p.cond(p.as_dtype(xs[-1], DType.int64), *xs[:-1], branches=branches),
+        body.in_types + test.out_types,
+    )
+    values = values + eval_program(test, captured + values)
+    *outs, going = p.scan(
+        *captured,
+        *values,
+        body=step,
+        consts=consts,
+        carries=len(values),
+        length=steps,
+        reverse=False,
+    )
+    message = "while_loop: the loop has not finished after max_steps={} steps"
+    p.check(p.not_(going), p.size_value(steps), error="RuntimeError", message=message)
+    return outs
+
+
+@entry_point
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fn: Callable[[Any, Any], Any],
+    init_val: Any,
+    *,
+    max_steps: int | None = None,
+) -> Any:
+    """`for i in range(lower, upper): carry = body_fn(i, carry)`.
+
+    With known bounds it is a `scan`. With traced ones it is a `while_loop`, and takes `max_steps`.
+    """
+    for bound in (lower, upper):
+        if is_float(as_scalar("fori_loop", "a bound", bound).dtype):
+            raise TypeError(
+                f"fori_loop: the bounds must be integers, but one is {unwrap(bound).dtype}"
+            )
+
+    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        return state[0] + 1, body_fn(*state)
+
+    step.__name__ = getattr(body_fn, "__name__", "body_fn")
+    start = wrap(unwrap(lower, DType.int64)), init_val
+    if any(is_tensor(bound) and is_traced(bound) for bound in (lower, upper)):
+        return while_loop(lambda state: state[0] < upper, step, start, max_steps=max_steps)[1]
+    length = max(as_size("fori_loop", upper) - as_size("fori_loop", lower), 0)
+    if max_steps is not None and length > max_steps:
+        raise RuntimeError(f"fori_loop: the loop has {length} steps, but max_steps={max_steps}")
+    return scan(lambda state, _: (step(state), None), start, length=length)[0][1]

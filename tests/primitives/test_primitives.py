@@ -1,0 +1,185 @@
+"""Checks every rule of every primitive, on the rows of primitive_table.py."""
+
+import importlib
+import itertools
+import pathlib
+import pkgutil
+
+import numpy as np
+import pytest
+from primitive_table import ELSEWHERE, ROWS
+
+from nabla import passes, primitives
+from nabla.backends import numpy as numpy_backend
+from nabla.interpreters.batch import Axis, batch
+from nabla.interpreters.flags import chosen, cut, merge, others
+from nabla.interpreters.jvp import jvp
+from nabla.interpreters.partial_eval import linearize
+from nabla.interpreters.stage import stage_closed
+from nabla.interpreters.transpose import pull_back
+from nabla.ir import Primitive, check_program, is_float, type_of
+from nabla.ir.types import BFLOAT16
+from nabla.primitives.rules import filled
+
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
+STEP, DIFFERENCE_TOLERANCE = 1e-6, 1e-6
+every_row = pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+
+
+def function_of(row, rule=None):
+    def function(*args):
+        out = (rule or row.primitive)(*args, **row.params)
+        return list(out) if row.primitive.multiple_results else [out]
+
+    return function
+
+
+def assert_same(found, expected, tolerance=None):
+    assert [type_of(x) for x in found] == [type_of(x) for x in expected]
+    for x, y in zip(found, expected):
+        slack = tolerance or TOLERANCE.get(x.dtype.name, 0)
+        x, y = x.astype(np.float64), y.astype(np.float64)
+        np.testing.assert_allclose(x, y, rtol=slack, atol=slack, equal_nan=False)
+
+
+def subsets(allowed):
+    """Flags for each choice of at least one of the allowed operands."""
+    choices = itertools.product(*([False, True] if ok else [False] for ok in allowed))
+    return filter(any, choices)
+
+
+def variants(row):
+    """The operands; and, unless a Program fixes their types, the same in each narrower float."""
+    yield row.operands
+    fixed = {"body", "branches", "callee", "backward"} & set(row.params)
+    if not fixed and any(is_float(x.dtype) for x in row.operands):
+        for dtype in (np.float32, np.float16, BFLOAT16):
+            yield [x.astype(dtype) if is_float(x.dtype) else x for x in row.operands]
+
+
+def test_every_primitive_has_a_row_or_a_test_of_its_own():
+    covered = {row.primitive for row in ROWS.values()}
+    for module in pkgutil.iter_modules(primitives.__path__):
+        names = vars(importlib.import_module(f"nabla.primitives.{module.name}"))
+        if module.name in ELSEWHERE:
+            assert (pathlib.Path(__file__).parents[1] / ELSEWHERE[module.name]).exists()
+            covered |= {x for x in names.values() if isinstance(x, Primitive)}
+    assert set(Primitive.registry.values()) - covered == set()
+
+
+def test_every_primitive_has_a_lowering_to_max():
+    from nabla.backends.max import prepare
+
+    for row in ROWS.values():
+        program = stage_closed(function_of(row), [type_of(x) for x in row.operands])
+        prepare(passes.optimize(program))  # raises for a primitive that it does not know
+
+
+@every_row
+def test_value(row):
+    found, expected = function_of(row)(*row.operands), row.reference(*row.operands)
+    for x, y in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
+        assert x.shape == np.shape(y)
+        np.testing.assert_allclose(x.astype(float), np.asarray(y, float), rtol=1e-11, atol=1e-12)
+
+
+@every_row
+def test_type_rule_expansion_and_numpy_backend_agree_with_eval(row):
+    function = function_of(row)
+    for args in variants(row):
+        types, saved = [type_of(x) for x in args], [x.copy() for x in args]
+        expected, program = function(*args), stage_closed(function, types)
+        assert row.primitive.infer(types, row.params) == [type_of(x) for x in expected]
+        check_program(program)
+        assert_same(numpy_backend.lower(passes.optimize(program))(*args), expected)
+        if row.primitive.expand:
+            assert_same(function_of(row, row.primitive.expand)(*args), expected)
+        assert_same(args, saved)
+
+
+def forward(function, count):
+    """From `count` primals and their tangents to the tangents of the float results."""
+
+    def derivative(*args):
+        outs, douts = jvp(function, *cut(args, count))
+        return [dx for dx in filled(outs, douts) if is_float(dx.dtype)]
+
+    return derivative
+
+
+def reverse(function, count):
+    """From `count` primals and the cotangents of the float results to those of the primals."""
+
+    def derivative(*args):
+        primals, cotangents = cut(args, count)
+        linear = linearize(function, primals)
+        return pull_back(linear, merge([is_float(x.dtype) for x in linear.outs], cotangents))
+
+    return derivative
+
+
+def inner(xs, ys):
+    return sum(np.vdot(x, y) for x, y in zip(xs, ys, strict=True))
+
+
+def check_derivatives(function, args, modes, order, rng):
+    like = lambda xs: [np.asarray(rng.normal(size=x.shape)) for x in xs]
+    moved = lambda step: function(*(np.asarray(x + step * dx) for x, dx in zip(args, tangents)))
+    tangents = like(args)
+    pairs = zip(moved(STEP), moved(-STEP))
+    slopes = [np.asarray((a - b) / (2 * STEP)) for a, b in pairs if is_float(a.dtype)]
+    derivatives = [(forward(function, len(args)), [*args, *tangents])]
+    assert_same(derivatives[0][0](*args, *tangents), slopes, DIFFERENCE_TOLERANCE)
+    if "reverse" in modes:
+        cotangents = like(slopes)
+        derivatives.append((reverse(function, len(args)), [*args, *cotangents]))
+        pulled = derivatives[1][0](*args, *cotangents)
+        assert [type_of(x) for x in pulled] == [type_of(x) for x in args]
+        expected = pytest.approx(inner(cotangents, slopes), DIFFERENCE_TOLERANCE, 1e-6)
+        assert inner(pulled, tangents) == expected
+    for derivative, operands in derivatives:
+        # Staging applies the type rules, which evaluation skips, to all that the rules emit.
+        stage_closed(derivative, [type_of(x) for x in operands])
+        if order > 1:
+            check_derivatives(derivative, operands, modes, order - 1, rng)
+
+
+DIFFERENTIABLE = {
+    name: row
+    for name, row in ROWS.items()
+    if row.modes and any(is_float(x.dtype) for x in row.operands)
+}
+
+
+@pytest.mark.parametrize("row", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_derivatives_match_finite_differences_to_second_order(row):
+    floats = [is_float(x.dtype) for x in row.operands]
+    for moving in subsets(floats):
+        function = lambda *xs, m=moving: function_of(row)(*merge(m, xs, others(m, row.operands)))
+        order = 2 if sum(moving) in (1, sum(floats)) else 1
+        rng = np.random.default_rng(0)
+        check_derivatives(function, chosen(moving, row.operands), row.modes, order, rng)
+
+
+def lanes(x):
+    """Three examples that are valid wherever `x` is."""
+    if is_float(x.dtype):
+        return np.stack([x, x * 0.9, x * 1.1])
+    return np.stack([x, np.flip(x) if x.ndim else 1 - x, np.roll(x, 1)])
+
+
+@every_row
+def test_batching_matches_a_loop(row):
+    function = function_of(row)
+    for batched in subsets([True] * len(row.operands)):
+        args = [lanes(x) if b else x for x, b in zip(row.operands, batched)]
+        loop = [function(*(x[i] if b else x for x, b in zip(args, batched))) for i in range(3)]
+        mapped = lambda *xs, b=batched: Axis(3).spread(*batch(function, Axis(3), xs, b))
+        expected = [np.stack(column) for column in zip(*loop)]
+        assert_same(mapped(*args), expected)
+        program = stage_closed(mapped, [type_of(x) for x in args])
+        assert_same(numpy_backend.lower(passes.optimize(program))(*args), expected)
+        empty = [Axis(0).of(type_of(x), b) for x, b in zip(row.operands, batched)]
+        none = lambda *xs, b=batched: Axis(0).spread(*batch(function, Axis(0), xs, b))
+        found = none(*(x[:0] if b else x for x, b in zip(args, batched)))
+        assert [type_of(x) for x in found] == stage_closed(none, empty).out_types
