@@ -11,7 +11,7 @@ import numpy as np
 
 from . import primitives as p
 from .interpreters.core import QUIET, Op, concrete, state, user_line
-from .ir import Dim, Raw, is_float
+from .ir import Raw, is_float
 from .pytrees.tree import tree_flatten
 from .tensors.handle import is_array, unwrap
 from .tensors.number import Number
@@ -40,7 +40,7 @@ def print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
             continue
         item, _ = formatter.get_field(field or str(next(automatic)), args, kwargs)
         leaves, treedef = tree_flatten(item)
-        varies = [is_array(x) or type(x) in (Number, Dim) for x in leaves]
+        varies = [is_array(x) or type(x) is Number for x in leaves]
         if not any(varies):
             pieces[-1] += format(formatter.convert_field(item, conversion), spec or "")
             continue

@@ -24,6 +24,7 @@ from ..tensors import devices
 from ..tensors import handle as h
 from ..tensors.dtypes import as_dtype, default_dtype, dtype_or_default
 from ..tensors.handle import ArrayLike, as_axis, as_shape, tensor_of, wrap
+from ..tensors.number import size_behind
 from ..tensors.tape import with_requires_grad
 from ..tensors.tensor import Tensor
 from ..transforms.compile.function import clear_caches, compile
@@ -154,7 +155,7 @@ def permute(x: ArrayLike, order: Sequence[int]) -> Tensor:
 
 def rebind(x: ArrayLike, shape: Any) -> Tensor:
     """x, after a check that it has this shape."""
-    if not h.same_shape((x := tensor_of(x)).shape, shape := as_shape("rebind", shape)):
+    if not h.same_shape((x := tensor_of(x))._shape, shape := as_shape("rebind", shape)):
         raise ValueError(f"rebind: expected the shape {shape}, but got {x.shape}")
     return +x
 
@@ -164,7 +165,7 @@ def split(x: ArrayLike, num_splits: Any, axis: int = 0) -> list[Tensor]:
     if type(num_splits) not in (list, tuple):
         return xp.split(x, num_splits, axis)
     x, ends = tensor_of(x), list(itertools.accumulate(as_shape("split", num_splits)))
-    if not ends or not h.same_size(ends[-1], x.shape[as_axis("split", axis, x.ndim)]):
+    if not ends or not h.same_size(ends[-1], x._shape[as_axis("split", axis, x.ndim)]):
         raise ValueError(
             f"split: the sizes {num_splits} do not add up to axis {axis} of {x.shape}. To cut at "
             "positions, use nabla.numpy.split."
@@ -175,7 +176,7 @@ def split(x: ArrayLike, num_splits: Any, axis: int = 0) -> list[Tensor]:
 def chunk(x: ArrayLike, chunks: int, axis: int = 0) -> list[Tensor]:
     """Cuts into parts of size ceil(n / chunks); the last may be smaller."""
     x = tensor_of(x)
-    n = int(x.shape[as_axis("chunk", axis, x.ndim)])
+    n = int(x._shape[as_axis("chunk", axis, x.ndim)])
     if h.as_size("chunk", chunks) <= 0:
         raise ValueError(f"chunk: cannot make {chunks} chunks")
     size = -(-n // chunks) or 1
@@ -202,7 +203,7 @@ def _window(name: str, x: Tensor, start: Sequence[Any], size: Sequence[Any]) -> 
     """For each axis a slice, or the indices if its start is known only at run time."""
     if not len(start) == len(size) == x.ndim:
         raise ValueError(f"{name}: needs a start and a size for each axis of {x.shape}")
-    for first, count, n in zip(start, as_shape(name, size), x.shape):
+    for first, count, n in zip(map(size_behind, start), as_shape(name, size), x._shape):
         if type(first) is not Dim and not issubclass(type(first), (int, np.integer)):
             yield xp.where(first < 0, first + n, first) + xp.arange(count)
         elif -n <= first and (first := first if first >= 0 else first + n) + count <= n:
@@ -259,14 +260,14 @@ def scatter(x: Any, indices: ArrayLike, updates: ArrayLike, axis: int | None = N
 
 def as_interleaved_complex(x: ArrayLike) -> Tensor:
     """Pairs up the last axis: (..., 2n) becomes (..., n, 2)."""
-    if not (x := tensor_of(x)).ndim or x.shape[-1] % 2:
+    if not (x := tensor_of(x)).ndim or x._shape[-1] % 2:
         raise ValueError(f"as_interleaved_complex: the last size of {x.shape} must be even")
-    return x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
+    return x.reshape(*x._shape[:-1], x._shape[-1] // 2, 2)
 
 
 def view_as_real_interleaved(x: ArrayLike) -> Tensor:
     """Undoes `as_interleaved_complex`."""
-    if (x := tensor_of(x)).ndim < 2 or x.shape[-1] != 2:
+    if (x := tensor_of(x)).ndim < 2 or x._shape[-1] != 2:
         raise ValueError(f"view_as_real_interleaved: expected (..., n, 2), but got {x.shape}")
     return x.flatten(-2)
 

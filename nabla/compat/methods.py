@@ -63,7 +63,7 @@ class NablaMLMethods:
     def expand(self: Any, *shape: Any) -> Tensor:
         """`broadcast_to`, where -1 keeps a size."""
         sizes = handle.as_shape("expand", one_or_many(shape), wildcard=True)
-        own = (-1,) * (len(sizes) - self.ndim) + self.shape
+        own = (-1,) * (len(sizes) - self.ndim) + self._shape
         return shaping.broadcast_to(self, [m if n == -1 else n for m, n in zip(own, sizes)])
 
     def new_full(

@@ -152,7 +152,7 @@ def conjugate_gradient(
         (lambda v: v) if preconditioner is None else preconditioner, "the preconditioner"
     )
     start = None if x0 is None else space.ravel(x0, "x0")
-    steps = 10 * space.vector.size if max_steps is None else max_steps
+    steps = 10 * space.vector._size if max_steps is None else max_steps
     limits = (
         asarray(rtol, space.vector.dtype),
         asarray(atol, space.vector.dtype),
@@ -188,7 +188,7 @@ def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
     the whole spectrum is found, repeated eigenvalues included.
     """
     space = _Space("lanczos", v0)
-    size, dtype = int(space.vector.size), space.vector.dtype
+    size, dtype = int(space.vector._size), space.vector.dtype
     if not 1 <= (steps := int(as_size("lanczos", steps))) <= size:
         raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
     product, held = space.product(matrix, "the matrix")

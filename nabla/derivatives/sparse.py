@@ -82,7 +82,7 @@ class SparseMatrix:
         """The whole matrix, zeros included."""
         data = self._single("to_dense")
         entries = Entries(self._pattern.rows, self._pattern.columns, unwrap(data))
-        return wrap(dense_block(entries, *(data.type.with_shape((n,)) for n in self.shape)))
+        return wrap(dense_block(entries, *(data._type.with_shape((n,)) for n in self.shape)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

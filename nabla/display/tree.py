@@ -84,7 +84,7 @@ class _Page:
         if type(x) is SparseMatrix:
             (rows, columns), size = x.shape, math.prod(x.shape)
             share = f" ({100 * x.nnz / size:.3g}%)" if size else ""
-            about = f"{rows:,} × {columns:,}, {x.nnz:,} stored{share}, data {text(x.data.type)}"
+            about = f"{rows:,} × {columns:,}, {x.nnz:,} stored{share}, data {text(x.data._type)}"
             head = f"{label}<b>SparseMatrix</b> {faint(about)}"
             return self.leaf(head, lambda: pattern_view(x), x.nnz, depth) if size else row(head)
         if type(x) is Program:
@@ -102,7 +102,7 @@ class _Page:
         return fold(head, body, is_open=depth == 0)
 
     def array(self, x: Any, label: str, depth: int) -> str:
-        head = f"{label}<b>{text(x.type if is_tensor(x) else type_of(x))}</b>"
+        head = f"{label}<b>{text(x._type if is_tensor(x) else type_of(x))}</b>"
         if (role := self.roles.get(id(x))) in (BUFFER, FROZEN):
             head += " " + faint("buffer" if role == BUFFER else "frozen")
         if x.ndim and min(self.bytes, self.elements) <= 0:  # spares a copy from a device

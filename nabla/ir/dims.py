@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from ..errors import PACKAGE
-
 Size = Any  # int | Dim
 Monomial = tuple[str, ...]
-_STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 class Specialize(BaseException):
@@ -29,16 +24,6 @@ class Specialize(BaseException):
             f"the dynamic size {', '.join(sorted(map(repr, self.names)))} has no value outside its "
             "compiled function. It left through a side effect; return it from the function instead."
         )
-
-
-def _asker() -> str:
-    """Whose code called the caller: "nabla", "python" (the standard library) or "user"."""
-    frame = sys._getframe(2)
-    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-    if file.startswith(PACKAGE) or str(module).startswith("nabla."):
-        return "nabla"
-    standard = file.startswith((_STANDARD, "<frozen")) and "-packages" not in file
-    return "python" if standard else "user"
 
 
 def symbol(name: str) -> Dim:
@@ -145,27 +130,14 @@ class Dim:
         return -self - 1 >= -other if type(other) in (int, Dim) else self._foreign(other)
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is Dim and self.terms == other.terms:
-            return True
-        # The library asks whether two sizes are always equal; the user, whether they are now.
-        if not hasattr(type(other), "__float__") or _asker() == "nabla":
-            return False
-        if type(other) not in (int, Dim):
-            return self._foreign(other)
-        return self >= other and self <= other  # type: ignore[operator]
+        """Whether they are always equal."""
+        return type(other) is Dim and self.terms == other.terms
 
     def __bool__(self) -> bool:
         return self > 0 or self < 0
 
     def __hash__(self) -> int:
-        if _asker() == "user":  # as in `n in {1, 2}`, which must not just say no
-            self._specialize()
         return hash(self.terms)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """To all but the library, `isinstance(x.shape[0], int)` holds."""
-        return Dim if _asker() == "nabla" else int
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dim, (self.terms,)

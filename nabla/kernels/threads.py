@@ -155,7 +155,7 @@ class KernelArray:
         """Whether each thread names the element at its own position, which needs no gather."""
         grid = self._grid
         return (
-            self.shape[: len(key)] == grid.shape
+            self._given._shape[: len(key)] == grid.shape
             and len(key) == len(grid.shape)
             and all(is_tensor(k) and unwrap(k) is i for k, i in zip(key, grid.ids))
         )

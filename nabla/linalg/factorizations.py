@@ -99,10 +99,10 @@ def svdvals(a: ArrayLike) -> Tensor:
 
 def count_above(values: Tensor, rtol: ArrayLike) -> Tensor:
     """How many of the falling `values` exceed `rtol` times the first."""
-    if values.shape[-1] == 0:
+    if values._shape[-1] == 0:
         return reduction.sum(values > 0, axis=-1)
     ratio = wrap(unwrap(rtol, values.dtype))
-    cutoff = ratio.reshape((*ratio.shape, 1)) * reduction.max(values, axis=-1, keepdims=True)
+    cutoff = ratio.reshape((*ratio._shape, 1)) * reduction.max(values, axis=-1, keepdims=True)
     return reduction.sum(values > cutoff, axis=-1)
 
 

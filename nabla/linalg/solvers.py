@@ -98,7 +98,7 @@ def lstsq(
     broadcast_shapes("lstsq", a.shape[:-2], b.shape[:-2])
     x, values = pinv(matrix, rtol) @ target, svdvals(matrix)
     residuals = reduction.sum((matrix @ x - target) ** 2, axis=-2)
-    x = x if len(b.shape) > 1 else x.reshape(x.shape[:-1])
+    x = x if len(b.shape) > 1 else x.reshape(x._shape[:-1])
     return x, residuals, count_above(values, rtol), values
 
 

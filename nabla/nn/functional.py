@@ -77,7 +77,7 @@ def _require_range(name: str, what: str, values: Tensor, count: Any) -> None:
 def embedding(indices: ArrayLike, weight: ArrayLike) -> Tensor:
     """The rows of `weight` that the integers in `indices` name."""
     indices, weight = asarray(indices), asarray(weight)
-    _require_range("embedding", "index", indices, weight.shape[0])
+    _require_range("embedding", "index", indices, weight._shape[0])
     return weight[indices]
 
 
@@ -118,13 +118,15 @@ def group_norm(
 ) -> Tensor:
     """Standardizes each group of channels in each example of x (batch, ..., channels)."""
     x, dtype = accumulating("group_norm", x)
-    if x.ndim < 2 or num_groups < 1 or x.shape[-1] % num_groups:
+    if x.ndim < 2 or num_groups < 1 or x._shape[-1] % num_groups:
         raise ValueError(
             f"group_norm: expected (batch, ..., channels) with channels in {num_groups} equal "
             f"groups, but got {x.shape}"
         )
-    groups = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), num_groups, x.shape[-1] // num_groups)
-    return affine(_standardized(groups, (1, 3), eps).reshape(x.shape), dtype, weight, bias)
+    groups = x.reshape(
+        x._shape[0], math.prod(x._shape[1:-1]), num_groups, x._shape[-1] // num_groups
+    )
+    return affine(_standardized(groups, (1, 3), eps).reshape(x._shape), dtype, weight, bias)
 
 
 def check_probability(name: str, p: float) -> float:
@@ -141,7 +143,7 @@ def dropout(x: ArrayLike, p: float = 0.5, training: bool = True) -> Tensor:
     x = asarray(x)
     if check_probability("dropout", p) == 0 or not training:
         return x
-    kept = keyless.uniform(x.shape, dtype=DType.float32, device=x.device) >= p
+    kept = keyless.uniform(x._shape, dtype=DType.float32, device=x.device) >= p
     return where(kept, x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
 
@@ -160,13 +162,13 @@ def scaled_dot_product_attention(
     """
     query, key, value = map(asarray, (query, key, value))
     if min(query.ndim, key.ndim, value.ndim) < 2 or (
-        query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]
+        query._shape[-1] != key._shape[-1] or key._shape[-2] != value._shape[-2]
     ):
         raise ValueError(
             "scaled_dot_product_attention: expected the shapes (..., L, d), (..., S, d) and "
             f"(..., S, e), but got {query.shape}, {key.shape} and {value.shape}"
         )
-    scores = (query * query.shape[-1] ** -0.5) @ swapaxes(key, -1, -2)
+    scores = (query * query._shape[-1] ** -0.5) @ swapaxes(key, -1, -2)
     scores, dtype = accumulating("scaled_dot_product_attention", scores)
     if attn_mask is not None:
         mask = asarray(attn_mask)
@@ -177,7 +179,7 @@ def scaled_dot_product_attention(
             )
         scores = scores + mask if is_float(mask.dtype) else where(mask, scores, -1e9)
     if is_causal:
-        rows, columns = (wrap(p.iota(size=n)) for n in scores.shape[-2:])
+        rows, columns = (wrap(p.iota(size=n)) for n in scores._shape[-2:])
         scores = where(rows[:, None] >= columns, scores, -1e9)
     return dropout(softmax(scores, axis=-1).astype(dtype), dropout_p, training) @ value
 
@@ -185,7 +187,7 @@ def scaled_dot_product_attention(
 def mse_loss(predictions: ArrayLike, targets: ArrayLike) -> Tensor:
     """The mean of the squared differences."""
     a, b = map(wrap, promote(predictions, targets, inexact=True))
-    if math.prod(broadcast_shapes("mse_loss", a.shape, b.shape)) not in (a.size, b.size):
+    if math.prod(broadcast_shapes("mse_loss", a._shape, b._shape)) not in (a._size, b._size):
         raise ValueError(
             f"mse_loss: the shapes {a.shape} and {b.shape} would compare every prediction with "
             "every target; reshape one of them"
@@ -203,22 +205,22 @@ def cross_entropy_loss(logits: ArrayLike, targets: ArrayLike, axis: int = -1) ->
     name = "cross_entropy_loss"
     (logits, dtype), targets = accumulating(name, logits), asarray(targets)
     axis = as_axis(name, axis, logits.ndim)
-    classes, positions = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
+    classes, positions = logits._shape[axis], logits._shape[:axis] + logits._shape[axis + 1 :]
     log_p = log_softmax(logits, axis=axis)
 
     def fits(shape: tuple[Any, ...]) -> bool:  # `Linear` gives one example a leading axis of 1
-        return shape in (targets.shape, (1, *targets.shape))
+        return shape in (targets._shape, (1, *targets._shape))
 
     if fits(positions) and not (is_float(targets.dtype) and fits(logits.shape)):
         _require_range(name, "class", targets, classes)
         numbers = wrap(p.iota(size=classes)).reshape(classes, *[1] * (logits.ndim - axis - 1))
         chosen = expand_dims(targets.astype(DType.int64).reshape(positions), axis) == numbers
         terms = where(chosen, log_p, 0)
-    elif fits(logits.shape):
+    elif fits(logits._shape):
         terms = targets * where((targets == 0) & (log_p == -math.inf), 0, log_p)
     else:
         raise ValueError(
             f"{name}: logits of shape {logits.shape} need class numbers of shape {positions} or "
             f"probabilities of shape {logits.shape}, but the targets have shape {targets.shape}"
         )
-    return (-terms.sum() / (logits.shape[0] if logits.ndim > 1 else 1)).astype(dtype)
+    return (-terms.sum() / (logits._shape[0] if logits.ndim > 1 else 1)).astype(dtype)

@@ -126,7 +126,7 @@ class Module(Rebuildable):
             is_buffer = self._roles.get((name,)) == BUFFER
             is_outer = scope is capture or self._born < scope.start
             is_state = (is_buffer and is_outer) or self._born < capture.start
-            if is_state and old.type.matches(value.type):  # type: ignore[union-attr]
+            if is_state and old._type.matches(value._type):  # type: ignore[union-attr]
                 return assign(old, unwrap(value))  # type: ignore[arg-type]  # so that it is written back
         self._register(name, value, None)
 
@@ -304,7 +304,7 @@ class Module(Rebuildable):
             )
         values = [place(plain(unwrap(state_dict[k], x.dtype)), x.device) for k, x in own.items()]
         for (key, x), value in zip(own.items(), values):
-            if value.shape != x.shape:
+            if value.shape != x._shape:
                 raise ValueError(f"{name}: {key} has shape {x.shape}, but was given {value.shape}")
         for x, value in zip(own.values(), values):
             assign(x, value)

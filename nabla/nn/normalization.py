@@ -12,6 +12,7 @@ from ..ops.elementwise import sqrt
 from ..ops.reduction import accumulating
 from ..parallel.collectives import pmean, psum
 from ..tensors.handle import ArrayLike, as_shape, assign, unwrap, wrap
+from ..tensors.number import size_behind
 from ..tensors.scope import scopes
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -140,11 +141,11 @@ class BatchNorm(_Norm):
             local = y.mean(tuple(range(x.ndim - 1)))
             return local if self.axis_name is None else pmean(local, self.axis_name)
 
-        count: Any = math.prod(x.shape[:-1])
+        count: Any = math.prod(x._shape[:-1])
         if self.axis_name is not None:
-            count = count * psum(1, self.axis_name)
+            count = count * size_behind(psum(1, self.axis_name))
         message = (
-            f"BatchNorm: a batch of shape {x.shape} has fewer than two values for each channel. "
+            f"BatchNorm: a batch of shape {x._shape} has fewer than two values for each channel. "
             "Call eval(), or under vmap give both the same axis_name."
         )
         if type(count) is Dim:

@@ -49,9 +49,9 @@ class _Recurrent(Module):
         """`step(state, from_input, from_hidden)` gives the next state; its first part is h."""
         require_features(self, x, self.input_size, rank=2)
         inputs = F.linear(moveaxis(x, -2, 0), self.weight_ih, self.bias_ih)  # all steps at once
-        shape = (*inputs.shape[1:-1], self.hidden_size)
+        shape = (*inputs._shape[1:-1], self.hidden_size)
         first = [asarray(0 if s is None else s, dtype=inputs.dtype) for s in state]
-        if wrong := [s.shape for s in first if s.shape not in (shape, shape[-1:], ())]:
+        if wrong := [s._shape for s in first if s._shape not in (shape, shape[-1:], ())]:
             raise ValueError(f"{type(self).__name__}: the state must be {shape}, not {wrong[0]}")
 
         def turn(carry: Any, from_input: Tensor) -> tuple[Any, Tensor]:

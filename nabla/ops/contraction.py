@@ -90,7 +90,7 @@ def dot(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     m, n = tensor_of(x).ndim, tensor_of(y).ndim
     if not m or not n:
         return e.multiply(x, y)
-    if m <= 2 >= n and type(x) is Tensor is type(y) and x.shape[-1] == y.shape[0]:
+    if m <= 2 >= n and type(x) is Tensor is type(y) and x._shape[-1] == y._shape[0]:
         return matmul(x, y)
     return _contract("dot", x, y, [-1], [max(n - 2, 0)])
 
@@ -115,9 +115,9 @@ def outer(x: ArrayLike, y: ArrayLike, /) -> Tensor:
 def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """Dot products along one axis; the other axes broadcast."""
     a, b = (moveaxis(v, as_axis("vecdot", axis, v.ndim), -1) for v in map(tensor_of, (x, y)))
-    if not h.same_size(a.shape[-1], b.shape[-1]):
+    if not h.same_size(a._shape[-1], b._shape[-1]):
         raise ValueError(f"vecdot: axis {axis} has the sizes {a.shape[-1]} and {b.shape[-1]}")
-    broadcast_shapes("vecdot", a.shape, b.shape)
+    broadcast_shapes("vecdot", a._shape, b._shape)
     return matmul(a[..., None, :], b[..., None])[..., 0, 0]
 
 
@@ -125,7 +125,7 @@ def kron(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """The Kronecker product."""
     x, y = tensor_of(x), tensor_of(y)
     rank = max(x.ndim, y.ndim)
-    first, second = ((1,) * (rank - v.ndim) + v.shape for v in (x, y))
+    first, second = ((1,) * (rank - v.ndim) + v._shape for v in (x, y))
     x = x.reshape([k for n in first for k in (n, 1)])
     y = y.reshape([k for n in second for k in (1, n)])
     return (x * y).reshape([m * n for m, n in zip(first, second)])
@@ -134,10 +134,10 @@ def kron(x: ArrayLike, y: ArrayLike, /) -> Tensor:
 def cross(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of three elements."""
     x, y = tensor_of(x), tensor_of(y)
-    if any(v.shape[as_axis("cross", axis, v.ndim)] != 3 for v in (x, y)):
+    if any(v._shape[as_axis("cross", axis, v.ndim)] != 3 for v in (x, y)):
         raise ValueError(f"cross: axis {axis} must have size 3, but got {x.shape} and {y.shape}")
     a, b = unstack(x, axis), unstack(y, axis)
-    broadcast_shapes("cross", a[0].shape, b[0].shape)
+    broadcast_shapes("cross", a[0]._shape, b[0]._shape)
     return stack([a[i] * b[j] - a[j] * b[i] for i, j in [(1, 2), (2, 0), (0, 1)]], axis)
 
 

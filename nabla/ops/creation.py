@@ -23,6 +23,7 @@ from ..tensors.handle import (
     unwrap,
     wrap,
 )
+from ..tensors.number import size_behind
 from ..tensors.tensor import Tensor
 from . import elementwise as e
 
@@ -105,7 +106,7 @@ def full_like(
 ) -> Tensor:
     """`full` with the shape, dtype and device of x."""
     x = h.tensor_of(x)
-    shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
+    shape, dtype = x._shape if shape is None else shape, x.dtype if dtype is None else dtype
     return full(shape, fill_value, dtype, device=x.device if device is None else device)
 
 
@@ -132,7 +133,7 @@ def arange(
 ) -> Tensor:
     """start, start + step, and so on, short of stop. The length must be known when tracing."""
     start, stop = (0, start) if stop is None else (start, stop)
-    bounds = [start, stop, 1 if step is None else step]
+    bounds = [*map(size_behind, (start, stop, 1 if step is None else step))]
     if any(type(b) is not Dim and scalar_kind(b) is None and np.ndim(b) for b in bounds):
         raise TypeError(f"arange: start, stop and step must be scalars, but got {bounds}")
     kinds = [scalar_kind(b) or (float if unwrap(b).dtype in FLOATS else int) for b in bounds]

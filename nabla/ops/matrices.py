@@ -49,7 +49,7 @@ def diag(x: ArrayLike, /, k: int = 0) -> Tensor:
 def _triangle(name: str, x: ArrayLike, k: Any) -> tuple[Tensor, Tensor, Tensor]:
     if (x := tensor_of(x)).ndim < 2:
         raise ValueError(f"{name}: needs two axes or more, but got shape {x.shape}")
-    return tri(x.shape[-2], x.shape[-1], k, bool), x, wrap(p.full((), 0, x.dtype))
+    return tri(x._shape[-2], x._shape[-1], k, bool), x, wrap(p.full((), 0, x.dtype))
 
 
 def tril(x: ArrayLike, /, k: int = 0) -> Tensor:

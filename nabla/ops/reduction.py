@@ -16,7 +16,7 @@ from ..ir.types import DTYPES, FLOATS
 from ..primitives.rules import without
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, as_dtype
-from ..tensors.handle import ArrayLike, as_axes, as_axis, fitted, host_value, unwrap, wrap
+from ..tensors.handle import ArrayLike, as_axes, as_axis, as_shape, fitted, host_value, unwrap, wrap
 from ..tensors.tensor import Tensor
 from . import elementwise as e
 
@@ -78,7 +78,7 @@ def accumulating(name: str, x: ArrayLike, dtype: Any = None) -> tuple[Tensor, np
 
 
 def mask_for(name: str, x: Raw, where: ArrayLike) -> Tensor:
-    return wrap(fitted(f"{name}: where", unwrap(where, DType.bool), x.shape))
+    return wrap(fitted(f"{name}: where", unwrap(where, DType.bool), as_shape(name, x.shape)))
 
 
 def _filled(name: str, x: Raw, where: ArrayLike, fill: Any) -> Raw:
@@ -129,7 +129,7 @@ def prod(
 
 def _count(name: str, x: Tensor, axis: Any, keepdims: bool, where: ArrayLike) -> Any:
     if where is None:
-        return math.prod([x.shape[a] for a in as_axes(name, axis, x.ndim)])
+        return math.prod([x._shape[a] for a in as_axes(name, axis, x.ndim)])
     return sum(mask_for(name, x, where), axis, keepdims=keepdims)
 
 

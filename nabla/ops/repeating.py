@@ -68,7 +68,7 @@ def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Tensor:
     """Rotates along one or several axes, by default the flattened tensor. `shift` may be traced."""
     x = h.tensor_of(x)
     if axis is None:
-        return roll(x.reshape(x.size), shift, 0).reshape(x.shape)
+        return roll(x.reshape(x._size), shift, 0).reshape(x._shape)
     several = lambda v: type(v) in (tuple, list) or (h.is_array(v) and v.ndim)
     shifts, axes = (list(v) if several(v) else [v] for v in (shift, axis))
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
@@ -76,7 +76,7 @@ def roll(x: ArrayLike, /, shift: Any, axis: Any = None) -> Tensor:
     count = max(len(shifts), len(axes))
     for k, a in zip(shifts * count, (axes * count)[:count]):
         a = as_axis("roll", a, x.ndim)
-        lead, size = (slice(None),) * a, x.shape[a]
+        lead, size = (slice(None),) * a, x._shape[a]
         if size == 0:
             continue
         if h.is_tensor(k) or (scalar_kind(k) is int and type(k) not in (int, np.int64)):
@@ -111,7 +111,7 @@ def _sources(mode: str, size: int, before: int, after: int) -> np.ndarray:
 
 
 def _margin(x: Tensor, axis: int, width: Any, side: int, mode: str, value: Any) -> Tensor:
-    lead, size = (slice(None),) * axis, x.shape[axis]
+    lead, size = (slice(None),) * axis, x._shape[axis]
     if mode == "constant":
         fill: Raw = wrap(unwrap(value, x.dtype))
     elif mode in _STATISTICS:
@@ -132,7 +132,7 @@ def _margin(x: Tensor, axis: int, width: Any, side: int, mode: str, value: Any) 
         skip = int(mode == "reflect")
         start = size - skip - width if side else skip
         return x[(*lead, slice(start, start + width))].flip(axis)
-    return wrap(h.fitted("pad", unwrap(fill, x.dtype), replaced(x.shape, axis, width)))
+    return wrap(h.fitted("pad", unwrap(fill, x.dtype), replaced(x._shape, axis, width)))
 
 
 def pad(
@@ -158,14 +158,14 @@ def pad(
     widths = [as_shape("pad", pair) for pair in _pairs("pad_width", pad_width, x.ndim)]
     if mode == "constant" and plain[0] and math.copysign(1, constant_values) > 0:
         start = tuple(before for before, _ in widths)
-        shape = tuple(n + before + after for n, (before, after) in zip(x.shape, widths))
+        shape = tuple(n + before + after for n, (before, after) in zip(x._shape, widths))
         return (
             +x
-            if shape == x.shape
+            if shape == x._shape
             else wrap(p.pad(unwrap(x), start=start, shape=shape, step=(1,) * x.ndim))
         )
     values = _pairs("the values", constant_values if mode == "constant" else end_values, x.ndim)
-    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths)):
+    for axis, (size, (before, after)) in enumerate(zip(x._shape, widths)):
         if before == 0 == after:
             continue
         if size == 0 and mode != "constant":

@@ -23,6 +23,7 @@ from ..tensors.handle import (
     unwrap,
     wrap,
 )
+from ..tensors.number import stand_in
 from ..tensors.tensor import Tensor
 
 
@@ -52,7 +53,7 @@ def ravel(x: ArrayLike, /) -> Tensor:
 
 def flatten(x: ArrayLike, /, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merges the axes from `start_dim` to `end_dim`, both included."""
-    sizes = (x := h.tensor_of(x)).shape or (1,)
+    sizes = (x := h.tensor_of(x))._shape or (1,)
     first, last = (as_axis("flatten", axis, len(sizes)) for axis in (start_dim, end_dim))
     if first > last:
         raise ValueError(f"flatten: axis {start_dim} comes after axis {end_dim} in {x.shape}")
@@ -157,7 +158,7 @@ def broadcast_to(x: ArrayLike, /, shape: Any) -> Tensor:
 def broadcast_shapes(*shapes: Any) -> Shape:
     """The shape to which these broadcast."""
     name = "broadcast_shapes"
-    return h.broadcast_shapes(name, *(as_shape(name, shape) for shape in shapes))
+    return tuple(map(stand_in, h.broadcast_shapes(name, *(as_shape(name, s) for s in shapes))))
 
 
 def broadcast_arrays(*xs: ArrayLike) -> list[Tensor]:
@@ -273,7 +274,7 @@ def append(x: ArrayLike, values: ArrayLike, axis: int | None = None) -> Tensor:
 def _split(name: str, x: ArrayLike, sections: Any, axis: int) -> list[Tensor]:
     x = h.tensor_of(x)
     axis = as_axis(name, axis, x.ndim)
-    size = x.shape[axis]
+    size = x._shape[axis]
     if isinstance(sections, (list, tuple, range)) or getattr(sections, "ndim", 0) > 0:
         ends = [as_size(name, i) for i in sections]
     else:
@@ -299,7 +300,7 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis, without that axis."""
     x = h.tensor_of(x)
     axis = as_axis("unstack", axis, x.ndim)
-    return tuple(x[(*(np.s_[:],) * axis, i)] for i in range(x.shape[axis]))
+    return tuple(x[(*(np.s_[:],) * axis, i)] for i in range(x._shape[axis]))
 
 
 def shape(x: ArrayLike, /) -> Shape:

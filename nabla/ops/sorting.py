@@ -52,7 +52,7 @@ def top_k(x: ArrayLike, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
 
 def _at(vector: Tensor, index: Tensor) -> Tensor:
     """vector[index], for indices that are known to be in range."""
-    return wrap(p.gather(unwrap(vector), unwrap(index.reshape(index.size)))).reshape(index.shape)
+    return wrap(p.gather(unwrap(vector), unwrap(index.reshape(index._size)))).reshape(index._shape)
 
 
 def searchsorted(
@@ -67,7 +67,7 @@ def searchsorted(
     table, wanted = wrap(a) if sorter is None else wrap(a)[sorter], wrap(v)
     if type(a := unwrap(table)) in HOST and type(v) in HOST:
         return wrap(np.searchsorted(printable(a), printable(v), side))  # type: ignore
-    size, count = int(table.size), wrap(p.full(v.shape, 0, np.dtype("int64")))
+    size, count = int(table._size), wrap(p.full(v.shape, 0, np.dtype("int64")))
     for bit in reversed(range(size.bit_length())):
         ahead = count + 2**bit
         entry = _at(table, e.minimum(ahead, size) - 1)
@@ -83,18 +83,18 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
     """The bin of each element, given edges that increase or decrease."""
     bins, side = tensor_of(bins), "left" if right else "right"
     rising = searchsorted(bins, x, side)
-    if bins.size < 2:
+    if bins._size < 2:
         return rising
-    return e.where(bins[0] <= bins[-1], rising, bins.size - searchsorted(bins[::-1], x, side))
+    return e.where(bins[0] <= bins[-1], rising, bins._size - searchsorted(bins[::-1], x, side))
 
 
 def isin(x: ArrayLike, candidates: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element is among the candidates."""
     x, table = map(wrap, e.operands("isin", DTYPES, x, candidates))
-    if table.size == 0:
-        return wrap(p.full(x.shape, invert, np.dtype(bool)))
+    if table._size == 0:
+        return wrap(p.full(x._shape, invert, np.dtype(bool)))
     table = sort(table, None)
-    found = _at(table, e.minimum(searchsorted(table, x), table.size - 1)) == x
+    found = _at(table, e.minimum(searchsorted(table, x), table._size - 1)) == x
     return ~found if invert else found
 
 
@@ -108,14 +108,14 @@ def interp(
 ) -> Tensor:
     """Piecewise linear interpolation of the points (xp, fp), for xp that increase."""
     x, xp, fp = map(wrap, e.operands("interp", FLOATS, x, xp, fp))
-    if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
+    if xp.ndim != 1 or xp._shape != fp._shape or xp._size == 0:
         raise ValueError(f"interp: xp and fp must be vectors alike, not {xp.shape} and {fp.shape}")
     if period is not None:
         x, xp, left, right = x % abs(period), xp % abs(period), None, None
-        order = argsort(xp)[np.r_[-1, : xp.size, 0]]
-        turns = np.r_[-1, [0] * xp.size, 1]
+        order = argsort(xp)[np.r_[-1, : xp._size, 0]]
+        turns = np.r_[-1, [0] * xp._size, 1]
         xp, fp = xp[order] + tensor_of(turns).astype(xp.dtype) * abs(period), fp[order]
-    high = e.minimum(e.maximum(searchsorted(xp, x, "right"), 1), xp.size - 1)
+    high = e.minimum(e.maximum(searchsorted(xp, x, "right"), 1), xp._size - 1)
     low = e.relu(high - 1)
     x0, x1, f0, f1 = _at(xp, low), _at(xp, high), _at(fp, low), _at(fp, high)
     flat = x1 == x0
@@ -127,13 +127,13 @@ def interp(
 def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims: bool) -> Tensor:
     x, dtype = r.accumulating(name, x)
     axes, q = as_axes(name, axis, x.ndim), wrap(unwrap(q, np.dtype("float64")))
-    kept, n = without(range(x.ndim), axes), math.prod(x.shape[a] for a in axes)
+    kept, n = without(range(x.ndim), axes), math.prod(x._shape[a] for a in axes)
     if n == 0:
         raise ValueError(f"{name}: the axes {axes} of shape {x.shape} are empty")
     ok = unwrap((q >= 0) & (q <= 1))
     message = f"{name}: q must lie between 0 and {100 if name == 'percentile' else 1}"
-    p.check(ok, p.full(q.shape, 0, np.dtype("int64")), error="ValueError", message=message)
-    lines = wrap(permuted(unwrap(x), kept + axes)).reshape(*(x.shape[a] for a in kept), n)
+    p.check(ok, p.full(q._shape, 0, np.dtype("int64")), error="ValueError", message=message)
+    lines = wrap(permuted(unwrap(x), kept + axes)).reshape(*(x._shape[a] for a in kept), n)
     ordered, position = moveaxis(sort(lines), -1, 0), q * (n - 1)
     methods = {
         "linear": position,
@@ -146,10 +146,10 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
         raise ValueError(f"{name}: method must be one of {[*methods]}, not {method!r}")
     position = methods[method]
     low, high = (ordered.at[f(position).astype(int)].get(mode="clip") for f in (e.floor, e.ceil))
-    weight = (position - e.floor(position)).astype(x.dtype).reshape(q.shape + (1,) * len(kept))
+    weight = (position - e.floor(position)).astype(x.dtype).reshape(q._shape + (1,) * len(kept))
     out = e.where(weight == 0, low, low * (1 - weight) + high * weight)
     out = e.where(e.isnan(ordered[-1]), math.nan, out).astype(dtype)
-    shape = q.shape + tuple(1 if a in axes else size for a, size in enumerate(x.shape))
+    shape = q._shape + tuple(1 if a in axes else size for a, size in enumerate(x._shape))
     return out.reshape(shape) if keepdims else out
 
 

@@ -164,7 +164,7 @@ def allclose(
 def array_equal(x: ArrayLike, y: ArrayLike, /, equal_nan: bool = False) -> Tensor:
     """Whether the shapes and all the elements are equal."""
     x, y = tensor_of(x), tensor_of(y)
-    if x.ndim != y.ndim or not all(m >= n >= m for m, n in zip(x.shape, y.shape)):
+    if x.ndim != y.ndim or not all(m >= n >= m for m, n in zip(x._shape, y._shape)):
         return tensor_of(False)
     return r.all((x == y) | (e.isnan(x) & e.isnan(y)) if equal_nan else x == y)
 
@@ -207,7 +207,7 @@ def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
 
 def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """What to subtract before `exp`. The result does not depend on it, so it has no slope."""
-    return r.max(constant(x), axes, keepdims=True, initial=-math.inf if x.size == 0 else None)
+    return r.max(constant(x), axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
 
 
 def logsumexp(
@@ -232,7 +232,7 @@ def logsumexp(
         terms = b * e.where((b == 0) & ~e.isfinite(terms), 0, terms)
     total = r.sum(terms, axes, keepdims=keepdims)
     empty = total == 0
-    out = e.log(e.where(empty, 1, total)) + peak.reshape(total.shape)
+    out = e.log(e.where(empty, 1, total)) + peak.reshape(total._shape)
     return e.where(empty, -math.inf, out).astype(dtype)
 
 

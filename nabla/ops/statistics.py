@@ -44,7 +44,7 @@ def _cumulative(name: str, x: ArrayLike, axis: Any, dtype: Any, include_initial:
     out = (cumprod if product else cumsum)(x, axis, dtype)
     if not include_initial:
         return out
-    first = p.full(replaced(out.shape, axis or 0, 1), int(product), out.dtype)
+    first = p.full(replaced(out._shape, axis or 0, 1), int(product), out.dtype)
     return concatenate([wrap(first), out], axis or 0)
 
 
@@ -69,14 +69,17 @@ def diff(
     x, (n,) = tensor_of(x), as_shape("diff", [n])
     axis = as_axis("diff", axis, x.ndim)
     if n and (prepend is not None or append is not None):
-        edge, parts = replaced(x.shape, axis, 1), [v for v in (prepend, x, append) if v is not None]
+        edge, parts = (
+            replaced(x._shape, axis, 1),
+            [v for v in (prepend, x, append) if v is not None],
+        )
         values: list[Raw] = [v if v.shape else h.broadcast_raw(v, edge) for v in h.promote(*parts)]
         x = concatenate([wrap(v) for v in values], axis)
     lead = (slice(None),) * axis
     for _ in range(n):
         late, early = x[(*lead, slice(1, None))], x[(*lead, slice(-1))]
         x = late != early if x.dtype == DType.bool else late - early
-        if x.shape[axis] == 0:
+        if x._shape[axis] == 0:
             break
     return +x
 
@@ -94,7 +97,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
 def polyval(coefficients: ArrayLike, x: ArrayLike, /) -> Tensor:
     """A polynomial at x by Horner's rule, with the highest power's coefficient first."""
     c, x = map(wrap, e.operands("polyval", e.NUMBERS, coefficients, x))
-    out = wrap(p.full(x.shape, 0, x.dtype))
+    out = wrap(p.full(x._shape, 0, x.dtype))
     for k, coefficient in enumerate(unstack(c)):
         out = (out * x if k else out) + coefficient
     return out
@@ -113,10 +116,10 @@ def average(
         return r.mean(x, axis, keepdims=keepdims)
     x, w = map(wrap, e.operands("average", FLOATS, x, weights))
     axes = h.as_axes("average", axis, x.ndim)
-    if not h.same_shape(w.shape, x.shape):
-        if len(axes) != 1 or not h.same_shape(w.shape, (x.shape[axes[0]],)):
+    if not h.same_shape(w._shape, x._shape):
+        if len(axes) != 1 or not h.same_shape(w._shape, (x._shape[axes[0]],)):
             raise ValueError(f"average: weights {w.shape} do not fit axis {axis} of {x.shape}")
-        w = wrap(p.broadcast(unwrap(w), shape=x.shape, axes=axes))
+        w = wrap(p.broadcast(unwrap(w), shape=x._shape, axes=axes))
     return r.sum(x * w, axes, keepdims=keepdims) / r.sum(w, axes, keepdims=keepdims)
 
 
@@ -133,7 +136,7 @@ def cov(
         raise ValueError(f"cov: takes vectors or matrices, not {[v.shape for v, _ in parts]}")
     data = concatenate([atleast_2d(v if rowvar else v.T) for v, _ in parts])
     data = data - r.mean(data, 1, keepdims=True)
-    freedom = max(data.shape[1] - (int(not bias) if ddof is None else ddof), 0)
+    freedom = max(data._shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return squeeze(data @ data.T / freedom).astype(parts[0][1] if y is None else data.dtype)
 
 

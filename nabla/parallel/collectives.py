@@ -18,6 +18,7 @@ from ..primitives.shape import accumulator
 from ..pytrees.tree import tree_flatten, tree_map
 from ..tensors.dtypes import DType
 from ..tensors.handle import as_axis, as_size, is_array, promote, scalar_kind, unwrap, wrap
+from ..tensors.number import stand_in
 from ..tensors.tensor import Tensor
 
 AxisName = str | Sequence[str]
@@ -53,7 +54,7 @@ def _countable(x: Raw) -> Raw:
 
 def axis_size(axis_name: AxisName) -> Size:
     """How many participants the axis has, as a Python int."""
-    return _count(_axes("axis_size", axis_name))
+    return stand_in(_count(_axes("axis_size", axis_name)))
 
 
 def axis_index(axis_name: AxisName) -> Tensor:
@@ -78,7 +79,7 @@ def _reduce(x: Any, axes: Axes, mean: bool) -> Any:
         values = [p.as_dtype(c.divided(v, _count(axes)), d) for v, d in zip(values, dtypes)]
     results = map(wrap, values)
     return treedef.unflatten(
-        leaf * (1.0 if mean else _count(axes)) if number else next(results)
+        leaf * (1.0 if mean else stand_in(_count(axes))) if number else next(results)
         for leaf, number in zip(leaves, numbers)
     )
 

@@ -22,7 +22,7 @@ from ..primitives.shape import INDEX
 from ..pytrees.flat import Flat
 from ..pytrees.roles import seal
 from ..pytrees.tree import broadcast_prefix, tree_flatten
-from ..tensors.handle import is_array, unwrap, wrap
+from ..tensors.handle import as_shape, is_array, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.stream import LaneStream
 from ..transforms.boundary import argument_paths, label, transformed
@@ -56,7 +56,7 @@ def _binding(mesh: DeviceMesh, name: str) -> Iterator[None]:
 def _local(leaf: Any, mesh: DeviceMesh, spec: Any, what: str) -> tuple[Raw, Layout, ArrayType]:
     """The part of an argument that this process holds, its layout, and the type of a block."""
     layout = mesh._layout(spec, len(leaf.shape), what)
-    block = mesh._block_shape(leaf.shape, layout, what)
+    block = mesh._block_shape(as_shape(what, leaf.shape), layout, what)
     if not is_sharded(leaf):
         x = local_part(unwrap(leaf), mesh, layout)
     elif (leaf.mesh, leaf._layout) == (mesh, layout):

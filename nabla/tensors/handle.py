@@ -15,7 +15,7 @@ from ..interpreters.record import Recorded, overwritten, plain
 from ..ir import DeviceArray, Dim, Raw, Shape, Size
 from ..ir.types import BFLOAT16, DTYPES, FLOATS, INTEGERS
 from .dtypes import CANONICAL, DEFAULTS, DType, as_dtype, promote_types, promote_weak
-from .number import Number
+from .number import Number, size_behind
 from .scope import Clock, scopes
 from .tensor import Tensor
 
@@ -64,7 +64,7 @@ def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
     elif kind := scalar_kind(x):
         if dtype is None:
             dtype = DEFAULTS[kind] if (own := _numpy_dtype(x)) is None else own
-        if type(x) is Number:
+        if type(x := size_behind(x)) is Number:
             return x.capture.number(x, dtype)
         if type(x) is not Dim:
             return scalar(x, dtype)
@@ -225,7 +225,7 @@ def broadcast_together(name: str, values: Sequence[Raw]) -> list[Raw]:
 def as_size(name: str, size: Any) -> Any:
     """An int, or a symbolic size as it is."""
     try:
-        return size if type(size) is Dim else operator.index(size)
+        return size if type(size := size_behind(size)) is Dim else operator.index(size)
     except TypeError as error:
         if is_tensor(size) and type(error) is not TypeError:
             raise

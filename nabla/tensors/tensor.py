@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..ir import ArrayType, Device, Raw, Shape, type_of
+from .number import stand_in
 
 T = TypeVar("T", bound=type)
 
@@ -28,7 +29,8 @@ class Tensor:
     @property
     def shape(self) -> Shape:
         """The size of each axis."""
-        return self._value.shape
+        value = self._value
+        return value.shape if type(value) is np.ndarray else tuple(map(stand_in, value.shape))
 
     @property
     def dtype(self) -> np.dtype:
@@ -38,12 +40,12 @@ class Tensor:
     @property
     def type(self) -> ArrayType:
         """The shape, dtype and device together."""
-        return type_of(self._value)
+        return self._type.with_shape(self.shape)
 
     @property
     def device(self) -> Device:
         """Where the value lives."""
-        return self.type.device
+        return self._type.device
 
     @property
     def ndim(self) -> int:
@@ -53,7 +55,12 @@ class Tensor:
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self._value.shape)
+        return stand_in(self._size)
+
+    # The same for the library, with a dynamic size as the IR has it: see `number.py`.
+    _shape = property(lambda self: self._value.shape)
+    _size = property(lambda self: math.prod(self._value.shape))
+    _type = property(lambda self: type_of(self._value))
 
 
 def extends_tensor(members: T) -> T:

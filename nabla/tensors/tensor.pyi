@@ -14,6 +14,9 @@ _T = TypeVar("_T", bound=type)
 class Tensor(Conversions, Operators, Methods, NablaMLMethods, Imperative):
     _value: Raw
     _born: int
+    _shape: Shape
+    _size: int
+    _type: ArrayType
     @property
     def shape(self) -> Shape: ...
     @property

@@ -28,7 +28,7 @@ from ..primitives.custom import LazyRule
 from ..pytrees.flat import Flat
 from ..pytrees.tree import LEAF, PyTreeDef, tree_map
 from ..tensors.handle import is_array, is_tensor, scalar_kind, wrap
-from ..tensors.number import Number
+from ..tensors.number import Number, size_behind
 from ..tensors.scope import Scope, scopes
 from ..tensors.stream import Stream
 from ..tracebacks import entry_point
@@ -122,7 +122,7 @@ class _Call:
                 with _setting(state, revived=traced, axes=axes):
                     return _taking(slots, traced, *stage(self.rule, types * 2, self.name))
 
-        statics = [*others(self.inputs.selected, self.inputs.leaves), *self.fixed]
+        statics = map(size_behind, others(self.inputs.selected, self.inputs.leaves) + self.fixed)
         key = (
             self.custom,
             self.inputs.treedef,

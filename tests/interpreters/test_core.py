@@ -62,8 +62,8 @@ def test_symbolic_sizes():
     size = (2 * n + 1) * m - m
     assert str(size) == "2*m*n" and size.evaluate({"n": 3, "m": 5}) == 30
     assert size // (2 * m) == n and (n + 1) - n == 1 and (4 * n + 3) % 2 == 1
-    assert n > 0 and n * m >= 1 and not n + 2 <= 2
-    for question in (int, lambda n: n > 1, lambda n: n == m, lambda n: n // 2, lambda n: 1 / n):
+    assert n > 0 and n * m >= 1 and not n + 2 <= 2 and n != m and n != 1
+    for question in (int, lambda n: n > 1, lambda n: n // 2, lambda n: 1 / n):
         with pytest.raises(ir.Specialize):
             question(n)
 

@@ -3,6 +3,7 @@
 import copy
 import numbers
 import pickle
+import statistics
 
 import numpy as np
 import pytest
@@ -24,6 +25,10 @@ QUESTIONS = {
     "above a tensor": lambda b, n: b > nb.asarray(3.5),
     "below a tensor": lambda b, n: b < nb.asarray(4.5),
     "unsigned": lambda b, n: b <= nb.asarray(4, "uint8"),
+    "text": lambda b, n: len(f"{b}") + len(str((b, 10 * b))),
+    "in a tuple": lambda b, n: (b, 1) == (4, 1),
+    "among others": lambda b, n: [None, "4", 4, b].index(b),
+    "library code": lambda b, n: statistics.mode([b, 4, 4, 5, 1, 1]),
     "quotient": lambda b, n: 2 * b // 2.5,
     "remainder": lambda b, n: 2 * b % nb.asarray(2.5),
 }
@@ -109,3 +114,17 @@ def test_a_size_prints_as_its_value(capsys):
     f = nb.compile(lambda x: nb.debug.print("{} rows", x.shape[0]), dynamic_dims=BATCH)
     f(nb.ones(2)), f(nb.ones(3))
     assert capsys.readouterr().out == "2 rows\n3 rows\n"
+
+
+def test_what_a_polynomial_can_say_needs_no_new_trace():
+    def f(x):
+        (n,), total = x.shape, x.type.size
+        assert isinstance(n, int) and n == total == nb.size(x) and n > 0 and n != None  # noqa: E711
+        both = nb.concatenate([x, x]).reshape(*copy.deepcopy(nb.broadcast_shapes((2, 1), x.shape)))
+        return both[:, n - 1] + nb.arange(2 * n)[-n], 3 * n // n, n + 1
+
+    compiled = nb.compile(f, dynamic_dims=BATCH, fullgraph=True)
+    for size in (4, 1, 5):
+        found, expected = compiled(nb.ones(size)), f(nb.ones(size))
+        assert (found[0].tolist(), *found[1:]) == (expected[0].tolist(), *expected[1:])
+    assert compiled.stats.misses == 1

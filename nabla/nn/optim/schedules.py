@@ -13,7 +13,7 @@ from typing import Any
 from ...ir import Specialize
 from ...ops import elementwise as e
 from ...tensors.handle import is_tensor
-from ...tensors.number import Number
+from ...tensors.number import Number, derive
 
 Schedule = Callable[[Any], Any]
 Rate = Any  # a number, a tensor or a Schedule
@@ -29,15 +29,13 @@ def rate_at(lr: Rate, step: Any) -> Any:
         if type(step) is not Number:
             raise
         # It branches on the step, so it runs in Python before each call of the compiled function.
-        return step.capture.derive(lambda n: float(lr(n)), (step,))
+        return derive(lambda n: float(lr(n)), step)
 
 
 def _apply(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any], *args: Any) -> Any:
     if any(map(is_tensor, args)):
         return on_tensors(*args)
-    if traced := [x for x in args if type(x) is Number]:
-        return traced[0].capture.derive(on_numbers, args)
-    return on_numbers(*args)
+    return derive(on_numbers, *args) if Number in map(type, args) else on_numbers(*args)
 
 
 def _progress(step: Any, steps: Any) -> Any:

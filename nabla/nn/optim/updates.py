@@ -100,7 +100,7 @@ def _update(
             param = _wide(leaf)
             given = [_zeros(param) if x is None else wrap(unwrap(x, param.dtype)) for x in given]
             for what, x in zip(("gradient", *moments), given):
-                if x.shape != param.shape:
+                if x._shape != param._shape:
                     raise ValueError(
                         f"{name}: {treedef.paths('params')[i]} has shape {param.shape}, but its "
                         f"{what} has shape {x.shape}"

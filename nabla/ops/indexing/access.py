@@ -89,7 +89,7 @@ class At:
         return updated(self._x, self._key, values, "mul", mode)
 
     def divide(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        ones = wrap(p.full(self._x.shape, 1, self._x.dtype))
+        ones = wrap(p.full(self._x._shape, 1, self._x.dtype))
         return self._x / ones.at[self._key].multiply(values, mode=mode)
 
     def min(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:

@@ -100,7 +100,7 @@ def put_along_axis(
     inplace: bool = True,
 ) -> Tensor | None:
     """Writes where `take_along_axis` reads: into x, or with `inplace=False` into the result."""
-    name, shape = "put_along_axis", tensor_of(x).shape
+    name, shape = "put_along_axis", tensor_of(x)._shape
     if inplace and not h.is_tensor(x):
         raise TypeError(f"{name}: cannot change a {type(x).__name__}; pass inplace=False")
     value, index, axis = _aligned(name, x, indices, axis)
@@ -123,7 +123,7 @@ def one_hot(x: ArrayLike, /, num_classes: int, *, dtype: Any = None, axis: int =
 
 def _segments(name: str, data: ArrayLike, ids: ArrayLike, count: Any, mode: Any, op: str) -> Tensor:
     value, index = unwrap(data), wrap(as_index(name, ids))
-    if not h.same_shape(value.shape[: index.ndim], index.shape):
+    if not h.same_shape(value.shape[: index.ndim], index._shape):
         raise ValueError(f"{name}: ids of shape {index.shape} do not lead the shape {value.shape}")
     if count is None:
         use = f"{name} without its number of segments"
@@ -174,7 +174,7 @@ def bincount(
     if length is None:
         largest = shape_deciding("bincount without length", unwrap(index)).max(initial=-1)
         length = max(int(largest) + 1, minlength)
-    weights = full(index.shape, 1) if weights is None else e.add(weights, 0)
+    weights = full(index._shape, 1) if weights is None else e.add(weights, 0)
     return _segments("bincount", weights, index, length, "drop", "add")
 
 
@@ -199,10 +199,10 @@ def nonzero(x: ArrayLike, /, *, size: Any = None, fill_value: Any = 0) -> tuple[
     if size is None:
         return tuple(map(Tensor, shape_deciding("nonzero without size", mask).nonzero()))
     flat, shape = ravel(wrap(mask)), as_shape("nonzero", [size])
-    if flat.size == 0:
+    if flat._size == 0:
         return tuple(full(shape, fill_value, int) for _ in mask.shape)
     slots = e.where(flat, flat.cumsum() - 1, shape[0])
-    found = full(shape, 0).at[slots].set(iota(flat.size), mode="drop")
+    found = full(shape, 0).at[slots].set(iota(flat._size), mode="drop")
     used = iota(shape[0]) < flat.sum()
     return tuple(e.where(used, i, fill_value) for i in unravel_index(found, mask.shape))
 

@@ -20,6 +20,7 @@ from ...ir.types import FLOATS, INTEGERS
 from ...tensors import handle as h
 from ...tensors.dtypes import DType
 from ...tensors.handle import HOST, ArrayLike, is_tensor, scalar_kind, unwrap, wrap
+from ...tensors.number import size_behind
 from .. import elementwise as e
 from ..shaping import permuted
 
@@ -69,6 +70,7 @@ def in_range(name: str, index: Raw, size: Size, axis: int, mode: str) -> tuple[R
 
 
 def _bound(bound: Any) -> Size | None:
+    bound = size_behind(bound)
     try:
         return bound if bound is None or type(bound) is Dim else operator.index(bound)
     except ConcretizationError as error:
@@ -102,6 +104,7 @@ def _resolve(item: slice, size: Size) -> tuple[Size, Size, int]:
 
 def _item(item: Any) -> Any:
     """None, ..., a slice, an int or a symbolic size as it is, and anything else as a Tensor."""
+    item = size_behind(item)
     if item is None or item is ... or type(item) in (slice, int, Dim):
         return item
     if issubclass(type(item), np.integer):

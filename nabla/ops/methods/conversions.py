@@ -40,7 +40,7 @@ class Conversions:
         return np.array(h.value_of(self, "to_numpy()"), order="C")
 
     def _scalar(self: Any, use: str) -> Any:
-        if self.size != 1:
+        if self._size != 1:
             raise ValueError(f"{use} needs a tensor with one element, but got shape {self.shape}")
         return h.value_of(self, use).item()
 
@@ -68,7 +68,7 @@ class Conversions:
         return int(self._scalar("int()"))
 
     def __index__(self: Any) -> int:
-        if self.dtype not in INTEGERS or self.shape:
+        if self.dtype not in INTEGERS or self._shape:
             raise TypeError(f"only an integer scalar can be an index or a size, not {self.type}")
         return self._scalar("a Python index or size")
 
@@ -109,17 +109,17 @@ class Conversions:
         try:
             array = h.printable(h.value_of(self, "repr()"))
         except (ConcretizationError, RuntimeError):
-            return f"Tensor(traced : {self.type})"
-        text = f"{np.array2string(array, **_PRINT_OPTIONS)} : {self.type}"
+            return f"Tensor(traced : {self._type})"
+        text = f"{np.array2string(array, **_PRINT_OPTIONS)} : {self._type}"
         return f"Tensor(\n{textwrap.indent(text, '  ')}\n)" if "\n" in text else f"Tensor({text})"
 
     def __format__(self: Any, spec: str) -> str:
         return format(self._scalar(f"the format {spec!r}"), spec) if spec else repr(self)
 
     def __len__(self: Any) -> int:
-        if not self.shape:
+        if not self._shape:
             raise TypeError("a scalar tensor has no length")
-        return int(self.shape[0])
+        return int(self._shape[0])
 
     def __iter__(self: Any) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))

@@ -179,7 +179,7 @@ class Methods:
         if len(self._value.shape) <= 2:
             return shaping.transpose(self)
         warn(
-            f".T on shape {self.shape} exchanges the last two axes, where NumPy's reverses all of "
+            f".T on shape {self._shape} exchanges the last two axes, where NumPy's reverses all of "
             "them. Say which is meant: .mT, or .transpose()."
         )
         return self.mT

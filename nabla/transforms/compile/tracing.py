@@ -19,7 +19,7 @@ from ...pytrees.flat import Flat
 from ...pytrees.tree import PyTreeDef, tree_flatten
 from ...tensors.dtypes import DType
 from ...tensors.handle import is_array, scalar_kind, unwrap, wrap
-from ...tensors.number import Number
+from ...tensors.number import Number, size_behind
 from ...tensors.scope import Scope, scopes
 from ...tensors.stream import Stream
 from ...tensors.tensor import Tensor
@@ -207,6 +207,7 @@ def trace_function(
         items = [wrap(given[i]) if i in given else leaf.value for i, leaf in enumerate(leaves)]
         args, kwargs = arguments.unflatten(items)
         results = Flat(fun(*args, **kwargs), is_array)
+        results.leaves = [*map(size_behind, results.leaves)]
         writes: dict[Any, Raw] = {
             i: items[i]._value for i in given if items[i]._value is not given[i]
         }

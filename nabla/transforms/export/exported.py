@@ -19,7 +19,7 @@ from ...ir.serial.storage import expect
 from ...ir.types import INTEGERS, is_float
 from ...pytrees.tree import same_static
 from ...tensors.handle import is_array, is_tensor, scalar_kind, tensor_of, unwrap, wrap
-from ...tensors.number import Number
+from ...tensors.number import Number, stand_in
 from ...tensors.stream import current_stream
 from ...tracebacks import entry_point
 from ..compile.function import CompiledFunction
@@ -118,7 +118,7 @@ class Exported:
                 return wrap(unwrap(leaf, wanted.dtype))
             if is_array(leaf):
                 leaf = tensor_of(leaf)
-                if leaf.dtype == wanted.dtype and _bind(wanted.shape, leaf.shape, sizes):
+                if leaf.dtype == wanted.dtype and _bind(wanted.shape, leaf._shape, sizes):
                     return leaf
             known = ", ".join(f"{name}={size}" for name, size in sizes.items())
             dynamic = f" ({known or 'each size at least 1'})" * (Dim in map(type, wanted.shape))
@@ -135,7 +135,7 @@ class Exported:
         for i, leaf in zip(self._order, leaves):
             slots[i] = leaf
             if contents.leaves[i][0] == "array":
-                _bind(contents.leaves[i][1].shape, leaf.shape, sizes)
+                _bind(contents.leaves[i][1].shape, leaf._shape, sizes)
         if any(not (type(n) is Dim and repr(n) == name) for name, n in sizes.items()):
             contents = Contents(self._header, self._data, sizes, self._classes)
 
@@ -163,7 +163,9 @@ class Exported:
 
         inputs = enumerate(zip(contents.inputs, contents.program.in_types))
         outs = eval_program(contents.program, [operand(i, *x, t) for i, (x, t) in inputs])
-        results = [wrap(outs[i]) if k == "output" else read(k, i) for k, i in contents.outputs]
+        results = [
+            wrap(outs[i]) if k == "output" else stand_in(read(k, i)) for k, i in contents.outputs
+        ]
         return contents.results.unflatten(results)
 
     def _optimized(self) -> Program:
@@ -205,7 +207,7 @@ def _as_number(x: Any, wanted: type) -> Any:
     """A number or a scalar tensor of the wanted kind, or None. An int will do for a float."""
     if is_array(x):
         x = tensor_of(x)
-    found = (None if x.shape else _kind_of(x.dtype)) if is_tensor(x) else scalar_kind(x)
+    found = (None if x._shape else _kind_of(x.dtype)) if is_tensor(x) else scalar_kind(x)
     return x if found is wanted else x * 1.0 if _fits(found, wanted) else None
 
 

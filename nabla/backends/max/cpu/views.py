@@ -52,7 +52,6 @@ class View:
         strides = tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
         object.__setattr__(self, "strides", strides)
 
-    # Written out because a `Dim` answers `==` structurally only to code inside the package.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, View) and self.buffer is other.buffer and vars(self) == vars(other)
 
