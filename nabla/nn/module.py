@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import gc
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from .. import primitives as p
@@ -20,7 +22,7 @@ from ..tensors.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wr
 from ..tensors.scope import scopes
 from ..tensors.tape import Choices, make_leaf
 from ..tensors.tensor import Tensor
-from ..transforms.compile.bindings import Search
+from ..transforms.compile.outside import observed
 from .layout import RESERVED, Edits, Layout, Rebuildable, flatten, flattened, members, role_of
 
 M = TypeVar("M", bound="Module")
@@ -32,15 +34,28 @@ def _make_parameter(x: Tensor) -> None:
         make_leaf(x, parameter=True)
 
 
+def _modules_in(function: Any) -> Iterator[Module]:
+    """Those that a function holds: in its closure or its globals, or through other functions."""
+    pending, seen = [function], {}
+    while pending:
+        if id(x := pending.pop()) in seen:
+            continue
+        seen[id(x)] = x
+        if issubclass(type(x), Module):
+            yield x
+        elif type(x) is FunctionType:
+            pending += x.__closure__ or ()
+            if x is function or x.__globals__ is getattr(function, "__globals__", None):
+                pending += map(x.__globals__.get, x.__code__.co_names)
+        elif type(x) in (CellType, list, tuple, dict) or (callable(x) and type(x) is not type):
+            pending += gc.get_referents(x)
+
+
 def _hides(owner: Module, function: Any) -> bool:
     """Whether a function holds on to trainable parameters, which no copy of `owner` replaces."""
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     used = [x for at, _, x in owner._members() if at[0] in names]
-    held = [
-        x
-        for module in Search(function, {}).modules
-        for x in (used if module is owner else [module])
-    ]
+    held = [x for module in _modules_in(function) for x in (used if module is owner else [module])]
     return any(
         PARAMETER in flattened(x).layout.leaf_roles
         if issubclass(type(x), Module)
@@ -53,12 +68,9 @@ def _entered(call: Callable[..., Any]) -> Callable[..., Any]:
     """What every call of a module does first, also when a subclass overrides `__call__`."""
 
     @functools.wraps(call)
+    @observed
     def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if capture := scopes.capture:
-            if self._born < capture.start and id(self) not in capture.guarded:
-                capture.guarded.update(map(id, self.modules()))
-                capture.guards.append(self._guard)
-        elif not self._marked and mode.enabled and not scopes.innermost:
+        if not self._marked and mode.enabled and not scopes.innermost:
             self._mark()
         return call(self, *args, **kwargs)
 

@@ -24,6 +24,10 @@ class AnyModule:
 
     __slots__ = ()
 
+    def modules(self) -> Iterator[Any]:
+        """This module and all below it, each once."""
+        raise NotImplementedError
+
     def _members(self) -> Iterator[tuple[Any, str, Any]]:
         """What its attributes hold, through any containers: a place, a dotted name, the item."""
         raise NotImplementedError

@@ -34,6 +34,7 @@ from ..tensors.stream import Stream
 from ..tracebacks import entry_point
 from .autodiff import stop_gradient
 from .boundary import label, positions
+from .compile.outside import observed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -212,6 +213,7 @@ class _Custom(Generic[P, R]):
             )
         return result
 
+    @observed
     def _require_rules(self, method: str) -> Any:
         if self._rules is None:
             raise NotDifferentiableError(

@@ -1,6 +1,12 @@
 """A compiled function notices when something that it reads from outside is replaced."""
 
+import cProfile
+import functools
+import gc
+import sys
+import sysconfig
 import types
+import weakref
 
 import pytest
 
@@ -118,3 +124,134 @@ def test_an_optimizers_learning_rate(kind):
     assert step(ONE, optimizer.state).item() < 1
     optimizer.lr = 0.0
     assert step(ONE, optimizer.state).item() == 1
+
+
+SOURCE = """
+import functools
+from nabla import nn
+
+scale = 1.0
+
+def helper(x):
+    return x * scale
+
+class Net(nn.Module):
+    def forward(self, x):
+        return helper(x)
+
+@functools.cache
+def settings():
+    return Net
+"""
+
+
+@pytest.fixture(params=["model.py", f"{sysconfig.get_path('purelib')}/theirs/model.py"])
+def library(request):
+    """A module of the user's, which may be installed."""
+    module = types.ModuleType("theirs.model")
+    module.__file__ = request.param
+    exec(compile(SOURCE, request.param, "exec"), vars(module))
+    return module
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "scale", 2.0),
+        lambda m: setattr(m, "helper", lambda x: 2 * x),
+        lambda m: setattr(m.helper, "__code__", (lambda x: 2 * x).__code__),
+        lambda m: setattr(m.Net, "forward", lambda self, x: 2 * x),
+    ],
+)
+def test_what_a_module_that_is_an_argument_uses(library, change):
+    f, model = nb.compile(lambda model, x: model(x)), nn.Sequential(library.Net())
+    assert [f(model, ONE).item(), f(model, ONE).item(), f.stats.misses] == [1, 1, 1]
+    change(library)
+    assert f(model, ONE).item() == 2
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+def scaled_by(x, settings):
+    return x * settings.scale
+
+
+def under_another_name(settings):
+    def f(x):
+        alias = settings
+        return x * alias.scale
+
+    return f
+
+
+class Holder(nn.Module):
+    def __init__(self, settings):
+        self.settings = settings
+
+    def forward(self, x):
+        return x * self.settings.scale
+
+
+@pytest.mark.parametrize("kind", [Settings, Slotted, types.SimpleNamespace])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda s: lambda x: scaled_by(x, s),
+        lambda s: functools.partial(scaled_by, settings=s),
+        lambda s: lambda x: x * sum(each.scale for each in [s]),
+        lambda s: lambda x: x * getattr(s, "scale"),  # noqa: B009
+        lambda s: lambda x: x * (lambda: s)().scale,
+        lambda s: lambda x: nb.scan(lambda c, _: (c * s.scale, None), x, None, length=1)[0],
+        lambda s: nn.Sequential(lambda x: x * s.scale),
+        under_another_name,
+        Holder,
+    ],
+)
+def test_an_attribute_however_the_object_got_there(kind, read):
+    s = kind()
+    s.scale = 1.0
+    f = nb.compile(read(s))
+    assert [f(ONE).item() for s.scale in (1.0, 1.0, 2.0)] == [1, 1, 2] and f.stats.misses == 2
+
+
+def test_a_closure_that_only_a_layer_calls():
+    scale = 1.0
+    f = nb.compile(lambda model, x: model(x))
+    model = nn.Sequential(lambda x: x * scale)
+    assert f(model, ONE).item() == 1
+    scale = 2.0
+    assert f(model, ONE).item() == 2
+
+
+def test_a_global_is_not_mistaken_for_an_attribute_of_the_same_name():
+    names = {"state": types.SimpleNamespace(params=2.0), "params": 0}
+    f = nb.compile(eval("lambda x: x * state.params", names))
+    assert [f(ONE).item() for names["params"] in range(3)] == [2] * 3 and f.stats.misses == 1
+
+
+def test_what_dies_with_the_trace_is_neither_kept_nor_watched():
+    made = []
+
+    def f(x):
+        temporary = Settings()
+        temporary.parts = {"x": [x]}
+        made.append(weakref.ref(temporary))
+        return scaled_by(temporary.parts["x"][0], temporary)
+
+    (compiled := nb.compile(f))(ONE)
+    gc.collect()
+    assert made[0]() is None
+    assert not [b.name for b in compiled._entries[0].bindings if "parts" in b.name]
+
+
+def test_a_profiler_goes_on_after_a_trace():
+    def afterwards():
+        pass
+
+    with cProfile.Profile() as profile:
+        nb.compile(lambda x: x + 1)(ONE)
+        afterwards()
+    assert afterwards.__code__ in [entry.code for entry in profile.getstats()]
+    assert sys.getprofile() is None

@@ -9,12 +9,14 @@ from ...pytrees.tree import tree_flatten, tree_leaves, tree_map
 from ...tensors.devices import as_device
 from ...tensors.handle import assign, is_tensor, unwrap
 from ...tensors.tape import refuse_under_transforms
+from ...transforms.compile.outside import observed
 from ..module import Module
 from . import updates
 from .schedules import Rate
 from .updates import State, check_settings
 
 
+@observed
 class Optimizer:
     """Holds `params`, which is a module, a pytree or an iterator of tensors, and a `state`.
 
@@ -97,6 +99,7 @@ class Optimizer:
         self.state = dict(state)
 
 
+@observed
 class SGD(Optimizer):
     """Gradient descent with momentum; see `sgd_update`."""
 
@@ -127,6 +130,7 @@ class SGD(Optimizer):
         return self.state["momentum_buffers"]
 
 
+@observed
 class Adam(Optimizer):
     """Adam, with `weight_decay` added to the gradient; see `adam_update`."""
 
@@ -169,12 +173,14 @@ class Adam(Optimizer):
         return self.state["v"]
 
 
+@observed
 class AdamW(Adam):
     """Adam, with `weight_decay` apart from the moments; see `adamw_update`."""
 
     _update = staticmethod(updates.adamw_update)
 
 
+@observed
 class RMSProp(Optimizer):
     """Divides each gradient by the root of its running mean square; see `rmsprop_update`."""
 

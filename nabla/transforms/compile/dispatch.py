@@ -23,14 +23,14 @@ from ...tensors.number import Number
 from ...tensors.scope import Clock
 from ...tensors.stream import current_stream
 from ...tensors.tensor import Tensor
-from .bindings import UNBOUND, Binding
+from .outside import Binding, is_unchanged
 from .tracing import Argument, Traced
 
 MISS = object()
 Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _SHARED = {
-    "MISS": MISS, "UNBOUND": UNBOUND, "EVAL": EVAL, "HOST": HOST,
+    "MISS": MISS, "is_unchanged": is_unchanged, "EVAL": EVAL, "HOST": HOST,
     "Clock": Clock, "Tensor": Tensor, "Tracer": Tracer, "assign": assign, "call": p.call,
     "current_stream": current_stream, "is_array": is_array, "is_tensor": is_tensor,
     "new": object.__new__, "same": same_static, "scalar": scalar, "state": state,
@@ -172,13 +172,8 @@ class Writer:
 
     def check_bindings(self, bindings: Sequence[Binding]) -> None:
         for binding in bindings:
-            place, key, value = map(self.constant, (binding.place, binding.key, binding.value))
-            now = (
-                f"{place}.get({key}, UNBOUND)"
-                if isinstance(binding.place, dict)
-                else f"{self.constant(binding.current)}()"
-            )
-            self.miss_if(f"{now} is not {value} and not {self.constant(binding.holds)}()")
+            read, value = self.constant(binding.read), self.constant(binding.value)
+            self.miss_if(f"(x := {read}()) is not {value} and not is_unchanged(x, {value})")
 
     def finish(self, result: str) -> Serve:
         exec(compile("\n".join([*self.lines, f" return {result}"]), __file__, "exec"), self.space)
@@ -203,8 +198,6 @@ def serve_traced(
     w.check_bindings(bindings)
     for handle, value in traced.peeked.items():
         w.miss_if(f"{w.constant(handle)}._value is not {w.constant(value)}")
-    for guard in traced.guards:
-        w.miss_if(f"not {w.constant(guard)}()")
     if any(leaf_roles(traced.results.treedef)):  # it returns a module: a functional training step
         w.space["call"] = unrecorded_call
     targets = [nodes[t] if type(t) is int else w.constant(t) for t in traced.writes]

@@ -22,14 +22,13 @@ from ...interpreters.core import state
 from ...ir import ArrayType, Dim, Program, Raw, Specialize, Var, symbol
 from ...ir.specialize import substitute, symbol_places
 from ...primitives.call import Sizes
-from ...pytrees.flat import is_numeric
 from ...pytrees.tree import tree_flatten
 from ...tensors.scope import scopes
 from ...tracebacks import hide_frames
-from ..boundary import argument_paths, label
-from .bindings import Search, settled
+from ..boundary import label
 from .dispatch import MISS, Entry, serve_eagerly, serve_traced
 from .explain import why_eager, why_retraced
+from .outside import Outside
 from .static import StaticChoice
 from .tracing import DynamicDims
 
@@ -243,18 +242,17 @@ class CompiledFunction(Generic[P, R]):
                     "the next."
                 )
             self._warn_of_retracing(entry)
-            self._entries = [e for e in self._entries if all(b.holds() for b in e.bindings)]
+            self._entries = [
+                e for e in self._entries if all(b.comes_back or b.holds() for b in e.bindings)
+            ]
             self._remember(entry)
             return result
 
     def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         values, arguments = tree_flatten((args, kwargs))
-        paths = argument_paths(self.__wrapped__, *arguments.children)
-        objects = {path: x for path, x in zip(paths, values) if not is_numeric(x)}
-        before = Search(self.__wrapped__, objects)
-        traced, leaves = self._static.trace(arguments, values)
-        after = Search(self.__wrapped__, objects)
-        bindings = settled(before, after)
+        with Outside() as outside:
+            traced, leaves = self._static.trace(arguments, values)
+        bindings = outside.bindings()
         if isinstance(traced, Exception):
             if self._fullgraph:
                 raise traced
@@ -262,7 +260,6 @@ class CompiledFunction(Generic[P, R]):
             return Entry(
                 serve_eagerly(arguments, leaves, bindings, run), None, arguments, leaves, bindings
             )
-        traced.guards = [*traced.guards, *(module._guard() for module in after.modules)]
         self.stats.misses += 1
         if self._show_graph:
             print(traced.program)

@@ -27,7 +27,6 @@ from ...tracebacks import entry_point
 from ..boundary import argument_paths, label
 
 DynamicDims = Mapping[int, Mapping[int, str]]
-Guard = Callable[[], bool]  # whether a captured object is still as it was when traced
 
 
 class Feed(NamedTuple):
@@ -71,8 +70,6 @@ class Capture(Scope):
         self.peeked: dict[Tensor, Raw] = {}
         self.updated: list[Tensor] = []  # the left sides of `-=` and the like under `no_grad`
         self.steps: dict[Any, Arithmetic] = {}
-        self.guards: list[Callable[[], Guard]] = []  # each is made when tracing is over
-        self.guarded: set[int] = set()  # the ids of the objects that they cover
 
     def feed(self, kind: str, source: Any, type: ArrayType) -> Raw:
         key = kind, id(source), type
@@ -145,7 +142,6 @@ class Traced:
     writes: list[Tensor | int]  # a captured handle, or the position of an argument's leaf
     peeked: dict[Tensor, Raw]
     draws: int  # how far one call advances the random stream
-    guards: Sequence[Guard] = ()
     updated: Sequence[int] = ()  # the positions of the leaves that are in `Capture.updated`
 
 
@@ -226,7 +222,6 @@ def trace_function(
         list(writes),
         capture.peeked,
         capture.stream.count,
-        [make() for make in capture.guards],
         [i for i in given if id(items[i]) in updated],
     )
 
