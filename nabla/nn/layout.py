@@ -14,20 +14,14 @@ from functools import cached_property
 from operator import is_
 from typing import Any, NamedTuple
 
-from ..interpreters.record import Application, Recorded, is_orphan, leaf_of
-from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, AnyModule
+from ..interpreters.record import Application, Recorded
+from ..pytrees.roles import BUFFER, AnyModule, adopt, role_of
 from ..pytrees.tree import KINDS, MAX_DEPTH, same_static
 from ..tensors.handle import is_array, is_tensor, wrap
 from ..tensors.scope import Clock
-from ..tensors.tape import Choices, own_leaf
+from ..tensors.tape import Edits, own_leaf
 
 Place = tuple[Any, ...]  # an attribute's name, and then a position in each container on the way
-
-
-class Edits:
-    """Ticks whenever an attribute of any module is set or deleted."""
-
-    count = 0
 
 
 class _Storage(AnyModule):
@@ -155,7 +149,7 @@ class Flattened:
     objects: list[Any] | None = None  # all that the parts index, once the module is filled in
 
     def __init__(self, leaves: list[Any], layout: Layout) -> None:
-        self.leaves, self.layout, self.epoch = leaves, layout, Choices.epoch
+        self.leaves, self.layout, self.edits = leaves, layout, Edits.count
 
     def fill(self, module: Rebuildable) -> None:
         """Makes the children and containers of a module that so far has only its leaves."""
@@ -179,21 +173,38 @@ class Flattened:
         self.first = len(self.leaves) + len(self.layout.constants)
         parts = zip(self.layout.parts, objects[self.first :])
         self.holders = [x for part, x in parts if part.roles is None and _is_mutable(x)]
-        self.contents, self.edits, self.objects = _contents(self.holders), Edits.count, objects
+        self.contents, self.objects = _contents(self.holders), objects
 
     def holds(self) -> bool:
+        if self.edits != (count := Edits.count):
+            if not self._has_same_roles() or not self._has_same_attributes():
+                return False
+            self.edits = count
+            self.adopt_newcomers()
         if self.objects is None:
             return True
-        if self.edits != (count := Edits.count):
-            for i, (_, names, items, roles) in enumerate(self.layout.parts, self.first):
-                if roles is not None:
-                    now = vars(self.objects[i]) if i < len(self.objects) else self.root
-                    then = [self.objects[k] for k in items]
-                    if tuple(now) != names or not all(map(is_, now.values(), then)):
-                        return False
-            self.edits = count
         contents = _contents(self.holders)
         return len(contents) == len(self.contents) and all(map(is_, contents, self.contents))
+
+    def adopt_newcomers(self) -> None:
+        """A module is not told when a tensor is appended to one of its lists, or is thawed."""
+        for x in self.leaves:
+            if is_tensor(x) and own_leaf(x):
+                adopt(x)
+
+    def _has_same_roles(self) -> bool:
+        return [*map(role_of, self.leaves, self.layout.leaf_roles)] == self.layout.leaf_roles
+
+    def _has_same_attributes(self) -> bool:
+        if self.objects is None:
+            return True
+        for i, (_, names, items, roles) in enumerate(self.layout.parts, self.first):
+            if roles is not None:
+                now = vars(self.objects[i]) if i < len(self.objects) else self.root
+                then = [self.objects[k] for k in items]
+                if tuple(now) != names or not all(map(is_, now.values(), then)):
+                    return False
+        return True
 
 
 def _is_mutable(container: Any) -> bool:
@@ -237,19 +248,6 @@ def members(value: Any, place: Place, name: str) -> Iterator[tuple[Place, str, A
         for i, (child, spelling) in enumerate(zip(container[0], container[2])):
             word = spelling[1:] if spelling[0] == "." else spelling[1:-1].strip('"')
             yield from members(child, (*place, i), f"{name}.{word}")
-
-
-def role_of(tensor: Any, declared: str | None) -> str:
-    """Setting `requires_grad` overrides what a tensor was registered as."""
-    if not is_tensor(tensor):
-        return declared or BUFFER
-    if own_leaf(tensor) or (declared is None and leaf_of(tensor._value)):
-        return PARAMETER
-    if declared is None and is_orphan(tensor._value):  # as `0.1 * nb.ones(3, requires_grad=True)`
-        return PARAMETER
-    if declared != BUFFER and id(tensor) in Choices.declined:
-        return FROZEN
-    return declared or BUFFER
 
 
 class _Walk:
@@ -305,8 +303,6 @@ class _Walk:
                 self.leaves.append(value)
                 self.paths.append(path)
                 self.roles.append(role_of(value, declared))
-                if is_tensor(value) and (leaf := own_leaf(value)):
-                    leaf.parameter = True
             reference = self.seen[id(value)][1]
             roles[place] = self.roles[reference[1]]
             return reference
@@ -337,10 +333,11 @@ class _Walk:
 
 def flattened(module: Rebuildable) -> Flattened:
     flat = module._flat
-    if flat is None or flat.epoch != Choices.epoch or not flat.holds():
+    if flat is None or not flat.holds():
         walk = _Walk()
         walk.module(module, "", 0)
         _flat(module, flat := walk.finish())
+        flat.adopt_newcomers()
     return flat
 
 

@@ -12,26 +12,20 @@ from typing import Any, TypeVar
 
 from .. import primitives as p
 from ..errors import warn
-from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, plain
+from ..interpreters.record import leaf_of, mode, plain
 from ..ir import is_float
-from ..pytrees.roles import BUFFER, FROZEN, PARAMETER
+from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, role_of
 from ..pytrees.tree import register_pytree_node, tree_map
 from ..tensors.devices import as_device, is_device, place
 from ..tensors.dtypes import as_dtype
 from ..tensors.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
 from ..tensors.scope import scopes
-from ..tensors.tape import Choices, make_leaf
+from ..tensors.tape import Edits, is_declined, make_leaf
 from ..tensors.tensor import Tensor
 from ..transforms.compile.outside import observed
-from .layout import RESERVED, Edits, Layout, Rebuildable, flatten, flattened, members, role_of
+from .layout import RESERVED, Layout, Rebuildable, flatten, flattened, members
 
 M = TypeVar("M", bound="Module")
-
-
-def _make_parameter(x: Tensor) -> None:
-    """Makes it a leaf, unless a gradient is wanted further back."""
-    if x.is_leaf or not is_wanted(x._value) or is_orphan(x._value):
-        make_leaf(x, parameter=True)
 
 
 def _modules_in(function: Any) -> Iterator[Module]:
@@ -114,10 +108,7 @@ class Module(Rebuildable):
         return self.forward(*args, **kwargs)
 
     def _guard(self) -> Callable[[], bool]:
-        flat = flattened(self)
-        return lambda: (
-            flat.holds() and (flat.epoch == Choices.epoch or flattened(self).layout == flat.layout)
-        )
+        return flattened(self).holds
 
     def apply(self: M, /, *args: Any, **kwargs: Any) -> tuple[Any, M]:
         """Calls a copy of this module, and returns the output and that copy.
@@ -149,7 +140,7 @@ class Module(Rebuildable):
             if is_tensor(item):
                 roles[at] = role_of(item, role or self._roles.get(at))
                 if roles[at] == PARAMETER and not scopes.capture:
-                    _make_parameter(item)
+                    adopt(item)
             elif callable(item) and not issubclass(type(item), Module) and _hides(self, item):
                 warn(
                     f"{type(self).__name__}.{name} is a function that uses a module's parameters. "
@@ -220,7 +211,7 @@ class Module(Rebuildable):
         flat = flattened(self)
         for x, role in zip(flat.leaves, flat.layout.leaf_roles):
             if role == PARAMETER and is_tensor(x) and not leaf_of(x._value):
-                _make_parameter(x)
+                adopt(x)
         for module in self.modules():
             object.__setattr__(module, "_marked", True)
 
@@ -329,7 +320,7 @@ class Module(Rebuildable):
         vars(self).update(state[0])
         object.__setattr__(self, "_roles", state[1])
         for at, _, x in self._members():
-            if is_tensor(x) and state[1].get(at) == PARAMETER and id(x) not in Choices.declined:
+            if is_tensor(x) and state[1].get(at) == PARAMETER and not is_declined(x):
                 make_leaf(x, parameter=True)
 
     def extra_repr(self) -> str:

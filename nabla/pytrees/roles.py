@@ -1,7 +1,12 @@
-"""How transforms treat the leaves of a module, which they know only by its layout's roles.
+"""The role of each of a module's tensors, and how transforms treat it.
+
+A role is stored once, in the module, under the place that holds the tensor: a rebuilt module may
+hold anything there, even None. `role_of` lets the user's `requires_grad` override it. A tree's
+structure carries a snapshot, which is all that transforms see.
 
 A module's parameters require gradients, so that `backward` works on it. A functional training loop
-must not gather that history, so a transform that gives a module back does not record.
+must not gather that history. So `adopt` tells the tape which leaves are only there for a module's
+sake, and a transform that gives a module back does not record them.
 """
 
 from __future__ import annotations
@@ -10,10 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import primitives as p
-from ..interpreters.record import leaf_of, mode, recording
+from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, recording
 from ..ir import Raw
 from ..tensors.handle import is_tensor
 from ..tensors.scope import scopes
+from ..tensors.tape import is_declined, make_leaf, own_leaf
+from ..tensors.tensor import Tensor
 from .tree import LEAF, PyTreeDef
 
 PARAMETER, FROZEN, BUFFER = "parameter", "frozen", "buffer"
@@ -35,6 +42,25 @@ class AnyModule:
     def _guard(self) -> Callable[[], bool]:
         """For `compile`, when it captures this module: a check that it is still as it is now."""
         raise NotImplementedError
+
+
+def role_of(tensor: Any, declared: str | None) -> str:
+    """Setting `requires_grad` overrides what a tensor was registered as."""
+    if not is_tensor(tensor):
+        return declared or BUFFER
+    if own_leaf(tensor) or (declared is None and leaf_of(tensor._value)):
+        return PARAMETER
+    if declared is None and is_orphan(tensor._value):  # as `0.1 * nb.ones(3, requires_grad=True)`
+        return PARAMETER
+    if declared != BUFFER and is_declined(tensor):
+        return FROZEN
+    return declared or BUFFER
+
+
+def adopt(x: Tensor) -> None:
+    """Makes a parameter a leaf of the tape, unless a gradient is wanted further back."""
+    if x.is_leaf or not is_wanted(x._value) or is_orphan(x._value):
+        make_leaf(x, parameter=True)
 
 
 def leaf_roles(treedef: PyTreeDef) -> list[str | None]:

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,11 +25,15 @@ from .tensor import Tensor, extends_tensor
 __all__ = ["Tape", "backward", "no_grad"]
 
 
-class Choices:
-    """The handles on which the user turned `requires_grad` off, which freezes a parameter."""
+class Edits:
+    """Ticks when a module's attribute or a `requires_grad` is set, so that modules look again."""
 
-    declined: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-    epoch = 0  # ticks whenever a choice is made, so that modules know to look again
+    count = 0
+
+
+def is_declined(x: Tensor) -> bool:
+    """Whether the user turned `requires_grad` off, as opposed to never turning it on."""
+    return getattr(x, "_declined", False)
 
 
 def own_leaf(x: Any) -> Leaf | None:
@@ -94,13 +97,12 @@ class Imperative:
             refuse_under_transforms("setting requires_grad on a traced tensor")
         if not value and not self.is_leaf:
             raise RuntimeError("requires_grad cannot be turned off on a result; use detach()")
-        Choices.epoch += 1
-        if value:
-            Choices.declined.pop(id(self), None)
-            if self.is_leaf:
-                make_leaf(self)
-        else:
-            Choices.declined[id(self)], self._value = self, plain(self._value)
+        self._declined = not value
+        if not value:
+            self._value = plain(self._value)
+        elif self.is_leaf:
+            make_leaf(self)
+        Edits.count += 1
 
     def requires_grad_(self: Any, value: bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""

@@ -21,7 +21,7 @@ T = TypeVar("T", bound=type)
 class Tensor:
     """An n-dimensional array. Its value never changes; `x[i] = v` points it at a new one."""
 
-    __slots__ = ("__weakref__", "_born", "_value")
+    __slots__ = ("__weakref__", "_born", "_declined", "_value")
     __array_priority__ = 100
     _value: Raw
     _born: int

@@ -330,3 +330,16 @@ def test_mistakes_are_named():
     model.first.parent = model
     with pytest.raises(ValueError, match="contains itself"):
         nb.tree_leaves(model)
+
+
+@pytest.mark.parametrize("arrival", ["appended", "thawed"])
+def test_a_parameter_that_arrives_unannounced_gathers_no_history(arrival):
+    model = nn.Linear(3, 1)
+    model.extras = []
+    nb.tree_leaves(model)
+    if arrival == "appended":
+        model.extras.append(nb.ones(3, requires_grad=True))
+    else:
+        model.weight.requires_grad_(False).requires_grad_(True)
+    updated = nb.tree_map(lambda x: 0.9 * x, model)
+    assert all(x.is_leaf for x in nb.tree_leaves(updated))
