@@ -69,9 +69,10 @@ def specialise(*plans, sizes=()):
     from nabla.backends.max.cpu import specialiser
 
     cells = [cell for plan in plans for cell in plan.loops(sizes)]
-    while wanted := [cell for cell in cells if not cell.library]:
+    while wanted := [cell for cell in cells if cell.is_open]:
         assert specialiser.wait(dict.fromkeys(wanted, 1), None) and not specialiser._has_failed
-    return cells
+    assert not any(cell.is_refused for cell in cells)
+    return [cell for cell in cells if cell.library]
 
 
 @contextlib.contextmanager

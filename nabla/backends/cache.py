@@ -15,6 +15,7 @@ import re
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ _ABANDONED_SECONDS = 3600
 _KEY = r"[A-Za-z0-9_-]{1,200}"
 _ENTRY = re.compile(rf"{_KEY}\.(artifact|note)")
 _PARTIAL = re.compile(r"nabla-\w+\.partial")
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Entry(NamedTuple):
@@ -97,9 +99,10 @@ def lock(key: str) -> Iterator[None]:
         with contextlib.suppress(OSError):
             path = _private_directory(create=True) / name
             while True:
-                file = stack.enter_context(open(path, "ab"))
+                file = stack.enter_context(open(path, "ab", buffering=0))
+                _locks.add(file)
                 fcntl.flock(file, fcntl.LOCK_EX)
-                # A forked child shares the open file, so closing it alone would not unlock it.
+                # A child that C code forks shares the open file, so closing would not unlock it.
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
                 # The last holder removes the file, and a lock on a removed file excludes nobody.
                 if os.fstat(file.fileno()).st_nlink:
@@ -107,6 +110,15 @@ def lock(key: str) -> Iterator[None]:
                     break
                 stack.close()
         yield
+
+
+def _after_fork() -> None:
+    """A child that kept these open would hold the locks, with no thread to let go of them."""
+    for file in list(_locks):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def entries() -> list[Entry]:

@@ -1,11 +1,14 @@
 """The disk cache, which needs no MAX."""
 
+import fcntl
 import hashlib
 import json
 import os
 import random
 import shutil
 import stat
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -127,3 +130,24 @@ def test_only_one_holder_of_a_lock_compiles(folder):
 def test_a_key_cannot_be_a_path():
     with pytest.raises(ValueError, match="cache key"):
         cache.write("../a", b"code")
+
+
+def test_a_lock_does_not_outlive_its_holder_in_a_forked_child(folder):
+    code = """if True:
+        import os, sys, threading
+        from nabla.backends import cache
+        locked = threading.Event()
+        def hold():
+            with cache.lock("a"):
+                locked.set(), threading.Event().wait()
+        threading.Thread(target=hold, daemon=True).start()
+        locked.wait()
+        if not os.fork():
+            print(flush=True), sys.stdin.read()
+        os._exit(0)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as parent:
+        parent.stdout.readline(), parent.wait()
+        with open(folder / "a.lock") as file:
+            assert fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None

@@ -85,6 +85,16 @@ cases.add("not-bool", lambda x, y: p.select(x, p.not_(y), p.like(y, True)), *pai
 for source in (F64, F32, BF16, np.dtype("int64"), np.dtype("uint8"), np.dtype(bool)):
     convert = lambda x: [p.convert(x, dtype=dtype) for dtype in sorted(DTYPES, key=str)]
     cases.add(f"convert-{source}", convert, edges(source))
+halfway = (1 + np.arange(1, 2048, 2) / 2048) * (1 + rng.choice([-1e-12, 0, 1e-12], 1024))
+to_half = lambda x: p.convert(x, dtype=F16)
+cases.add("one-rounding", to_half, np.r_[halfway, -halfway * 2.0**-16, 65519.999999, 2.0**-25])
+cases.add("two-roundings", lambda x: to_half(p.convert(x, dtype=F32)), halfway)
+for dtype, (x, y) in {
+    F32: ([89, 100], [3e38, np.inf]),
+    F64: ([710, 740], [1.7e308, np.inf]),
+}.items():
+    overflowing = lambda x, y: [p.sub(y, p.exp(x)), p.sub(y, p.expm1(x))]
+    cases.add(f"overflow-{dtype}", overflowing, np.array(x, dtype), np.array(y, dtype))
 cases.add("unfused", lambda x, y, z: p.sub(p.mul(x, y), z), *(x := normal(2, 99)), x[0] * x[1])
 cases.add("bitcast", lambda x: p.bitcast(x, dtype=np.dtype("int32")), edges(F32))
 cases.add("threefry", p.threefry, *rng.integers(0, 2**32, (4, 37), np.uint32))

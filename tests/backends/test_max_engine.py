@@ -8,6 +8,7 @@ import textwrap
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -147,12 +148,35 @@ def test_a_loop_that_compiles_wrongly_never_serves_and_is_not_kept(only_the_engi
     build = compiler.build_library
     spoil = lambda files, main: build(files | {main: files[main].replace("exp(", "tanh(")}, main)
     monkeypatch.setattr(compiler, "build_library", spoil)
-    f, x = nb.compile(nb.exp, backend="max"), normal(100)
+    f, x = nb.compile(lambda x: (nb.exp(x), nb.sin(x[1:])), backend="max"), normal(100)
     f(x)
     with pytest.warns(NablaWarning, match="did not give the interpreter's bits"):
         f.wait()
-    np.testing.assert_allclose(f(x), np.exp(x), rtol=1e-6)
-    assert len(cache.entries()) == 1
+    np.testing.assert_allclose(f(x)[0], np.exp(x), rtol=1e-6)
+    compiled = [cell.source.text for cell in only_the_engine._cells.values() if cell.library]
+    assert len(compiled) == [e.kind for e in cache.entries()].count("note") == 1
+    assert "sine" in compiled[0]
+
+
+def test_the_sign_of_a_nan_does_not_change_when_loops_are_compiled(only_the_engine):
+    f = nb.compile(lambda x, y: nb.copysign(y, y + -nb.sqrt(x)), backend="max")
+    before = f(x := normal(100), y := normal(100))
+    assert f.wait() and f(x, y).tolist() == before.tolist()
+
+
+def test_waiting_compiles_the_loops_of_every_size_so_far(only_the_engine, monkeypatch):
+    monkeypatch.setattr(only_the_engine, "_COVERED", 1)
+    f = nb.compile(lambda x: nb.sin(x).sum(), backend="max", dynamic_dims={0: {0: "n"}})
+    f(normal(100_000)), f(normal(2))
+    assert f.wait() and all(cell.library for cell in only_the_engine._cells.values())
+
+
+def test_threads_may_bring_the_first_strided_argument_at_once():
+    x = normal(300, 300)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(30):
+            (f := nb.compile(lambda x: x + 1, backend="max"))(x)
+            assert all((y == x.T + 1).all() for y in pool.map(f, [nb.asarray(x).T] * 4))
 
 
 def test_hundreds_of_hot_shapes_take_one_thread_and_few_loops(only_the_engine, monkeypatch):
@@ -243,6 +267,19 @@ def test_a_branch_takes_memory_only_if_it_is_taken(backend):
     x = normal(6000) / 100  # each branch is large enough to have memory of its own
     expected = vast(vast(nb.asarray(x)))
     np.testing.assert_allclose(compiled(nb.asarray(1), x), expected, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: nb.fori_loop(0, 2, lambda _, x: vast(x), x),
+        lambda x: nb.while_loop(lambda x: vast(x).sum() > 0, lambda x: x - 1, x),
+        lambda x: x[(x[:, None] * x).astype("int32")].max(0),
+    ],
+)
+def test_nor_does_a_loop_or_a_check_inside_it(branch):
+    f = nb.compile(lambda taken, x: nb.cond(taken, branch, lambda x: x + 1, x), backend="max")
+    np.testing.assert_array_equal(f(nb.asarray(False), nb.zeros(2_000_000)), 1)
 
 
 def test_an_interrupt_ends_a_loop_of_large_steps():

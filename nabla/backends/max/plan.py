@@ -31,7 +31,6 @@ class Plan:
         sizes = (n for t in program.in_types for n in t.shape if type(n) is Dim)
         self._symbols = sorted({name for n in sizes for name in n.symbols})
         self._runner: Runner | None = None
-        self._latest: Bindings | None = None if self._symbols else {}
         if self._devices:
             api, architecture = accelerator or devices.architecture(self._devices[0])
             self._job.accelerator = api, architecture, self._devices[-1].id + 1
@@ -84,17 +83,18 @@ class Plan:
         engine.load()
 
         def run(*args: Raw) -> list[Raw]:
-            self._latest = bindings = self.bind(args)
-            return runner.sized(*bindings.items()).run(*args)
+            return runner.sized(*self.bind(args).items()).run(*args)
 
         return run
 
     def loops(self, sizes: Iterable[Bindings] = ()) -> Counter[specialiser.Cell]:
-        """The fused loops of a call with each of these sizes and of the latest, and their waste."""
+        """The fused loops of calls with these sizes and with recent ones, and their waste."""
         found: Counter[specialiser.Cell] = Counter()
         if self._runner:
-            for bindings in [*sizes, *([] if self._latest is None else [self._latest])]:
-                found |= self._runner.sized(*sorted(bindings.items())).encoding.loops
+            for bindings in sizes if self._symbols else [{}]:
+                self._runner.sized(*sorted(bindings.items()))
+            for encoding in list(self._runner.encodings):
+                found |= encoding.loops
         return found
 
     def specialise(self, sizes: Iterable[Bindings] = (), deadline: float | None = None) -> bool:
@@ -103,7 +103,7 @@ class Plan:
 
     def read_clocks(self) -> list[tuple[Origin, float, int]]:
         """For a `timed` plan, each CPU kernel's seconds and runs since the last reading."""
-        encodings = self._runner.encodings if self._runner else ()
+        encodings = list(self._runner.encodings) if self._runner else []
         return [row for encoding in encodings for row in encoding.read_clocks()]
 
     def bundle(self, bindings: Bindings) -> bytes:

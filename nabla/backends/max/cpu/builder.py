@@ -43,7 +43,7 @@ class Builder:
         self.steps: list[Step | Loop] = []
         self.open: dict[Buffer | None, Loop] = {}
         self.stored: dict[Value, View] = {}
-        self.scope = Block(ZERO, 0)
+        self.scope = Block(ZERO)
         self.constants: list[np.ndarray] = []
         self.entry = 0  # where the steps of the innermost loop start
         self.fixed: set[Buffer | None] = set()  # what that loop does not change
@@ -152,7 +152,7 @@ class Builder:
         """
         self._close(list(self.open))
         outer = self.scope, self.stored, self.entry, self.fixed
-        self.scope, self.registers = Block(self.registers, self.scope.depth + 1), self.registers + 1
+        self.scope, self.registers = Block(self.registers, self.scope), self.registers + 1
         self.stored, self.entry = {}, len(self.steps)
         self.fixed = {x.buffer for x in fixed if isinstance(x, View)}
         yield

@@ -94,8 +94,9 @@ class Encoding:
             starts = {step: i for i, step in enumerate(schedule.steps) if isinstance(step, Block)}
             inside: dict[Block, dict[Buffer, list[int]]] = defaultdict(dict)
             for buffer, span in spans.items():
-                if isinstance(buffer.scope, Block) and starts.get(buffer.scope, math.inf) < span[0]:
-                    inside[buffer.scope][buffer] = span
+                blocks = buffer.scope.chain() if isinstance(buffer.scope, Block) else []
+                if started := [block for block in blocks if starts.get(block, math.inf) < span[0]]:
+                    inside[started[0]][buffer] = span
             for scope, own in inside.items():
                 offsets, size = place(own, self.bindings)
                 if size > LARGE_BYTES:

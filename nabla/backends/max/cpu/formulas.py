@@ -14,6 +14,7 @@ from nabla.ir.types import DTYPES
 from nabla.primitives.shape import accumulator
 
 BOOL, UINT8, FLOAT32 = np.dtype(bool), np.dtype("uint8"), np.dtype("float32")
+FLOAT64 = np.dtype("float64")
 _PER_LANE = 500  # the C library's functions take one lane at a time
 
 # For each primitive, its text and roughly how many cycles it takes per vector.
@@ -101,13 +102,17 @@ def convert(x: Value, dtype: np.dtype) -> Value:
         return x
     if accumulator(x.dtype) != x.dtype:
         return convert(formula(f"widen_{x.dtype.name}({{0}})", FLOAT32, x), dtype)
+    if (x.dtype, dtype) == (FLOAT64, np.float16):  # NumPy rounds once here, but twice to bfloat16
+        return formula("narrow_float16({0})", dtype, x, cost=8)
     if accumulator(dtype) != dtype:
         return formula(f"narrow_{dtype.name}({{0}})", dtype, convert(x, FLOAT32), cost=2)
     if dtype == BOOL:
         return formula("~{0}.eq(0)", dtype, x)
     if is_float(x.dtype) and not is_float(dtype):
         return formula(f"saturate[{mojo_dtype(dtype)}]({{0}})", dtype, x, cost=5)
-    return formula(f"{{0}}.cast[{mojo_dtype(dtype)}]()", dtype, x)
+    text = f"{{0}}.cast[{mojo_dtype(dtype)}]()"
+    # A compiler would merge this rounding with the next, which the interpreter cannot.
+    return formula(f"rounded({text})" if dtype == FLOAT32 else text, dtype, x)
 
 
 def widened(x: Value) -> Value:

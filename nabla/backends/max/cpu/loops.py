@@ -16,7 +16,7 @@ import numpy as np
 from nabla.backends.max import target
 from nabla.backends.max.cpu.views import Formula, Shape, Value, View, views_in
 from nabla.backends.max.sizes import Bindings, Size, evaluate, typical
-from nabla.ir import Line
+from nabla.ir import Line, is_float
 from nabla.ir.specialize import substitute
 
 LANES = 16  # of the interpreter's steps: `LANES` in kernels/interpreter.mojo
@@ -128,6 +128,15 @@ class Nest(NamedTuple):
     @property
     def parts(self) -> int:
         return self.total.parts if self.total else 1
+
+    @property
+    def shows_nan_bits(self) -> bool:
+        """Whether it reads the bits of a float that it computes, as `copysign(y, a - b)` does.
+
+        The sign of a NaN is the compiler's choice, so such a loop has to stay interpreted.
+        """
+        read = (self.terms[t.operands[0]] for t in self.terms if t.text.startswith("bitcast"))
+        return any(is_float(x.dtype) and x.operands and "bitcast" not in x.text for x in read)
 
     def sized(self, bindings: Bindings) -> Nest:
         """With a value for each symbol."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -88,7 +89,8 @@ class Sized:
         if len(args) != self.count:
             raise BackendError(f"the Program takes {self.count} inputs, but got {len(args)}")
         results = [make() for make in self.makers]
-        arrays = (*(self._regular(args) if self.irregular else args), *results)
+        irregular = self.irregular  # which another thread may add to meanwhile
+        arrays = (*(self._regular(args, irregular) if irregular else args), *results)
         try:
             space = _Workspace.idle.pop()
         except IndexError:
@@ -106,7 +108,7 @@ class Sized:
             status = self._finish(self.encoding.threads, space)
         if space.size <= LARGE_BYTES:
             _Workspace.idle.append(space)
-        return self._retry(args) if status == MISMATCH else results
+        return self._retry(args, irregular) if status == MISMATCH else results
 
     def _enter(self, threads: int, space: _Workspace) -> int:
         if threads > 1 and specialiser.is_busy() and threads == target.cores():
@@ -131,11 +133,11 @@ class Sized:
             elif isinstance(stop := self.encoding.stops[status], Host):
                 self._call_host(stop, space)
             else:
-                size = self.encoding.own_bytes[stop]
-                if stop.depth not in arenas or arenas[stop.depth][0].size < size + ALIGNMENT:
-                    arenas.pop(stop.depth, None)
-                    arenas[stop.depth] = _aligned(size)
-                space.registers[stop.register] = arenas[stop.depth][1]
+                size, depth = self.encoding.own_bytes[stop], len(stop.chain())
+                if depth not in arenas or arenas[depth][0].size < size + ALIGNMENT:
+                    arenas.pop(depth, None)
+                    arenas[depth] = _aligned(size)
+                space.registers[stop.register] = arenas[depth][1]
         return status
 
     def _call_host(self, host: Host, space: _Workspace) -> None:
@@ -150,16 +152,16 @@ class Sized:
         for view, value in zip(host.results, values, strict=True):
             array(view)[...] = value
 
-    def _regular(self, args: Sequence[Raw]) -> list[Raw]:
+    def _regular(self, args: Sequence[Raw], irregular: set[int]) -> list[Raw]:
         plain = list(args)
-        for i in self.irregular:
+        for i in irregular:
             plain[i] = _plain(args[i], *self.layouts[i])
         return plain
 
-    def _retry(self, args: Sequence[Raw]) -> list[Raw]:
+    def _retry(self, args: Sequence[Raw], irregular: set[int]) -> list[Raw]:
         plain = [_plain(x, *layout) for x, layout in zip(args, self.layouts)]
         changed = {i for i, x in enumerate(args) if plain[i] is not x}
-        if changed <= self.irregular:
+        if changed <= irregular:
             raise BackendError("MAX could not read the inputs: this NumPy is not supported")
         self.irregular = self.irregular | changed
         return self.run(*plain)
@@ -173,7 +175,7 @@ class Runner:
         self.types = [*program.in_types, *program.out_types]
         # The inputs that have arrived as anything but plain arrays; they are converted each time.
         self.irregular = {i for i, t in enumerate(program.in_types) if not t.shape}
-        self.encodings: list[Encoding] = []  # kept only if `timed`
+        self.encodings: deque[Encoding] = deque(maxlen=_KEPT_SIZES)  # those that `sized` made last
 
         @functools.lru_cache(_KEPT_SIZES)
         def lowered(*classes: tuple[str, int]) -> Schedule:
@@ -184,8 +186,7 @@ class Runner:
         def sized(*bindings: tuple[str, int]) -> Sized:
             schedule = lowered(*((name, size_class(n)) for name, n in bindings))
             result = Sized(self, schedule, dict(bindings))
-            if timed:
-                self.encodings.append(result.encoding)
+            self.encodings.append(result.encoding)
             return result
 
         self.lowered, self.sized = lowered, sized

@@ -73,7 +73,11 @@ class Block:
     """Starts steps that may never run. If their buffers are large, `register` points to them."""
 
     register: int
-    depth: int
+    outer: Block | None = None
+
+    def chain(self) -> list[Block]:
+        """It, and those that it lies in."""
+        return [self, *(self.outer.chain() if self.outer else ())]
 
 
 Step = Call | Move | Label | Branch | Host | Block

@@ -37,6 +37,10 @@ _COVERED = 0.99  # of the waste; the loops that make up the rest stay interprete
 _BATCH_LINES = 4000  # of text in one compile, which bounds its memory
 
 
+class _Disagreement(BackendError):
+    """The fault of some loops, and so no reason to stop compiling others."""
+
+
 class Cell:
     """`words` are the address to call, the cycles wasted, and the interpreter's address."""
 
@@ -46,11 +50,17 @@ class Cell:
         self.words = np.array([interpreter, 0, interpreter], np.int64)
         self.address = self.words.ctypes.data
         self.library: Library | None = None
+        self.is_refused = False
         self.noticed: float | None = None  # when a review first saw it in use
 
     @functools.cached_property
     def name(self) -> str:
         return "loop_" + hashlib.sha256((_context() + self.source.text).encode()).hexdigest()[:40]
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it may yet be compiled."""
+        return not (self.library or self.is_refused or self.source.nest.shows_nan_bits)
 
     def use(self, library: Library) -> None:
         self.words[0], self.library = library.address(self.name), library
@@ -99,11 +109,11 @@ def review() -> None:
     """Takes loops that are in use from the cache, and starts a compile if one has been earned."""
     with _lock:
         now, waste, expected = time.monotonic(), {}, 0.0
-        for cell in [cell for cell in _cells.values() if not cell.library and cell.words[1]]:
+        for cell in [cell for cell in _cells.values() if cell.is_open and cell.words[1]]:
             if cell.noticed is None:
                 cell.noticed = now
                 recall(cell)
-            if not cell.library:
+            if cell.is_open:
                 waste[cell], age = int(cell.words[1]), now - cell.noticed
                 if age > _PATIENCE_SECONDS:
                     expected += waste[cell] * (1 + _EXPECTED_SECONDS / age)
@@ -113,12 +123,12 @@ def review() -> None:
 
 def wait(waste: Mapping[Cell, int], deadline: float | None) -> bool:
     """Compiles the loops that account for this waste, and says whether that ended in time."""
-    hottest = _hottest(waste)
+    hottest = _hottest({cell: w for cell, w in waste.items() if cell.library or cell.is_open})
     while True:
         with _lock:
             for cell in hottest:
                 recall(cell)
-            wanted = [cell for cell in hottest if not cell.library]
+            wanted = [cell for cell in hottest if cell.is_open]
             is_free = _is_free()
             if not wanted or _has_failed:
                 return True
@@ -136,7 +146,7 @@ def adopt(code: bytes) -> Library:
 
 def recall(cell: Cell) -> None:
     """Swaps in the compiled loop, if a library in this process or in the cache has it."""
-    if cell.library:
+    if not cell.is_open:
         return
     known = list(_libraries.values())
     library = next((library for library in known if library.address(cell.name)), None)
@@ -155,7 +165,7 @@ def _is_free() -> bool:
     if _task and _task.done():
         error, _task = _task.exception(), None
         if error:
-            _has_failed = True
+            _has_failed = not isinstance(error, _Disagreement)
             warn(f"Loops stay interpreted, which gives the same results more slowly. {error}")
     return not _task and not _has_failed
 
@@ -190,7 +200,7 @@ def _start(batches: list[list[Cell]]) -> Future[None]:
             with cache.lock(batch[0].name):
                 for cell in batch:
                     recall(cell)
-                if wanted := [cell for cell in batch if not cell.library]:
+                if wanted := [cell for cell in batch if cell.is_open]:
                     _compile(wanted)
 
     _task = compiler.in_background(work)
@@ -208,7 +218,11 @@ def _compile(cells: list[Cell]) -> None:
     for cell in cells:
         compiled = library.address(cell.name)
         if not agreement.holds(cell.source, cell.bindings, cell.engine.addresses, compiled):
-            raise BackendError("A compiled loop did not give the interpreter's bits.")
+            cell.is_refused = True
+    if any(cell.is_refused for cell in cells):  # a library vouches for all that it holds
+        if others := [cell for cell in cells if cell.is_open]:
+            _compile(others)
+        raise _Disagreement("A compiled loop did not give the interpreter's bits.")
     _libraries[library.key] = library
     is_saved = cache.write(library.key, library.code)
     for cell in cells:

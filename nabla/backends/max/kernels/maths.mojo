@@ -102,8 +102,14 @@ def widen_float16[w: SIMDLength](x: SIMD[DType.uint16, w]) -> SIMD[DType.float32
 
 
 @inline(.always)
-def narrow_float16[w: SIMDLength](x: SIMD[DType.float32, w]) -> SIMD[DType.uint16, w]:
-    return bitcast[DType.uint16, w](x.cast[DType.float16]())
+def narrow_float16[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[DType.uint16, w]:
+    var near = rounded(x.cast[DType.float32]())
+    comptime if not single[d]:
+        # Of the two float32 values around x, the odd one rounds to the same float16 as x does.
+        var (bits, back) = (bitcast[DType.uint32, w](near), near.cast[d]())
+        var truncated = abs(back).gt(abs(x)).select(bits - 1, bits)
+        near = bitcast[DType.float32, w]((back.eq(x) | is_nan(x)).select(bits, truncated | 1))
+    return bitcast[DType.uint16, w](near.cast[DType.float16]())
 
 
 @inline(.always)
@@ -226,7 +232,8 @@ def exp[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
     var n = SIMD[Signed[d], w](0)
     var p = split_exp(vanishes.select(zero, x.gt(limit).select(limit, x)), n)
     var half = n >> 1
-    return vanishes.select(zero, (p + 1) * power_of_two[d](half) * power_of_two[d](n - half))
+    var y = rounded((p + 1) * power_of_two[d](half) * power_of_two[d](n - half))
+    return vanishes.select(zero, y)
 
 
 @inline(.always)
@@ -236,7 +243,7 @@ def expm1[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
     var n = SIMD[Signed[d], w](0)
     var p = split_exp(x.lt(low).select(low, x.gt(high).select(high, x)), n)
     var half = power_of_two[d](n - 1)
-    return x.eq(0).select(x, n.eq(0).select(p, fma(half, p, half - 0.5) * 2))
+    return x.eq(0).select(x, n.eq(0).select(p, rounded(fma(half, p, half - 0.5) * 2)))
 
 
 @inline(.always)
