@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import BackendError, warn
 from ..ir import Program, Raw
+from ..ir.effects import has_collective
 from ..ir.specialize import symbol_places
 from ..passes.cost import PER_SECOND, program_cost
 from . import Run, settings
@@ -150,7 +151,7 @@ class Chooser:
             return (self.on_max or self.on_numpy)(*args)
         except BackendError as error:
             self._give_up(reason := f"MAX failed during a call: {error}")
-            if self.program.effects - {"check", "print"}:
+            if has_collective(self.program.effects):
                 raise  # the other processes have already taken part in this call's collectives
             warn(f"{self.name} goes back to the NumPy backend. {reason}")
             return self.on_numpy(*args)

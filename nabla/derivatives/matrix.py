@@ -18,6 +18,7 @@ from ..interpreters.partial_eval import split_program
 from ..interpreters.stage import FlatFunction, stage_closed
 from ..interpreters.transpose import Linear, transpose, unmasked
 from ..ir import CPU, ArrayType, Program, Raw, is_float
+from ..ir.effects import has_collective
 from ..passes import sparsity
 from ..passes.sparsity import Pattern
 from ..primitives.call import with_fixed_calls
@@ -122,7 +123,7 @@ class LinearMap:
 
     def _is_collective(self) -> bool:
         """Participants may hold different constants, yet must make the same number of passes."""
-        return any(effect.startswith(("collective:", "mpi")) for effect in self.program.effects)
+        return has_collective(self.program.effects)
 
     def cheaper_plan(self) -> Plan | None:
         """A plan, if one is found quickly and beats a pass for every column."""

@@ -19,6 +19,7 @@ import numpy as np
 
 from ..errors import PACKAGE, EscapedTracerError, warn
 from ..ir import ArrayType, DeviceArray, Equation, Line, Primitive, Raw, Shape, type_of
+from ..ir.effects import axis_names
 
 _levels = itertools.count(2)  # 0 is evaluation, and 1 the recording behind `backward`
 
@@ -145,9 +146,8 @@ class Op(Primitive):
                 top = x.trace
         if self.multiple_results and state.axes:
             # A collective concerns the `vmap` that it names even if no operand is batched.
-            for effect in Equation(self, (), (), params).effects:
-                named = state.axes.get(effect.removeprefix("collective:"))
-                if named and effect.startswith("collective:") and named.level > top.level:
+            for name in axis_names(Equation(self, (), (), params).effects):
+                if (named := state.axes.get(name)) and named.level > top.level:
                     top = named
         if not top.alive:
             raise top.escaped()

@@ -19,6 +19,7 @@ import numpy as np
 
 from ..errors import NotDifferentiableError
 from ..ir import ArrayType, Equation, Literal, Program, Raw, Var, is_float
+from ..ir.effects import Collective
 from .core import Basics, instantiate, state
 from .eval import eval_program
 from .flags import chosen, merge, others
@@ -149,7 +150,7 @@ def transpose(program: Program, args: Sequence[Any], cotangents: Sequence[Any]) 
 def pull_back(linearized: Linearized, cotangents: Sequence[Raw | None]) -> list[Raw]:
     """The cotangent of each primal, given one for each output."""
     _, program, residuals, nonzero, primals = linearized
-    shared = [name for name in state.axes if f"collective:{name}" in program.effects]
+    shared = [name for name in state.axes if Collective(name) in program.effects]
     if shared and primals and not state.transposing:
         return _pull_back_once(linearized, cotangents, shared)
     inputs: list[Var] = program.inputs[len(residuals) :]

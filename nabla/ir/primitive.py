@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+from .effects import Effect
 from .types import CPU, ArrayType
 
 Rule = Callable[..., Any]
@@ -31,7 +32,7 @@ class Primitive:
     multiple_results: bool = False
     elementwise: bool = False
     host: bool = False  # runs through `eval` on the host, whatever the backend
-    effect: Any = None  # (**params) -> its name; passes neither drop, merge nor reorder effects
+    effect: Callable[..., Effect] | None = None  # of the parameters
     masking: str | None = None  # how a cotangent's mask crosses it: see `interpreters.transpose`
 
     registry: ClassVar[dict[str, Primitive]] = {}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .effects import Effect
 from .primitive import Primitive
 from .printer import format_program
 from .types import ArrayType, Raw, type_of
@@ -49,7 +50,7 @@ class Equation(NamedTuple):
     line: Line | None = None
 
     @property
-    def effects(self) -> frozenset[str]:
+    def effects(self) -> frozenset[Effect]:
         if self.primitive.effect:
             return frozenset([self.primitive.effect(**self.params)])
         if not self.primitive.multiple_results:
@@ -80,7 +81,7 @@ class Program:
         return [v.type for v in self.outputs]
 
     @cached_property
-    def effects(self) -> frozenset[str]:
+    def effects(self) -> frozenset[Effect]:
         return frozenset().union(*(equation.effects for equation in self.equations))
 
     @cached_property

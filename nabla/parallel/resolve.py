@@ -7,7 +7,7 @@ participants of a collective. Under MPI it also puts groups of ranks in the plac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from ..interpreters.flags import cut
 from ..interpreters.lower import lower
 from ..interpreters.stage import stage_closed
 from ..ir import Equation, Primitive, Program, Raw
+from ..ir.effects import Effect, axis_names
 from ..passes.fuse_collectives import fuse_collectives
 from ..primitives import collectives as c
 from ..primitives.custom import LazyRule
@@ -68,10 +69,10 @@ class Resolver:
 
         return self.fused(stage_closed(run, program.in_types)), [out.varying for out in outs]
 
-    def collective_axes(self, effects: frozenset[str]) -> Varying:
-        return frozenset(name for name in self.mesh.axis_names if f"collective:{name}" in effects)
+    def collective_axes(self, effects: Iterable[Effect]) -> Varying:
+        return axis_names(effects).intersection(self.mesh.axis_names)
 
-    def require_together(self, what: str, decision: Varying, effects: frozenset[str]) -> None:
+    def require_together(self, what: str, decision: Varying, effects: Iterable[Effect]) -> None:
         if parted := decision & self.collective_axes(effects):
             raise ValueError(
                 f"shard_map: the {what} at {state.line} holds a collective over {min(parted)!r}, "
@@ -143,7 +144,7 @@ def _while(r: Resolver, ins: list[Varying], test: Program, body: Program, consts
 
 
 def _cond(r: Resolver, ins: list[Varying], branches: Sequence[Program]) -> Rewritten:
-    r.require_together("cond", ins[0], _union([branch.effects for branch in branches]))
+    r.require_together("cond", ins[0], [e for branch in branches for e in branch.effects])
     new, outs = zip(*(r.rewrite(branch, ins[1:]) for branch in branches))
     return {"branches": new}, [_union([ins[0], *column]) for column in zip(*outs)]
 

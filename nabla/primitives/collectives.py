@@ -18,6 +18,7 @@ from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.partial_eval import PartialTrace
 from ..interpreters.transpose import Masked, is_linear, unmasked
 from ..ir import ArrayType, Raw, Shape, Size
+from ..ir.effects import Collective
 from ..ir.primitive import Rule
 from . import mpi
 from . import shape as s
@@ -31,8 +32,8 @@ Pairs = tuple[tuple[int, int], ...]
 _DIMS = ("dim", "split", "concat")  # the parameters that name an axis of the operand
 
 
-def _effect(over: Over, **_: Any) -> str:
-    return f"collective:{over}" if isinstance(over, str) else "mpi"
+def _effect(over: Over, **_: Any) -> Collective:
+    return Collective(over)
 
 
 def _group(name: str, over: Over) -> mpi.Group:

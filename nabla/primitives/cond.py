@@ -12,6 +12,7 @@ from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
 from ..interpreters.transpose import Masked, unmasked
 from ..ir import ArrayType, Equation, Program, Raw, Var, type_of
+from ..ir.effects import Collective, Local
 from . import shape as s
 from .backwards import backward_operands, backwards, cotangents_from
 from .elementwise import BOOL, as_dtype, eq, select, stop_gradient
@@ -131,9 +132,8 @@ def mirror_active(active: Raw, args: Sequence[Raw], batched: Flags) -> list[Raw]
 
 def lane_by_lane(op: Op, axis: Axis, args: Sequence[Raw], batched: Flags, **params: Any) -> Any:
     """Batches with a loop, so that only the lanes that reach a print will print."""
-    require(
-        f"collective:{axis.name}" not in effects_of(op, params), op.name, "print and collective"
-    )
+    effects = Equation(op, (), (), params).effects
+    require(Collective(axis.name) not in effects, op.name, "print and collective")
     shared, mapped = others(batched, args), chosen(batched, args)
 
     def lane(*xs: Raw) -> list[Raw]:
@@ -145,18 +145,15 @@ def lane_by_lane(op: Op, axis: Axis, args: Sequence[Raw], batched: Flags, **para
     return outs, [True] * len(outs)
 
 
-def effects_of(op: Op, params: dict[str, Any]) -> frozenset[str]:
-    return Equation(op, (), (), params).effects
-
-
 def _batch(axis: Axis, operands: Sequence[Raw], flags: Flags, branches: Branches) -> Any:
     (index, *args), batched = operands, flags[1:]
     if not flags[0]:
         branches, out = _alike(lambda b, force: batch_program(b, axis, batched, force), branches)
         return cond(index, *args, branches=branches), out
-    if axis.size == 0 or "print" in effects_of(cond, {"branches": branches}):
+    effects = {effect for branch in branches for effect in branch.effects}
+    if axis.size == 0 or Local.PRINT in effects:
         return lane_by_lane(cond, axis, operands, flags, branches=branches)
-    if f"collective:{axis.name}" in effects_of(cond, {"branches": branches}):
+    if Collective(axis.name) in effects:
         raise ValueError(
             f"cond: a collective over {axis.name!r} is inside a branch that only some of its "
             "participants may take; call it before or after the cond"

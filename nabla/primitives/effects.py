@@ -8,6 +8,7 @@ import numpy as np
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..ir import ArrayType, Raw
+from ..ir.effects import Local
 from .elementwise import BOOL
 from .rules import require
 from .shape import INDEX
@@ -35,7 +36,7 @@ check: Op = Op(
     _check_eval,
     batch=lambda axis, args, batched, **params: (check(*axis.spread(args, batched), **params), []),
     multiple_results=True,
-    effect=lambda **_: "check",
+    effect=lambda **_: Local.CHECK,
 )
 
 
@@ -68,5 +69,5 @@ debug_print: Op = Op(
     batch=_print_batch,
     multiple_results=True,
     host=True,
-    effect=lambda **_: "print",
+    effect=lambda **_: Local.PRINT,
 )

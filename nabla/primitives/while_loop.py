@@ -16,6 +16,7 @@ from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
 from ..ir import ArrayType, Program, Raw, Var, type_of
+from ..ir.effects import Collective, Local
 from .cond import lane_by_lane, mirror_active
 from .elementwise import BOOL, and_, select
 from .reduction import reduce_max
@@ -104,12 +105,12 @@ def _batch(axis: Axis, args: list[Raw], batched: Flags, **params: Any) -> Any:
         args = axis.spread(args, batched, fixed + carry)
         return while_(*args, test=new_test, body=new, consts=consts), carry
     effects = test.effects | body.effects
-    if f"collective:{axis.name}" in effects:
+    if Collective(axis.name) in effects:
         raise ValueError(
             f"while_loop: a collective over {axis.name!r} is inside a loop that its participants "
             "may leave at different steps; make the condition the same for all of them"
         )
-    if axis.size == 0 or "print" in effects:
+    if axis.size == 0 or Local.PRINT in effects:
         return lane_by_lane(while_, axis, args, batched, **params)
 
     # The loop goes on while any lane is active, and a finished lane keeps its carry.

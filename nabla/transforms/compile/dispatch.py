@@ -14,6 +14,7 @@ from ...backends.executable import Executable
 from ...interpreters.core import EVAL, Tracer, state
 from ...interpreters.flags import merge, others
 from ...ir import CPU, ArrayType, Dim, type_of
+from ...ir.effects import axis_names
 from ...pytrees.roles import leaf_roles, unrecorded_call
 from ...pytrees.tree import LEAF, PyTreeDef, same_static
 from ...tensors.devices import current_device
@@ -240,7 +241,7 @@ def serve_traced(
     inputs = "".join(f"{x}, " for x in [*map(w.constant, traced.constants), *arrays, *hidden])
     sizes = "".join(f"({w.constant(str(size))}, {w.sizes[size]}), " for size in symbols)
     bound = f"call({inputs}callee={w.constant(callee)}{f', sizes=({sizes})' * bool(sizes)})"
-    if not sizes and not any(e.startswith("collective:") for e in traced.program.effects):
+    if not sizes and not axis_names(traced.program.effects):
         direct = f"{w.constant(callee)}.run({inputs})"
         bound = f"{bound} if traced or state.dynamic is not EVAL else {direct}"
     outs = w.unpack(bound, len(traced.program.outputs))
