@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from .. import primitives as p
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis
-from ..interpreters.core import instantiate, state
+from ..interpreters.core import state
 from ..interpreters.flags import cut
 from ..interpreters.jvp import jvp
 from ..interpreters.partial_eval import linearize

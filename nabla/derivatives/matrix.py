@@ -10,13 +10,14 @@ import numpy as np
 
 from .. import primitives as p
 from ..errors import NotDifferentiableError
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch
-from ..interpreters.core import instantiate
+from ..interpreters.cotangents import Linear, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import cut
 from ..interpreters.partial_eval import split_program
 from ..interpreters.stage import FlatFunction, stage_closed
-from ..interpreters.transpose import Linear, transpose, unmasked
+from ..interpreters.transpose import transpose
 from ..ir import CPU, ArrayType, Program, Raw, is_float
 from ..ir.effects import has_collective
 from ..passes import sparsity

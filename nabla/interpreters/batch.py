@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ..errors import ConcretizationError
 from ..ir import ArrayType, Program, Raw, Size, type_of
-from .core import Basics, Op, Trace, Tracer, state
+from .basics import repeat
+from .core import Op, Trace, Tracer, state
 from .eval import eval_program
 from .flags import Flags, union
 from .stage import FlatFunction, stage_closed
@@ -23,7 +24,7 @@ class Axis(NamedTuple):
     def spread(self, values: Sequence[Raw], batched: Flags, wanted: Flags = ()) -> list[Raw]:
         """Gives the axis to the values that lack it: all of them, or those in `wanted`."""
         triples = zip(values, batched, wanted or [True] * len(values))
-        return [Basics.repeat(x, self.size) if w and not b else x for x, b, w in triples]
+        return [repeat(x, self.size) if w and not b else x for x, b, w in triples]
 
 
 class BatchTracer(Tracer):

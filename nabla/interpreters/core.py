@@ -152,21 +152,3 @@ class Op(Primitive):
         if not top.alive:
             raise top.escaped()
         return top.process(self, args, params)
-
-
-class Basics:
-    """The few array operations that the interpreters need; `primitives` supplies them."""
-
-    add: Callable[[Raw, Raw], Raw]
-    zeros: Callable[[ArrayType], Raw]
-    repeat: Callable[[Raw, Any], Raw]  # adds a leading axis of the given size
-    both: Callable[[Raw, Raw], Raw]
-    either: Callable[[Raw, Raw], Raw]
-    one_outside: Callable[[Raw, Raw], Raw]  # (mask, x) -> x where the mask holds, 1 elsewhere
-    as_dtype: Callable[[Raw, np.dtype], Raw]
-    count_once: Callable[..., list[Raw]]  # see `primitives.collectives`
-
-
-def instantiate(x: Raw | None, type: ArrayType) -> Raw:
-    """Turns a symbolic zero into an array."""
-    return Basics.zeros(type) if x is None else x

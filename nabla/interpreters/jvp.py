@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import NotDifferentiableError
 from ..ir import ArrayType, Program, Raw, is_float, type_of
-from .core import Op, Trace, Tracer, instantiate, state
+from .basics import instantiate
+from .core import Op, Trace, Tracer, state
 from .eval import eval_program
 from .flags import Flags, chosen, cut, merge, union
 from .stage import FlatFunction, stage_closed

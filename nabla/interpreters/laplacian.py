@@ -16,7 +16,8 @@ from typing import Any, Protocol
 
 from ..ir import ArrayType, Raw, is_float, type_of
 from .batch import Axis, batch
-from .core import Basics, Op, Trace, Tracer
+from .core import Op, Trace, Tracer
+from .families import add
 from .flags import Flags, chosen, cut, merge
 from .jvp import jvp, no_rule
 from .stage import FlatFunction, stage
@@ -80,7 +81,7 @@ def _is_curved(
 
 def _sum(terms: Sequence[Raw | None]) -> Raw | None:
     present = [x for x in terms if x is not None]
-    return functools.reduce(Basics.add, present) if present else None
+    return functools.reduce(add, present) if present else None
 
 
 class LaplacianTrace(Trace):

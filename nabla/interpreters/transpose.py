@@ -13,46 +13,25 @@ the mask are never used. A primitive's `masking` says what it does with a mask:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..errors import NotDifferentiableError
-from ..ir import ArrayType, Equation, Literal, Program, Raw, Var, is_float
+from ..ir import Equation, Literal, Program, Raw, Var, is_float
 from ..ir.effects import Collective
-from .core import Basics, instantiate, state
+from .basics import and_, as_dtype, count_once, instantiate, like, or_, select
+from .core import state
+from .cotangents import Linear, Masked, is_linear, not_linear, unmasked
 from .eval import eval_program
+from .families import add
 from .flags import chosen, merge, others
 from .partial_eval import Linearized, split_program
 
 
-class Linear:
-    """Stands for an operand whose cotangent is wanted, and says whether a mask would be of use."""
-
-    __slots__ = ("dtype", "shape", "type", "wants_mask")
-
-    def __init__(self, type: ArrayType, wants_mask: bool = False) -> None:
-        self.type, self.wants_mask = type, wants_mask
-        self.shape, self.dtype, _ = type
-
-
-class Masked(NamedTuple):
-    value: Raw
-    mask: Raw
-
-
-def is_linear(x: Any) -> bool:
-    return type(x) is Linear
-
-
-def unmasked(cotangent: Any) -> Raw | None:
-    return cotangent.value if type(cotangent) is Masked else cotangent
-
-
 def _accumulate(a: Any, b: Any) -> Any:
-    total = Basics.add(unmasked(a), unmasked(b))
+    total = add(unmasked(a), unmasked(b))
     if type(a) is Masked and type(b) is Masked:
-        return Masked(total, a.mask if a.mask is b.mask else Basics.either(a.mask, b.mask))
+        return Masked(total, a.mask if a.mask is b.mask else or_(a.mask, b.mask))
     return total
 
 
@@ -60,19 +39,19 @@ def _transpose_masked(equation: Equation, cotangent: Masked, args: list[Any]) ->
     primitive, params = equation.primitive, equation.params
     value, mask = cotangent
     if primitive.masking == "scale":
-        args = [x if is_linear(x) else Basics.one_outside(mask, x) for x in args]
+        args = [x if is_linear(x) else select(mask, x, like(x, 1)) for x in args]
     results = primitive.transpose(value, *args, **params)
     wanted = [is_linear(x) and x.wants_mask and r is not None for x, r in zip(args, results)]
     if not primitive.masking or not any(wanted):
         return results
     masks = [mask] * len(args)
     if primitive.masking == "move":
-        counts = primitive.transpose(Basics.as_dtype(mask, value.dtype), *args, **params)
-        masks = merge(wanted, [Basics.as_dtype(n, np.dtype(bool)) for n in chosen(wanted, counts)])
+        counts = primitive.transpose(as_dtype(mask, value.dtype), *args, **params)
+        masks = merge(wanted, [as_dtype(n, np.dtype(bool)) for n in chosen(wanted, counts)])
 
     def attach(result: Any, mask: Raw) -> Masked:
         if type(result) is Masked:
-            return Masked(result.value, Basics.both(result.mask, mask))
+            return Masked(result.value, and_(result.mask, mask))
         return Masked(result, mask)
 
     return [attach(r, m) if w else r for r, m, w in zip(results, masks, wanted)]
@@ -99,7 +78,7 @@ def backward_pass(program: Program, args: Sequence[Any], cotangents: Sequence[An
     env = _operands(program, args)
     sums: dict[Any, Any] = {}
 
-    def add(atoms: Sequence[Any], cotangents: Sequence[Any]) -> None:
+    def collect(atoms: Sequence[Any], cotangents: Sequence[Any]) -> None:
         for atom, ct in zip(atoms, cotangents):
             if ct is not None and type(env.get(atom)) is Linear:
                 sums[atom] = _accumulate(sums[atom], ct) if atom in sums else ct
@@ -107,7 +86,7 @@ def backward_pass(program: Program, args: Sequence[Any], cotangents: Sequence[An
     outer = state.line, state.derivative
     state.derivative = True
     try:
-        add(program.outputs, cotangents)
+        collect(program.outputs, cotangents)
         for equation in reversed(program.equations):
             primitive, inputs, outputs, params, state.line = equation
             if primitive.multiple_results:
@@ -121,19 +100,12 @@ def backward_pass(program: Program, args: Sequence[Any], cotangents: Sequence[An
                 raise not_linear(primitive.name)
             operands = [a.value if type(a) is Literal else env[a] for a in inputs]
             if type(ct) is Masked:
-                add(inputs, _transpose_masked(equation, ct, operands))
+                collect(inputs, _transpose_masked(equation, ct, operands))
             else:
-                add(inputs, primitive.transpose(ct, *operands, **params))
+                collect(inputs, primitive.transpose(ct, *operands, **params))
     finally:
         state.line, state.derivative = outer
     return [sums.get(v) for v in program.inputs]
-
-
-def not_linear(name: str) -> NotDifferentiableError:
-    return NotDifferentiableError(
-        f"reverse mode met {name} applied to a tangent at {state.line}. A custom_jvp rule must be "
-        "linear in its tangents; for any other backward rule use custom_vjp."
-    )
 
 
 def transpose(program: Program, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
@@ -166,7 +138,7 @@ def _pull_back_once(linearized: Linearized, cts: Sequence[Any], axes: list[str])
 
     def marked(step: str, x: Raw, *witnesses: Raw) -> Raw:
         for name in axes if x is not None and is_float(x.dtype) else ():
-            (x,) = Basics.count_once(x, *witnesses, over=name, step=step)
+            (x,) = count_once(x, *witnesses, over=name, step=step)
         return x
 
     shares = [marked("share", ct, ct, out) for ct, out in zip(cts, outs)]

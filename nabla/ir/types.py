@@ -11,17 +11,24 @@ import numpy as np
 from .dims import Size
 
 Shape = tuple[Size, ...]
+Axes = tuple[int, ...]
 Raw = Any  # an ndarray, a NumPy scalar, a DeviceArray or a tracer; all have shape and dtype
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16, BOOL = np.dtype(ml_dtypes.bfloat16), np.dtype(bool)
 FLOATS = frozenset([BFLOAT16, *map(np.dtype, ("float16", "float32", "float64"))])
 INTEGERS = frozenset(np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64))
-DTYPES = FLOATS | INTEGERS | {np.dtype(bool)}
+NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | {BOOL}
+DTYPES = NUMBERS | {BOOL}
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype in FLOATS
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The dtype in which sums are taken."""
+    return np.dtype("float32") if dtype.itemsize == 2 and is_float(dtype) else dtype
 
 
 class Device(NamedTuple):

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..interpreters.cotangents import Linear, Masked, is_linear
 from ..interpreters.flags import chosen, cut, merge, others
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Linear, Masked, is_linear, transpose
+from ..interpreters.transpose import transpose
 from ..ir import Program, Raw
 
 

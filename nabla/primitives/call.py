@@ -9,11 +9,11 @@ import numpy as np
 
 from ..interpreters.batch import Axis, batch_program
 from ..interpreters.core import Op
+from ..interpreters.cotangents import is_linear
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
-from ..interpreters.transpose import is_linear
 from ..ir import ArrayType, Program, Raw, Specialize
 from ..ir.primitive import Rule
 from ..ir.specialize import substitute

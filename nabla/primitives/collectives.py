@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from ..interpreters.basics import count_once  # noqa: F401
 from ..interpreters.batch import Axis
-from ..interpreters.core import Basics, Op
+from ..interpreters.core import Op
+from ..interpreters.cotangents import Masked, is_linear, unmasked
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.partial_eval import PartialTrace
-from ..interpreters.transpose import Masked, is_linear, unmasked
 from ..ir import ArrayType, Raw, Shape, Size
 from ..ir.effects import Collective
 from ..ir.primitive import Rule
@@ -245,35 +246,3 @@ own_block: Op = _linear(
     lambda *cts, **params: assemble(*cts, **params),
 )
 assemble: Op = _linear("assemble", _joined, _gather_eval, own_block)
-
-
-def _once_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], **params: Any) -> Any:
-    outs, dx = count_once(*primals, **params), tangents[0]
-    return outs, [None] if dx is None else count_once(dx, *primals[1:], **params)
-
-
-def _once_transpose(cts: Sequence[Raw], x: Any, *witnesses: Any, **params: Any) -> list[Raw]:
-    known = [cts[0] if is_linear(w) else w for w in witnesses]
-    return [*count_once(cts[0], *known, **params), *[None] * len(witnesses)]
-
-
-def _once_batch(axis: Axis, xs: Sequence[Raw], batched: Flags, **params: Any) -> Any:
-    return xs[:1] if params["over"] == axis.name else count_once(*xs, **params), batched[:1]
-
-
-# Reverse mode differentiates the sum of the participants' outputs, which would count an output that
-# is replicated over a mesh axis many times. So where none of the other operands, its witnesses,
-# varies over the axis, `shard_map` turns this into a division by the size (`step="share"`, for a
-# cotangent going in) or a psum (`step="sum"`, for one coming out). Elsewhere it is the identity.
-count_once: Op = Op(
-    "count_once",
-    lambda x, *witnesses, over, step: [x],
-    lambda x, *witnesses, over, step: [x],
-    jvp=_once_jvp,
-    transpose=_once_transpose,
-    batch=_once_batch,
-    expand=lambda x, *witnesses, over, step: [x],
-    multiple_results=True,
-    effect=_effect,
-)
-Basics.count_once = count_once

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch_program
-from ..interpreters.core import Basics, Op, instantiate
+from ..interpreters.core import Op
+from ..interpreters.cotangents import Masked, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, merge, others, union
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Masked, unmasked
 from ..ir import ArrayType, Equation, Program, Raw, Var, type_of
 from ..ir.effects import Collective, Local
 from . import shape as s
@@ -68,7 +69,7 @@ def _partial_eval(trace: PartialTrace, operands: Sequence[Raw], branches: Branch
     def first_half(i: int) -> Program:
         def run(*xs: Raw) -> list[Raw]:
             outs, mine = cut(eval_program(splits[i].known, xs), count)
-            return outs + [mine.pop(0) if j == i else Basics.zeros(t) for j, t in slots]
+            return outs + [mine.pop(0) if j == i else s.like(t, 0) for j, t in slots]
 
         return stage_closed(run, splits[i].known.in_types)
 
@@ -159,7 +160,7 @@ def _batch(axis: Axis, operands: Sequence[Raw], flags: Flags, branches: Branches
             "participants may take; call it before or after the cond"
         )
     everything = [True] * len(branches[0].outputs)
-    outs = [Basics.zeros(axis.of(t)) for t in branches[0].out_types]
+    outs = [s.like(axis.of(t), 0) for t in branches[0].out_types]
     for number, branch in enumerate(branches):
         program, _ = batch_program(branch, axis, batched, everything)
         active = eq(index, s.like(index, number))

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..interpreters.transpose import is_linear, not_linear
+from ..interpreters.cotangents import is_linear, not_linear
 from ..ir import ArrayType, Raw, Shape
 from .rules import partials, require
 from .shape import Axes, accumulator

@@ -11,13 +11,15 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import NotDifferentiableError
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch_program
-from ..interpreters.core import Op, instantiate
+from ..interpreters.core import Op
+from ..interpreters.cotangents import Linear, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, cut
 from ..interpreters.jvp import jvp
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Linear, transpose, unmasked
+from ..interpreters.transpose import transpose
 from ..ir import ArrayType, Program, Raw
 from ..ir.specialize import substitute
 from .elementwise import add

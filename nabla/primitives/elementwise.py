@@ -1,54 +1,18 @@
-"""Elementwise arithmetic, comparison and selection. Operands agree in shape and dtype."""
+"""Elementwise arithmetic, comparison and selection. Operands agree in shape and dtype.
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+Those that the interpreters apply, such as `add` and `select`, are defined beside them.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..interpreters.core import Basics, Op
-from ..interpreters.transpose import Masked, is_linear, not_linear
+from ..interpreters.basics import and_, as_dtype, convert, like, not_, or_, select  # noqa: F401
+from ..interpreters.core import Op
+from ..interpreters.cotangents import is_linear, not_linear
+from ..interpreters.families import add, elementwise, require, same  # noqa: F401
 from ..ir import ArrayType, Raw
-from ..ir.primitive import Rule
-from ..ir.types import DTYPES, FLOATS, INTEGERS
-from .rules import filled, partials, require
-from .shape import like
-
-BOOL = np.dtype(bool)
-NUMBERS = FLOATS | INTEGERS
-BITS = INTEGERS | {BOOL}
-
-
-def elementwise(
-    name: str,
-    eval: Callable[..., Any],
-    *slopes: Rule | None,
-    dtypes: Collection[np.dtype] = FLOATS,
-    result: np.dtype | None = None,
-    **rules: Any,
-) -> Op:
-    """`slopes` has one `(tangent, out, *primals)` for each operand, or None where it is flat."""
-
-    def type_rule(x: ArrayType, *rest: ArrayType, **_: Any) -> ArrayType:
-        fits = x.dtype in dtypes and len(rest) + 1 == len(slopes)
-        for y in rest:
-            fits = fits and x.shape == y.shape and x.dtype == y.dtype
-        require(fits, name, x, *rest)
-        return x if result is None else ArrayType(x.shape, result)
-
-    op: Op = Op(
-        name,
-        rules.pop("type_rule", type_rule),
-        eval,
-        jvp=rules.pop("jvp", partials(*slopes)),
-        batch=lambda axis, xs, batched, **params: op(*axis.spread(xs, batched), **params),
-        elementwise=True,
-        **rules,
-    )
-    return op
-
-
-def _same(dx: Raw, *_: Raw) -> Raw:
-    return dx
+from ..ir.types import BITS, BOOL, DTYPES, INTEGERS, NUMBERS
 
 
 def _sub_jvp(out: Raw, _: Sequence[Raw], tangents: Sequence[Raw]) -> Raw:
@@ -68,9 +32,6 @@ def _div_transpose(ct: Raw, x: Raw, y: Raw) -> list[Raw]:
     return [div(ct, y), None]
 
 
-add: Op = elementwise(
-    "add", np.add, _same, _same, dtypes=NUMBERS, transpose=lambda ct, x, y: [ct, ct], masking="keep"
-)
 sub: Op = elementwise(
     "sub",
     np.subtract,
@@ -109,54 +70,16 @@ div: Op = elementwise(
 )
 floor_div = elementwise("floor_div", np.floor_divide, None, None, dtypes=NUMBERS)
 rem = elementwise(
-    "rem", np.remainder, _same, lambda dy, out, x, y: mul(dy, neg(floor_div(x, y))), dtypes=NUMBERS
+    "rem", np.remainder, same, lambda dy, out, x, y: mul(dy, neg(floor_div(x, y))), dtypes=NUMBERS
 )
 
 eq = elementwise("eq", np.equal, None, None, dtypes=DTYPES, result=BOOL)
 ne = elementwise("ne", np.not_equal, None, None, dtypes=DTYPES, result=BOOL)
 lt = elementwise("lt", np.less, None, None, dtypes=DTYPES, result=BOOL)
 le = elementwise("le", np.less_equal, None, None, dtypes=DTYPES, result=BOOL)
-and_ = elementwise("and", np.bitwise_and, None, None, dtypes=BITS)
-or_ = elementwise("or", np.bitwise_or, None, None, dtypes=BITS)
 xor = elementwise("xor", np.bitwise_xor, None, None, dtypes=BITS)
-not_ = elementwise("not", np.invert, None, dtypes=BITS)
 shift_left = elementwise("shift_left", np.left_shift, None, None, dtypes=INTEGERS)
 shift_right = elementwise("shift_right", np.right_shift, None, None, dtypes=INTEGERS)
-
-
-def _select_type(pred: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
-    require(pred.dtype == BOOL and pred.shape == x.shape and x.matches(y), "select", pred, x, y)
-    return x
-
-
-def _select_transpose(ct: Raw, pred: Raw, x: Raw, y: Raw) -> list[Any]:
-    zero = like(ct, 0)
-    dx = select(pred, ct, zero) if is_linear(x) else None
-    dy = select(pred, zero, ct) if is_linear(y) else None
-    return [
-        None,
-        Masked(dx, pred) if is_linear(x) and x.wants_mask else dx,
-        Masked(dy, not_(pred)) if is_linear(y) and y.wants_mask else dy,
-    ]
-
-
-select: Op = elementwise(
-    "select",
-    np.where,
-    type_rule=_select_type,
-    jvp=lambda out, xs, dxs: select(xs[0], *filled(xs[1:], dxs[1:])),
-    transpose=_select_transpose,
-    masking="keep",
-)
-
-
-def _convert_eval(x: Raw, dtype: np.dtype) -> Raw:
-    if x.dtype in FLOATS and dtype in INTEGERS:
-        # NumPy leaves NaN and overflow to the processor; as in JAX, they give 0 and saturate.
-        wide, info = np.asarray(x, np.float64), np.iinfo(dtype)
-        inside = np.where(wide >= info.min, wide, np.where(wide == wide, info.min, 0))
-        return np.where(wide >= info.max, dtype.type(info.max), inside.astype(dtype))
-    return x.astype(dtype)
 
 
 def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
@@ -166,14 +89,6 @@ def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
     return ArrayType(x.shape, dtype)
 
 
-convert: Op = elementwise(
-    "convert",
-    _convert_eval,
-    lambda dx, out, x, dtype: convert(dx, dtype=dtype),
-    type_rule=lambda x, dtype: ArrayType(x.shape, dtype),
-    transpose=lambda ct, x, dtype: [convert(ct, dtype=x.dtype)],
-    masking="keep",
-)
 bitcast = elementwise("bitcast", lambda x, dtype: x.view(dtype), None, type_rule=_bitcast_type)
 # It is linear too: a batched `cond` inside a custom rule applies it to tangents.
 stop_gradient: Op = elementwise(
@@ -185,10 +100,6 @@ stop_gradient: Op = elementwise(
     expand=lambda x: x,
     masking="keep",
 )
-
-
-def as_dtype(x: Raw, dtype: np.dtype) -> Raw:
-    return x if x.dtype == dtype else convert(x, dtype=dtype)
 
 
 def _share(dx: Raw, wins: Raw, ties: Raw) -> Raw:
@@ -224,7 +135,4 @@ sign = elementwise("sign", np.sign, None, dtypes=NUMBERS)
 floor = elementwise("floor", np.floor, None)
 ceil = elementwise("ceil", np.ceil, None)
 round = elementwise("round", np.rint, None)
-nextafter = elementwise("nextafter", np.nextafter, _same, None)
-
-Basics.add, Basics.both, Basics.either, Basics.as_dtype = add, and_, or_, as_dtype
-Basics.one_outside = lambda mask, x: select(mask, x, like(x, 1))
+nextafter = elementwise("nextafter", np.nextafter, same, None)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..interpreters.transpose import is_linear, not_linear
+from ..interpreters.cotangents import is_linear, not_linear
 from ..ir import ArrayType, Raw
 from . import shape as s
 from .elementwise import as_dtype, div, eq, mul, select

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import NotDifferentiableError
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..interpreters.transpose import is_linear, not_linear
+from ..interpreters.cotangents import is_linear, not_linear
 from ..ir import ArrayType, Raw, Shape, is_float, type_of
 from ..ir.primitive import Rule
 from . import shape as s

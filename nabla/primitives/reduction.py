@@ -1,17 +1,18 @@
-"""Reductions, running sums and sorting. The plain sum stands with its transpose, in `shape`."""
+"""Reductions, running sums and sorting. The plain sum is in `interpreters/basics.py`."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from ..interpreters.basics import reduced_type
 from ..interpreters.core import Op
 from ..ir import ArrayType, Raw
 from ..ir.primitive import Rule
 from . import shape as s
 from .elementwise import as_dtype, div, eq, mul, select
 from .rules import jvp_of, linear, next_axes, next_axis, partials, require, without
-from .shape import INDEX, Axes, accumulator, like, reduce_sum, reduced_type, unreduce
+from .shape import INDEX, Axes, accumulator, like, reduce_sum, unreduce
 
 
 def _along(name: str, type_rule: Rule, eval: Rule, jvp: Rule, shift: Rule) -> Op:

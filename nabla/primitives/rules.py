@@ -1,32 +1,22 @@
-"""Rules that whole families of primitives share."""
+"""What the rules of primitives are built from."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ..interpreters.core import Basics, Op, instantiate
+from ..interpreters.basics import instantiate
+from ..interpreters.families import (  # noqa: F401
+    are_axes,
+    linear,
+    next_axes,
+    next_axis,
+    partials,
+    replaced,
+    require,
+    without,
+)
 from ..interpreters.jvp import jvp
 from ..ir import Raw, type_of
 from ..ir.primitive import Rule
-
-
-def require(condition: object, name: str, *found: object) -> None:
-    """Type rules guard against faulty rules and files; users meet the checks in `ops` first."""
-    if not condition:
-        raise TypeError(f"{name}: invalid operands or parameters: {', '.join(map(str, found))}")
-
-
-def partials(*rules: Rule | None) -> Rule:
-    """A JVP from one rule for each operand, `(tangent, out, *primals)`; None contributes zero."""
-
-    def total(out: Raw, primals: Sequence[Raw], tangents: Sequence[Raw], **params: Any) -> Raw:
-        result = None
-        for rule, tangent in zip(rules, tangents):
-            if rule and tangent is not None:
-                term = rule(tangent, out, *primals, **params)
-                result = term if result is None else Basics.add(result, term)
-        return result
-
-    return total
 
 
 def jvp_of(composite: Rule) -> Rule:
@@ -40,42 +30,3 @@ def jvp_of(composite: Rule) -> Rule:
 
 def filled(primals: Sequence[Raw], tangents: Sequence[Raw | None]) -> list[Raw]:
     return [instantiate(t, type_of(x)) for x, t in zip(primals, tangents)]
-
-
-def linear(name: str, type_rule: Rule, eval: Rule, transpose: Rule, shift: Rule) -> Op:
-    """A primitive that moves or sums the elements of its one operand.
-
-    `transpose(cotangent, shape, **params)` also gets the operand's shape. `shift(size, **params)`
-    gives the parameters that change when the operand has one more leading axis.
-    """
-    op: Op = Op(
-        name,
-        type_rule,
-        eval,
-        jvp=lambda out, xs, dxs, **params: op(dxs[0], **params),
-        transpose=lambda ct, x, **params: [transpose(ct, x.shape, **params)],
-        batch=lambda over, xs, _, **params: op(xs[0], **params | shift(over.size, **params)),
-        masking="move",
-    )
-    return op
-
-
-def next_axis(size: object, /, axis: int, **_: object) -> dict[str, int]:
-    return {"axis": axis + 1}
-
-
-def next_axes(size: object, axes: Sequence[int], **_: object) -> dict[str, tuple[int, ...]]:
-    return {"axes": tuple(a + 1 for a in axes)}
-
-
-def are_axes(axes: Sequence[int], rank: int) -> bool:
-    """Whether the axes are in range and strictly increasing."""
-    return list(axes) == sorted(set(axes)) and all(0 <= a < rank for a in axes)
-
-
-def replaced(shape: Sequence[Any], axis: int, *sizes: Any) -> tuple[Any, ...]:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def without(shape: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
-    return tuple([n for a, n in enumerate(shape) if a not in axes])

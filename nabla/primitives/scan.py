@@ -10,18 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch_program
-from ..interpreters.core import Basics, Op, instantiate
+from ..interpreters.core import Op
+from ..interpreters.cotangents import Linear, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, fixed_point, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Linear, unmasked
 from ..ir import ArrayType, Atom, Program, Raw, Size, Var, type_of
 from .backwards import arrays_of, backward_operands, backwards, cotangents_from
+from .elementwise import add, as_dtype, or_
 from .rules import filled, require
-from .shape import move_axis
+from .shape import like, move_axis
 
 
 def require_types(name: str, found: Sequence[ArrayType], expected: Sequence[ArrayType]) -> None:
@@ -155,8 +157,8 @@ def _partial_eval(
 
 def _accumulate(total: Raw, term: Raw) -> Raw:
     if total.dtype == bool:
-        return Basics.either(total, term)
-    return Basics.add(total, Basics.as_dtype(term, total.dtype))
+        return or_(total, term)
+    return add(total, as_dtype(term, total.dtype))
 
 
 def _transpose(
@@ -194,7 +196,7 @@ def _transpose(
     types = back.in_types[: len(known)] + totals + carry_types
     results = scan(
         *known,
-        *map(Basics.zeros, totals),
+        *[like(t, 0) for t in totals],
         *ct_carry,
         *xs,
         body=stage_closed(step, types + [type_of(x).with_shape(x.shape[1:]) for x in xs]),
@@ -203,7 +205,7 @@ def _transpose(
         length=length,
         reverse=not reverse,
     )
-    results[: len(totals)] = [Basics.as_dtype(x, t.dtype) for x, t in zip(results, term_types)]
+    results[: len(totals)] = [as_dtype(x, t.dtype) for x, t in zip(results, term_types)]
     return cotangents_from([*layout[:consts], *[1] * carries, *layout[consts + carries :]], results)
 
 

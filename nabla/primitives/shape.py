@@ -1,4 +1,7 @@
-"""Primitives that make, move or sum elements without looking at them."""
+"""Primitives that make, move or sum elements without looking at them.
+
+`broadcast` and `reduce_sum` are defined beside the interpreters, which apply them.
+"""
 
 import builtins
 import math
@@ -8,60 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..interpreters.core import Basics, Op
-from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size, is_float
+from ..interpreters.basics import broadcast, full, like, reduce_sum, repeat, unreduce  # noqa: F401
+from ..interpreters.core import Op
+from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size
+from ..ir.types import Axes, accumulator
 from .rules import are_axes, filled, linear, next_axes, next_axis, replaced, require, without
 
-Axes = tuple[int, ...]
 INDEX = np.dtype("int64")
-
-
-def _broadcast_type(x: ArrayType, shape: Shape, axes: Axes) -> ArrayType:
-    fits = are_axes(axes, len(shape)) and x.shape == tuple([shape[a] for a in axes])
-    require(fits, "broadcast", x, shape, axes)
-    return ArrayType(shape, x.dtype)
-
-
-def _broadcast_eval(x: Raw, shape: Shape, axes: Axes) -> Raw:
-    strides = [0] * len(shape)
-    for axis, stride in zip(axes, x.strides):
-        strides[axis] = stride
-    if x.flags.c_contiguous and x.size and x.dtype.isbuiltin == 1:
-        return np.ndarray(shape, x.dtype, x, 0, strides)  # several times quicker than the below
-    sizes = [n if a in axes else 1 for a, n in enumerate(shape)]
-    return np.broadcast_to(x.reshape(sizes), shape)
-
-
-# The operand's axes become `axes` of the result, at the same size; the other axes are new.
-broadcast: Op = linear(
-    "broadcast",
-    _broadcast_type,
-    _broadcast_eval,
-    lambda ct, _, shape, axes: reduce_sum(ct, axes=without(range(len(shape)), axes)),
-    lambda n, shape, axes: {"shape": (n, *shape), "axes": (0, *(a + 1 for a in axes))},
-)
-
-
-def reduced_type(x: ArrayType, axes: Axes) -> ArrayType:
-    require(are_axes(axes, len(x.shape)), "reduction", x, axes)
-    return ArrayType(without(x.shape, axes), x.dtype)
-
-
-def accumulator(dtype: np.dtype) -> np.dtype:
-    """The dtype in which sums are taken."""
-    return np.dtype("float32") if dtype.itemsize == 2 and is_float(dtype) else dtype
-
-
-def _sum_eval(x: Raw, axes: Axes) -> Raw:
-    return np.add.reduce(x, axes, accumulator(x.dtype)).astype(x.dtype, copy=False)
-
-
-def unreduce(x: Raw, shape: Shape, axes: Axes) -> Raw:
-    """Broadcasts the result of a reduction back over the reduced axes."""
-    return broadcast(x, shape=shape, axes=without(range(len(shape)), axes))
-
-
-reduce_sum: Op = linear("reduce_sum", reduced_type, _sum_eval, unreduce, next_axes)
 
 
 def _reshape_type(x: ArrayType, shape: Shape) -> ArrayType:
@@ -266,23 +222,8 @@ transfer: Op = Transfer(
 )
 
 
-def full(shape: Shape, value: Any, dtype: np.dtype) -> Raw:
-    scalar = np.array(value, dtype)
-    return broadcast(scalar, shape=shape, axes=()) if shape else scalar
-
-
-def like(x: Raw, value: Any) -> Raw:
-    """A constant of the shape and dtype of `x`."""
-    return full(x.shape, value, x.dtype)
-
-
 def size_value(size: Size) -> Raw:
     return dim_value(size=size) if type(size) is Dim else np.array(size, INDEX)
-
-
-def repeat(x: Raw, size: Size) -> Raw:
-    """Adds a leading axis."""
-    return unreduce(x, (size, *x.shape), (0,))
 
 
 def leading(x: Raw, shape: Shape) -> Raw:
@@ -310,7 +251,3 @@ def slice_axis(x: Raw, axis: int, start: Size, count: Size, step: int = 1) -> Ra
         shape=replaced(x.shape, axis, count),
         step=replaced([1] * rank, axis, step),
     )
-
-
-Basics.zeros = lambda type: full(type.shape, 0, type.dtype)
-Basics.repeat = repeat

@@ -11,7 +11,7 @@ from .. import primitives as p
 from ..errors import warn
 from ..interpreters import jvp as forward
 from ..interpreters import partial_eval
-from ..interpreters.core import instantiate
+from ..interpreters.basics import instantiate
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen, merge
 from ..interpreters.transpose import pull_back

@@ -17,7 +17,8 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from .. import primitives as p
 from ..errors import ConcretizationError, NotDifferentiableError
-from ..interpreters.core import EVAL, Tracer, instantiate, state
+from ..interpreters.basics import instantiate
+from ..interpreters.core import EVAL, Tracer, state
 from ..interpreters.flags import chosen, cut, merge, others
 from ..interpreters.jvp import JVPTrace
 from ..interpreters.record import RecordTrace
