@@ -102,9 +102,7 @@ class LinearMap:
         program, width = self.linear, starts_of(self.in_types)[-1]
         if width < 8 * MIN_CHUNK:
             return None
-        looped = any(
-            e.primitive in (p.scan, p.while_, p.cond) or e.primitive.host for e in program.walk()
-        )
+        looped = any(e.primitive.control_flow or e.primitive.host for e in program.walk())
         elsewhere = any(t.device != CPU for t in program.in_types)
         if looped or elsewhere or self.program.effects or self.symbols:
             return None

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import ArrayType, Raw, Shape, Size
+from ..ir import ArrayType, Raw, Shape, Size, kinds
 from ..ir.effects import Collective
 from ..ir.types import BITS, BOOL, FLOATS, INTEGERS, Axes, accumulator
 from .core import Op
 from .cotangents import Masked, is_linear
-from .families import are_axes, elementwise, linear, next_axes, require, without
+from .families import are_axes, elementwise, linear, require, without
 from .flags import Flags
 
 
@@ -39,7 +39,9 @@ broadcast: Op = linear(
     _broadcast_type,
     _broadcast_eval,
     lambda ct, _, shape, axes: reduce_sum(ct, axes=without(range(len(shape)), axes)),
-    lambda n, shape, axes: {"shape": (n, *shape), "axes": (0, *(a + 1 for a in axes))},
+    shift=lambda n, shape, axes: {"shape": (n, *shape), "axes": (0, *(a + 1 for a in axes))},
+    params={"shape": kinds.SHAPE, "axes": kinds.COUNTS},
+    view=True,
 )
 
 
@@ -57,7 +59,8 @@ def unreduce(x: Raw, shape: Shape, axes: Axes) -> Raw:
     return broadcast(x, shape=shape, axes=without(range(len(shape)), axes))
 
 
-reduce_sum: Op = linear("reduce_sum", reduced_type, _sum_eval, unreduce, next_axes)
+REDUCTION: dict[str, Any] = {"params": {"axes": kinds.COUNTS}, "along": "axes", "reduces": True}
+reduce_sum: Op = linear("reduce_sum", reduced_type, _sum_eval, unreduce, **REDUCTION)
 
 
 def full(shape: Shape, value: Any, dtype: np.dtype) -> Raw:
@@ -127,6 +130,8 @@ convert: Op = elementwise(
     type_rule=lambda x, dtype: ArrayType(x.shape, dtype),
     transpose=lambda ct, x, dtype: [convert(ct, dtype=x.dtype)],
     masking="keep",
+    params={"dtype": kinds.DTYPE},
+    allocates=True,
 )
 
 
@@ -162,4 +167,5 @@ count_once: Op = Op(
     expand=lambda x, *witnesses, over, step: [x],
     multiple_results=True,
     effect=lambda over, step: Collective(over),
+    separable=True,
 )

@@ -137,8 +137,6 @@ def user_line() -> Line:
 class Op(Primitive):
     """A primitive that can be applied to raw values."""
 
-    takes_buffers = False  # whether `eval` accepts DeviceArrays
-
     def __call__(self, *args: Raw, **params: Any) -> Any:
         top = state.dynamic
         for x in args:

@@ -54,6 +54,7 @@ def elementwise(
         eval,
         jvp=rules.pop("jvp", partials(*slopes)),
         batch=lambda axis, xs, batched, **params: op(*axis.spread(xs, batched), **params),
+        params=rules.pop("params", {}),
         elementwise=True,
         **rules,
     )
@@ -69,30 +70,39 @@ add: Op = elementwise(
 )
 
 
-def linear(name: str, type_rule: Rule, eval: Rule, transpose: Rule, shift: Rule) -> Op:
-    """A primitive that moves or sums the elements of its one operand.
+def unary(name: str, type_rule: Rule, eval: Rule, shift: Rule | None = None, **rules: Any) -> Op:
+    """A primitive of one operand, which under `vmap` only has its parameters shifted.
 
-    `transpose(cotangent, shape, **params)` also gets the operand's shape. `shift(size, **params)`
-    gives the parameters that change when the operand has one more leading axis.
+    `shift(size, **params)` gives those that change when the operand has one more leading axis. By
+    default they are the axes that the primitive works `along`.
     """
-    op: Op = Op(
+
+    def batch(over: Any, xs: Sequence[Raw], _: object, **params: Any) -> Raw:
+        if shift:
+            return op(xs[0], **params | shift(over.size, **params))
+        old = params[rules["along"]]
+        params[rules["along"]] = tuple([a + 1 for a in old]) if type(old) is tuple else old + 1
+        return op(xs[0], **params)
+
+    op: Op = Op(name, type_rule, eval, batch=batch, **rules)
+    return op
+
+
+def linear(name: str, type_rule: Rule, eval: Rule, transpose: Rule, **rules: Any) -> Op:
+    """A `unary` primitive that moves or sums elements.
+
+    `transpose(cotangent, shape, **params)` also gets the operand's shape.
+    """
+    op: Op = unary(
         name,
         type_rule,
         eval,
         jvp=lambda out, xs, dxs, **params: op(dxs[0], **params),
         transpose=lambda ct, x, **params: [transpose(ct, x.shape, **params)],
-        batch=lambda over, xs, _, **params: op(xs[0], **params | shift(over.size, **params)),
         masking="move",
+        **rules,
     )
     return op
-
-
-def next_axis(size: object, /, axis: int, **_: object) -> dict[str, int]:
-    return {"axis": axis + 1}
-
-
-def next_axes(size: object, axes: Sequence[int], **_: object) -> dict[str, tuple[int, ...]]:
-    return {"axes": tuple(a + 1 for a in axes)}
 
 
 def are_axes(axes: Sequence[int], rank: int) -> bool:

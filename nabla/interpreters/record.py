@@ -122,16 +122,11 @@ def recording(enabled: bool) -> Iterator[None]:
         mode.enabled = outer
 
 
-def _is_constant(primitive: Any) -> bool:
-    """Whether the results have no slope, whatever the operands."""
-    return primitive.name == "stop_gradient"
-
-
 def _reached(program: Program, flags: Sequence[bool]) -> list[bool]:
     """Which outputs can have a slope in the flagged inputs."""
     live = {v for v, flag in zip(program.inputs, flags) if flag}
     for primitive, inputs, outputs, _, _ in program.equations:
-        if not _is_constant(primitive) and not live.isdisjoint(inputs):
+        if not primitive.stops_gradient and not live.isdisjoint(inputs):
             live.update(v for v in outputs if is_float(v.type.dtype))
     return [v in live for v in program.outputs]
 
@@ -142,7 +137,7 @@ class RecordTrace(Trace):
 
     def process(self, primitive: Op, args: Sequence[Raw], params: dict[str, Any]) -> Any:
         out = primitive(*[x.value if type(x) is Recorded else x for x in args], **params)
-        if not mode.enabled or _is_constant(primitive):
+        if not mode.enabled or primitive.stops_gradient:
             return out
         if not primitive.multiple_results:
             return (

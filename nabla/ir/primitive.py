@@ -1,15 +1,16 @@
-"""A primitive: one operation of the IR, and the rule that each interpreter needs for it."""
+"""A primitive: one operation of the IR, its rule for each interpreter, and its traits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from .effects import Effect
-from .types import CPU, ArrayType
+from .types import CPU, ArrayType, Axes
 
 Rule = Callable[..., Any]
+Kind = Callable[[Any], bool]
 
 
 @dataclass(eq=False, repr=False)
@@ -29,17 +30,39 @@ class Primitive:
     transpose: Any = None  # (cotangent, *operands) -> cotangents; a linear operand is a `Linear`
     partial_eval: Any = None  # (trace, operands) -> results; splits a sub-Program
     expand: Any = None  # (*operands) -> result in other primitives, for backends that lack it
-    multiple_results: bool = False
-    elementwise: bool = False
-    host: bool = False  # runs through `eval` on the host, whatever the backend
-    effect: Callable[..., Effect] | None = None  # of the parameters
     masking: str | None = None  # how a cotangent's mask crosses it: see `interpreters.transpose`
+
+    params: Mapping[str, Kind] | None = None  # see `kinds`; with None, no file may hold it
+    effect: Callable[..., Effect] | None = None  # (**params) -> effect
+    multiple_results: bool = False
+
+    # Traits. Each allows a pass or a backend something, so leaving one out is safe.
+    elementwise: bool = False
+    view: bool = False  # the result is its operand's memory, read in another order
+    moves: bool = False  # each element of the result is one of an operand's, or zero
+    along: str | None = None  # the parameter with the axes it works along; the rest are a batch
+    reduces: bool = False  # those axes are gone from the result
+    separable: bool = False  # result i depends on operand i alone
+    inlines: bool = False  # it runs its one sub-Program once, on its operands
+    allocates: bool = False  # `eval` gives a new array, and never a view
+    takes_buffers: bool = False  # `eval` accepts DeviceArrays
+
+    # These change how it is run, and so must be given where they hold.
+    control_flow: bool = False  # it chooses among its sub-Programs, or repeats them
+    stops_gradient: bool = False  # its result has no slope, whatever its operands
+    host: bool = False  # it runs through `eval` on the host, whatever the backend
 
     registry: ClassVar[dict[str, Primitive]] = {}
 
     def __post_init__(self) -> None:
         assert self.name not in self.registry, f"two primitives are called {self.name}"
         self.registry[self.name] = self
+        self.moves |= self.view
+
+    def axes(self, params: dict[str, Any]) -> Axes:
+        """The axes that it works `along`."""
+        value = params[self.along] if self.along else ()
+        return value if type(value) is tuple else (value,)
 
     def infer(self, types: Sequence[ArrayType], params: dict[str, Any]) -> list[ArrayType]:
         """The result types. Results live on the operands' accelerator, if they have one."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import primitives as p
-from ..interpreters.core import Op, state
+from ..interpreters.core import state
 from ..interpreters.flags import cut
 from ..interpreters.lower import lower
 from ..interpreters.stage import stage_closed
@@ -25,9 +25,6 @@ from .mesh import DeviceMesh
 
 Varying = frozenset[str]
 Rewritten = tuple[dict[str, Any], list[Varying]]  # new parameters, and how each result varies
-
-_AGREEING = (c.psum, c.all_gather)
-_DIFFERING = (c.reduce_scatter, c.all_to_all, c.ppermute)
 
 
 class Value(NamedTuple):
@@ -92,11 +89,11 @@ class Resolver:
         if self.collective_axes(equation.effects):
             raise ValueError(f"shard_map: a collective inside {primitive} is not supported")
         out = primitive(*xs, **params)
-        if primitive in (p.barrier, c.count_once, *_AGREEING, *_DIFFERING):
+        if primitive.separable:
             return list(map(Value, out, varying))
         return [Value(x, _union(varying)) for x in (out if primitive.multiple_results else [out])]
 
-    def _collective(self, op: Op, args: list[Value], over: str, **params: Any) -> list:
+    def _collective(self, op: Any, args: list[Value], over: str, **params: Any) -> list:
         axis, size = frozenset([over]), self.mesh.get_axis_size(over)
         if op is c.count_once:
             x, *witnesses = args
@@ -112,7 +109,7 @@ class Resolver:
         for x, varying in args:
             known = op is c.psum and over not in varying
             out = c.times(x, size) if known else op(x, **params)[0]
-            results.append(Value(out, varying - axis if op in _AGREEING else varying | axis))
+            results.append(Value(out, varying - axis if op.agrees else varying | axis))
         return results
 
 

@@ -21,10 +21,6 @@ from .builder import Builder
 BLOCK_BYTES = 1 << 18
 _GAIN = 4  # the traffic that is saved must be this many times what is added
 
-_VIEWS = (p.broadcast, p.reshape, p.transpose, p.slice, p.windows, p.flip)
-_ALONG_AXIS = (p.concatenate, p.windows, p.overlap_add, p.cumsum, p.argmax, p.argmin)
-_ALONG_AXES = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.flip)
-
 
 def _by_rows(equation: Equation) -> list[bool] | None:
     """Which operands to cut to get some rows of the result, if that can be done."""
@@ -41,10 +37,8 @@ def _by_rows(equation: Equation) -> list[bool] | None:
         fits = params["start"][0] == 0 and params["step"][0] == 1
     elif primitive is p.transpose:
         fits = params["axes"][0] == 0
-    elif primitive in _ALONG_AXIS:
-        fits = params["axis"] != 0
-    elif primitive in _ALONG_AXES:
-        fits = 0 not in params["axes"]
+    elif primitive.along:
+        fits = 0 not in primitive.axes(params)
     else:
         fits = primitive is p.reshape or (primitive.elementwise and not primitive.host)
     return [True] * len(inputs) if fits else None
@@ -181,7 +175,7 @@ class _Split:
 
 
 def _stored(equations: Iterable[Equation]) -> list[Var]:
-    return [v for e in equations if e.primitive not in _VIEWS for v in e.outputs]
+    return [v for e in equations if not e.primitive.view for v in e.outputs]
 
 
 def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:

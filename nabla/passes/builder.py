@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..ir import Atom, Equation, Line, Literal, Primitive, Var
+from ..primitives import barrier
 
 
 class Builder:
@@ -32,7 +33,7 @@ class Builder:
         equation = Equation(primitive, inputs, outputs, params, self.line)
         self.equations.append(equation)
         self.source.update(dict.fromkeys(outputs, equation))
-        if primitive.name != "barrier" and not equation.effects:
+        if primitive is not barrier and not equation.effects:
             self._known[key] = outputs
         return outputs
 

@@ -14,8 +14,6 @@ TYPICAL_SIZE = 64  # stands in for a symbolic size
 PER_SECOND = 5e10
 _OPEN_TRIPS = 1_000_000  # nothing tells how long a `while` will run, so the estimate is cautious
 
-_VIEWS = frozenset([p.broadcast, p.reshape, p.transpose, p.slice, p.flip, p.windows])
-
 
 def estimate(size: Size) -> int:
     return size.evaluate(dict.fromkeys(size.symbols, TYPICAL_SIZE)) if type(size) is Dim else size
@@ -30,7 +28,7 @@ def kernel_cost(products: int, touched: int) -> int:
 
 
 def equation_cost(equation: Equation) -> int:
-    if equation.primitive in _VIEWS:
+    if equation.primitive.view:
         return 0
     types = [atom.type for atom in (*equation.inputs, *equation.outputs)]
     products = 0

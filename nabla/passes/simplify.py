@@ -15,14 +15,12 @@ import numpy as np
 from .. import primitives as p
 from ..interpreters.core import QUIET
 from ..interpreters.lower import expansion
-from ..ir import Atom, Literal, Primitive, Program, Shape, is_float
+from ..ir import Atom, Literal, Primitive, Program, Shape, is_float, sub_programs
 from ..ir.specialize import substitute
 from ..primitives.contraction import Labels
 from ..primitives.scan import hoist
 from ..primitives.shape import Axes
 from .builder import Builder
-
-_BODIES = (p.custom_jvp, p.checkpoint)
 
 
 class Simplifier(Builder):
@@ -42,14 +40,11 @@ class Simplifier(Builder):
             primitive, inputs, outputs, params, self.line = equation
             operands = read(inputs)
             results: Sequence[Atom]
-            if primitive is p.call:
-                callee, sizes = params["callee"].program, dict(params.get("sizes", ()))
-                results = self.replay(substitute(callee, sizes) if sizes else callee, operands)
-            elif primitive in _BODIES:
-                operands = (
-                    list(self.write(p.barrier, operands, {})) if params.get("again") else operands
-                )
-                results = self.replay(params["body"], operands)
+            if primitive.inlines:
+                (body,), sizes = sub_programs(params), dict(params.get("sizes", ()))
+                if params.get("again"):  # or a recomputation would merge with the first
+                    operands = list(self.write(p.barrier, operands, {}))
+                results = self.replay(substitute(body, sizes) if sizes else body, operands)
             elif primitive is p.custom_linear:
                 results = self.replay(expansion(equation), operands)
             elif primitive is p.cond and type(index := operands[0]) is Literal:

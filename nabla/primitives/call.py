@@ -14,7 +14,7 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
-from ..ir import ArrayType, Program, Raw, Specialize
+from ..ir import ArrayType, Program, Raw, Specialize, kinds
 from ..ir.primitive import Rule
 from ..ir.specialize import substitute
 from .backwards import backward_operands, backwards, cotangents_from, layout_of
@@ -113,8 +113,9 @@ call: Op = Op(
     ),
     multiple_results=True,
     masking="own",
+    inlines=True,
+    takes_buffers=True,
 )
-call.takes_buffers = True
 
 
 def with_fixed_calls(value: Any) -> Any:
@@ -183,6 +184,8 @@ checkpoint: Op = Op(
     expand=lambda *args, body, again: eval_program(body, barrier(*args) if again else args),
     multiple_results=True,
     masking="own",
+    params={"body": kinds.PROGRAM, "again": kinds.FLAG},
+    inlines=True,
 )
 
 # The identity, which passes do not see through. It appears only on the way to a backend.
@@ -194,4 +197,6 @@ barrier: Op = Op(
     batch=lambda axis, args, batched: (barrier(*args), batched),
     expand=lambda *args: list(args),
     multiple_results=True,
+    params={},
+    separable=True,
 )

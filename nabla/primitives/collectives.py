@@ -8,6 +8,7 @@ transpose of `psum` is `psum`. Result i of a collective depends on operand i alo
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,13 @@ def _group(name: str, over: Over) -> mpi.Group:
     return over
 
 
+@dataclass(eq=False, repr=False)
+class Exchange(Op):
+    agrees: bool = False  # every participant gets the same results
+
+
 def _linear(
-    name: str, shape: Rule, eval: Rule, transposed: Rule, lanes: Any = None, expand: Any = None
+    name: str, shape: Rule, eval: Rule, transposed: Rule, lanes: Any = None, **rules: Any
 ) -> Op:
     """A primitive that maps each of its operands linearly, and apart from the others.
 
@@ -84,7 +90,7 @@ def _linear(
             return op(*axis.spread(xs, batched), **params | shifted), [True] * len(xs)
         return op(*xs, **params), batched
 
-    op: Op = Op(
+    op: Op = Exchange(
         name,
         lambda *xs, over, **params: [x.with_shape(shape(x.shape, **params)) for x in xs],
         lambda *xs, over, size, **params: eval(xs, _group(name, over), **params),
@@ -93,10 +99,11 @@ def _linear(
         partial_eval=partial_eval,
         batch=batch,
         multiple_results=True,
-        host=not expand,
-        effect=None if expand else _effect,
-        expand=expand,
+        host="expand" not in rules,
+        effect=None if "expand" in rules else _effect,
         masking="own",
+        separable=True,
+        **rules,
     )
     return op
 
@@ -181,6 +188,7 @@ psum: Op = _linear(
     mpi.all_reduce,
     lambda *cts, **params: psum(*cts, **params),
     lambda x, batched, n: (_sum(x, batched, n), False),
+    agrees=True,
 )
 # Joins the participants' values along `dim`.
 all_gather: Op = _linear(
@@ -189,6 +197,7 @@ all_gather: Op = _linear(
     _gather_eval,
     lambda *cts, **params: reduce_scatter(*cts, **params),
     lambda x, batched, n, dim: (from_rows(_spread(x, batched, n), dim), False),
+    agrees=True,
 )
 # Participant i gets block i, along `dim`, of the sum.
 reduce_scatter: Op = _linear(
@@ -238,11 +247,11 @@ enter: Op = _identity("enter", lambda *cts, **params: total(*cts, **params))
 leave: Op = _identity(
     "leave", lambda *cts, over, size: [divided(x, size) for x in enter(*cts, over=over, size=size)]
 )
-total: Op = _linear("total", _same, mpi.all_reduce, enter)
+total: Op = _linear("total", _same, mpi.all_reduce, enter, agrees=True)
 own_block: Op = _linear(
     "own_block",
     _parted,
     lambda xs, group, dim: [_host_rows(x, group, dim)[mpi.index(group)] for x in xs],
     lambda *cts, **params: assemble(*cts, **params),
 )
-assemble: Op = _linear("assemble", _joined, _gather_eval, own_block)
+assemble: Op = _linear("assemble", _joined, _gather_eval, own_block, agrees=True)

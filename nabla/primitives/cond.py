@@ -12,7 +12,7 @@ from ..interpreters.flags import Flags, chosen, cut, merge, others, union
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..ir import ArrayType, Equation, Program, Raw, Var, type_of
+from ..ir import ArrayType, Equation, Program, Raw, Var, kinds, type_of
 from ..ir.effects import Collective, Local
 from . import shape as s
 from .backwards import backward_operands, backwards, cotangents_from
@@ -187,4 +187,6 @@ cond: Op = Op(
     batch=_batch,
     multiple_results=True,
     masking="own",
+    params={"branches": kinds.tuple_of(kinds.PROGRAM)},
+    control_flow=True,
 )

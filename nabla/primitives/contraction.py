@@ -14,7 +14,7 @@ import numpy as np
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
-from ..ir import ArrayType, Raw, Shape
+from ..ir import ArrayType, Raw, Shape, kinds
 from .rules import partials, require
 from .shape import Axes, accumulator
 
@@ -110,4 +110,5 @@ dot: Op = Op(
     ),
     transpose=_dot_transpose,
     batch=_dot_batch,
+    params={"labels": kinds.tuple_of(kinds.COUNTS, 3)},
 )

@@ -20,7 +20,7 @@ from ..interpreters.flags import Flags, cut
 from ..interpreters.jvp import jvp
 from ..interpreters.stage import stage_closed
 from ..interpreters.transpose import transpose
-from ..ir import ArrayType, Program, Raw
+from ..ir import ArrayType, Program, Raw, kinds
 from ..ir.specialize import substitute
 from .elementwise import add
 from .rules import filled
@@ -103,6 +103,8 @@ custom_jvp: Op = Op(
     partial_eval=lambda trace, args, **params: _run_body(*args, **params),
     expand=_run_body,
     multiple_results=True,
+    params={"body": kinds.PROGRAM, "rule": kinds.exactly(LazyRule), "consts": kinds.COUNT},
+    inlines=True,
 )
 
 
@@ -163,4 +165,5 @@ custom_linear: Op = Op(
     batch=_linear_batch,
     expand=_linear_forward,
     multiple_results=True,
+    params={"backward": kinds.PROGRAM, "residuals": kinds.COUNT, "name": kinds.TEXT},
 )

@@ -7,13 +7,14 @@ import numpy as np
 
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..ir import ArrayType, Raw
+from ..ir import ArrayType, Raw, kinds
 from ..ir.effects import Local
 from .elementwise import BOOL
 from .rules import require
 from .shape import INDEX
 
 ERRORS = {"IndexError": IndexError, "RuntimeError": RuntimeError, "ValueError": ValueError}
+_TEXTS = kinds.tuple_of(kinds.TEXT)
 
 
 def _check_type(ok: ArrayType, value: ArrayType, error: str, message: str) -> list[ArrayType]:
@@ -37,6 +38,7 @@ check: Op = Op(
     batch=lambda axis, args, batched, **params: (check(*axis.spread(args, batched), **params), []),
     multiple_results=True,
     effect=lambda **_: Local.CHECK,
+    params={"error": kinds.TEXT, "message": kinds.TEXT},
 )
 
 
@@ -70,4 +72,5 @@ debug_print: Op = Op(
     multiple_results=True,
     host=True,
     effect=lambda **_: Local.PRINT,
+    params={"pieces": _TEXTS, "specs": _TEXTS, "lanes": kinds.COUNT},
 )

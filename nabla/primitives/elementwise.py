@@ -11,7 +11,7 @@ from ..interpreters.basics import and_, as_dtype, convert, like, not_, or_, sele
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
 from ..interpreters.families import add, elementwise, require, same  # noqa: F401
-from ..ir import ArrayType, Raw
+from ..ir import ArrayType, Raw, kinds
 from ..ir.types import BITS, BOOL, DTYPES, INTEGERS, NUMBERS
 
 
@@ -89,7 +89,13 @@ def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
     return ArrayType(x.shape, dtype)
 
 
-bitcast = elementwise("bitcast", lambda x, dtype: x.view(dtype), None, type_rule=_bitcast_type)
+bitcast = elementwise(
+    "bitcast",
+    lambda x, dtype: x.view(dtype),
+    None,
+    type_rule=_bitcast_type,
+    params={"dtype": kinds.DTYPE},
+)
 # It is linear too: a batched `cond` inside a custom rule applies it to tangents.
 stop_gradient: Op = elementwise(
     "stop_gradient",
@@ -99,6 +105,7 @@ stop_gradient: Op = elementwise(
     transpose=lambda ct, x: [stop_gradient(ct)],
     expand=lambda x: x,
     masking="keep",
+    stops_gradient=True,
 )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
-from ..ir import ArrayType, Raw
+from ..ir import ArrayType, Raw, kinds
 from . import shape as s
 from .elementwise import as_dtype, div, eq, mul, select
 from .reduction import argsort
@@ -66,6 +66,8 @@ gather: Op = Op(
     transpose=lambda ct, x, index: [scatter(like(x, 0), index, ct, op="add"), None],
     batch=_gather_batch,
     masking="move",
+    params={},
+    allocates=True,
 )
 
 
@@ -139,4 +141,6 @@ scatter: Op = Op(
     transpose=_scatter_transpose,
     batch=lambda over, args, batched, op: scatter(*over.spread(args, batched), op=op),
     masking="move",
+    params={"op": kinds.TEXT},
+    allocates=True,
 )

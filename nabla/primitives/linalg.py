@@ -12,7 +12,7 @@ from ..errors import NotDifferentiableError
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
-from ..ir import ArrayType, Raw, Shape, is_float, type_of
+from ..ir import ArrayType, Raw, Shape, is_float, kinds, type_of
 from ..ir.primitive import Rule
 from . import shape as s
 from .contraction import dot
@@ -115,6 +115,7 @@ def _lapack(
 
     type_rule = result_types if several else lambda *xs, **params: result_types(*xs, **params)[0]
     rules.setdefault("batch", batch)
+    rules.setdefault("params", {})
     op: Op = Op(name, type_rule, eval, host=True, **rules)
     return op
 
@@ -165,6 +166,7 @@ solve: Op = _lapack(
     jvp=_solve_jvp,
     transpose=_solve_transpose,
     batch=_solve_batch,
+    params={"part": kinds.one_of("all", "lower", "upper")},
 )
 
 
@@ -199,6 +201,7 @@ eigh: Op = _lapack(
     lambda m, n, vectors: [(n,), (n, n)][: 1 + vectors],
     jvp=_eigh_jvp,
     multiple_results=True,
+    params={"vectors": kinds.FLAG},
 )
 
 
@@ -232,6 +235,7 @@ qr: Op = _lapack(
     square=False,
     jvp=_qr_jvp,
     multiple_results=True,
+    params={"full": kinds.FLAG},
 )
 
 
@@ -270,6 +274,7 @@ svd: Op = _lapack(
     square=False,
     jvp=_svd_jvp,
     multiple_results=True,
+    params={"vectors": kinds.one_of("full", "thin", "none")},
 )
 
 
@@ -288,6 +293,7 @@ pinv: Op = _lapack(
     lambda m, n, rtol: [(n, m)],
     square=False,
     jvp=partials(_pinv_jvp),
+    params={"rtol": kinds.exactly(float)},
 )
 
 slogdet: Op = _lapack(
@@ -374,4 +380,5 @@ root: Op = elementwise(
     lambda x, order: np.sqrt(x) if order == 2 else np.power(x, x.dtype.type(1 / order)),
     _root_jvp,
     expand=lambda x, order: sqrt(x) if order == 2 else pow(x, like(x, 1 / order)),
+    params={"order": lambda x: type(x) in (int, float) and x != 0},
 )

@@ -5,25 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ..interpreters.basics import reduced_type
+from ..interpreters.basics import REDUCTION, reduced_type
 from ..interpreters.core import Op
-from ..ir import ArrayType, Raw
+from ..ir import ArrayType, Raw, kinds
 from ..ir.primitive import Rule
 from . import shape as s
 from .elementwise import as_dtype, div, eq, mul, select
-from .rules import jvp_of, linear, next_axes, next_axis, partials, require, without
+from .rules import jvp_of, linear, partials, require, unary, without
 from .shape import INDEX, Axes, accumulator, like, reduce_sum, unreduce
 
-
-def _along(name: str, type_rule: Rule, eval: Rule, jvp: Rule, shift: Rule) -> Op:
-    op: Op = Op(
-        name,
-        type_rule,
-        eval,
-        jvp=jvp,
-        batch=lambda over, xs, _, **params: op(xs[0], **shift(over.size, **params)),
-    )
-    return op
+_ONE_AXIS: dict[str, Any] = {"params": {"axis": kinds.COUNT}, "along": "axis"}
 
 
 def _extremum_jvp(dx: Raw, out: Raw, x: Raw, axes: Axes) -> Raw:
@@ -40,7 +31,7 @@ def _extremum(name: str, ufunc: np.ufunc) -> Op:
         return out
 
     eval = lambda x, axes: ufunc.reduce(x, axes)
-    return _along(name, type_rule, eval, partials(_extremum_jvp), next_axes)
+    return unary(name, type_rule, eval, jvp=partials(_extremum_jvp), **REDUCTION)
 
 
 reduce_max = _extremum("reduce_max", np.maximum)
@@ -61,12 +52,12 @@ def _product_by_halves(x: Raw, axes: Axes) -> Raw:
     return s.reshape(x, shape=kept)
 
 
-reduce_prod = _along(
+reduce_prod = unary(
     "reduce_prod",
     reduced_type,
     lambda x, axes: np.multiply.reduce(x, axes, accumulator(x.dtype)).astype(x.dtype),
-    jvp_of(_product_by_halves),
-    next_axes,
+    jvp=jvp_of(_product_by_halves),
+    **REDUCTION,
 )
 
 
@@ -81,17 +72,18 @@ def _position(name: str, find: Rule) -> Op:
     def type_rule(x: ArrayType, axis: int) -> ArrayType:
         return ArrayType(reduce_max.type_rule(x, axes=(axis,)).shape, INDEX)
 
-    return _along(name, type_rule, lambda x, axis: find(x, axis), partials(None), next_axis)
+    eval = lambda x, axis: find(x, axis)
+    return unary(name, type_rule, eval, jvp=partials(None), reduces=True, **_ONE_AXIS)
 
 
 argmax = _position("argmax", np.argmax)
 argmin = _position("argmin", np.argmin)
-argsort = _along(
+argsort = unary(
     "argsort",
     lambda x, axis: ArrayType(_axis_type(x, axis).shape, INDEX),
     lambda x, axis: np.argsort(x.astype(accumulator(x.dtype), copy=False), axis, kind="stable"),
-    partials(None),
-    next_axis,
+    jvp=partials(None),
+    **_ONE_AXIS,
 )
 
 
@@ -105,5 +97,6 @@ cumsum: Op = linear(
     _axis_type,
     _cumsum_eval,
     lambda ct, _, axis, reverse: cumsum(ct, axis=axis, reverse=not reverse),
-    next_axis,
+    params={"axis": kinds.COUNT, "reverse": kinds.FLAG},
+    along="axis",
 )

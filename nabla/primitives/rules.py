@@ -7,11 +7,10 @@ from ..interpreters.basics import instantiate
 from ..interpreters.families import (  # noqa: F401
     are_axes,
     linear,
-    next_axes,
-    next_axis,
     partials,
     replaced,
     require,
+    unary,
     without,
 )
 from ..interpreters.jvp import jvp

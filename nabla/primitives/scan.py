@@ -19,7 +19,7 @@ from ..interpreters.flags import Flags, chosen, cut, fixed_point, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..ir import ArrayType, Atom, Program, Raw, Size, Var, type_of
+from ..ir import ArrayType, Atom, Program, Raw, Size, Var, kinds, type_of
 from .backwards import arrays_of, backward_operands, backwards, cotangents_from
 from .elementwise import add, as_dtype, or_
 from .rules import filled, require
@@ -243,4 +243,12 @@ scan: Op = Op(
     batch=_batch,
     multiple_results=True,
     masking="own",
+    params={
+        "body": kinds.PROGRAM,
+        "consts": kinds.COUNT,
+        "carries": kinds.COUNT,
+        "length": kinds.SIZE,
+        "reverse": kinds.FLAG,
+    },
+    control_flow=True,
 )

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..interpreters.basics import broadcast, full, like, reduce_sum, repeat, unreduce  # noqa: F401
 from ..interpreters.core import Op
-from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size
+from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size, kinds
 from ..ir.types import Axes, accumulator
-from .rules import are_axes, filled, linear, next_axes, next_axis, replaced, require, without
+from .rules import are_axes, filled, linear, replaced, require, without
 
 INDEX = np.dtype("int64")
 
@@ -30,7 +30,9 @@ reshape: Op = linear(
     _reshape_type,
     lambda x, shape: x.reshape(shape),
     lambda ct, before, shape: reshape(ct, shape=before),
-    lambda n, shape: {"shape": (n, *shape)},
+    shift=lambda n, shape: {"shape": (n, *shape)},
+    params={"shape": kinds.SHAPE},
+    view=True,
 )
 
 
@@ -44,7 +46,9 @@ transpose: Op = linear(
     _transpose_type,
     lambda x, axes: x.transpose(axes),
     lambda ct, _, axes: transpose(ct, axes=tuple(map(axes.index, range(len(axes))))),
-    lambda _, axes: {"axes": (0, *(a + 1 for a in axes))},
+    shift=lambda _, axes: {"axes": (0, *(a + 1 for a in axes))},
+    params={"axes": kinds.COUNTS},
+    view=True,
 )
 
 
@@ -86,6 +90,7 @@ def _shift_region(n: Size, start: Shape, shape: Shape, step: Axes) -> dict[str, 
     return {"start": (0, *start), "shape": (n, *shape), "step": (1, *step)}
 
 
+_REGION = {"start": kinds.SIZES, "shape": kinds.SHAPE, "step": kinds.COUNTS}
 # `slice` reads the elements at start + i * step, and `pad` writes them there among zeros.
 # In both, `shape` is the result's.
 slice: Op = linear(
@@ -93,14 +98,19 @@ slice: Op = linear(
     _slice_type,
     lambda x, start, shape, step: x[_region(start, shape, step)],
     lambda ct, before, start, shape, step: pad(ct, start=start, shape=before, step=step),
-    _shift_region,
+    shift=_shift_region,
+    params=_REGION,
+    view=True,
 )
 pad: Op = linear(
     "pad",
     _pad_type,
     _pad_eval,
     lambda ct, before, start, shape, step: slice(ct, start=start, shape=before, step=step),
-    _shift_region,
+    shift=_shift_region,
+    params=_REGION,
+    moves=True,
+    allocates=True,
 )
 
 
@@ -114,7 +124,9 @@ flip: Op = linear(
     _flip_type,
     lambda x, axes: np.flip(x, axes),
     lambda ct, _, axes: flip(ct, axes=axes),
-    next_axes,
+    params={"axes": kinds.COUNTS},
+    along="axes",
+    view=True,
 )
 
 
@@ -137,6 +149,10 @@ concatenate: Op = Op(
     transpose=_concatenate_transpose,
     batch=lambda over, xs, batched, axis: concatenate(*over.spread(xs, batched), axis=axis + 1),
     masking="move",
+    params={"axis": kinds.COUNT},
+    along="axis",
+    moves=True,
+    allocates=True,
 )
 
 
@@ -172,6 +188,7 @@ def _overlap_eval(x: Raw, axis: int, length: int, stride: int, dilation: int) ->
     return out.astype(x.dtype, copy=False)
 
 
+_STEPS = {"axis": kinds.COUNT, "stride": kinds.COUNT, "dilation": kinds.COUNT}
 # One axis becomes two: out[..., i, k, ...] = x[..., i * stride + k * dilation, ...]. With `dot`
 # this is convolution, and with a reduction pooling. `overlap_add` is its transpose.
 windows: Op = linear(
@@ -181,26 +198,35 @@ windows: Op = linear(
     lambda ct, before, axis, size, **steps: overlap_add(
         ct, axis=axis, length=before[axis], **steps
     ),
-    next_axis,
+    params={"size": kinds.COUNT, **_STEPS},
+    along="axis",
+    view=True,
 )
 overlap_add: Op = linear(
     "overlap_add",
     _overlap_type,
     _overlap_eval,
     lambda ct, was, axis, length, **steps: windows(ct, axis=axis, size=was[axis + 1], **steps),
-    next_axis,
+    params={"length": kinds.SIZE, **_STEPS},
+    along="axis",
+    allocates=True,
 )
 
 iota = Op(
     "iota",
     lambda size: ArrayType((size,), INDEX),
     lambda size: np.arange(size, dtype=INDEX),
+    params={"size": kinds.SIZE},
 )
-dim_value = Op("dim_value", lambda size: ArrayType((), INDEX), lambda size: np.int64(size))
+dim_value = Op(
+    "dim_value",
+    lambda size: ArrayType((), INDEX),
+    lambda size: np.int64(size),
+    params={"size": lambda x: type(x) is int or kinds.SIZE(x)},
+)
 
 
 class Transfer(Op):
-    takes_buffers = True
     upload: Any = None  # (array, device) -> DeviceArray; the backend that has devices sets it
 
 
@@ -219,6 +245,8 @@ transfer: Op = Transfer(
     jvp=lambda out, xs, dxs, device: transfer(dxs[0], device=device),
     transpose=lambda ct, x, device: [transfer(ct, device=x.type.device)],
     batch=lambda axis, xs, _, device: transfer(xs[0], device=device),
+    params={"device": kinds.exactly(Device)},
+    takes_buffers=True,
 )
 
 

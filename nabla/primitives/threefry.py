@@ -73,4 +73,5 @@ threefry: Op = Op(
     batch=_batch,
     expand=lambda *words: _hash(*words, _ON_TRACERS),  # type: ignore[call-arg]
     multiple_results=True,
+    params={},
 )

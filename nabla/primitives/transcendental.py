@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..interpreters.core import Op
-from ..ir import Raw
+from ..ir import Raw, kinds
 from . import elementwise as e
 from .elementwise import NUMBERS, add, and_, div, elementwise, eq, mul, neg, select, sub
 from .shape import accumulator, like
@@ -66,6 +66,7 @@ integer_pow: Op = elementwise(
     _integer_pow_jvp,
     dtypes=NUMBERS,
     expand=_integer_pow,
+    params={"n": kinds.exactly(int)},
 )
 
 
@@ -133,4 +134,9 @@ erf_inv = _unary(
     "erf_inv", _scipy("erfinv"), lambda out, x: _times(1 / _ERF_SLOPE, exp(mul(out, out)))
 )
 lgamma = _unary("lgamma", _scipy("gammaln"), lambda out, x: polygamma(x, n=0))
-polygamma: Op = _unary("polygamma", _scipy("polygamma"), lambda out, x, n: polygamma(x, n=n + 1))
+polygamma: Op = _unary(
+    "polygamma",
+    _scipy("polygamma"),
+    lambda out, x, n: polygamma(x, n=n + 1),
+    params={"n": kinds.COUNT},
+)

@@ -15,7 +15,7 @@ from ..interpreters.flags import Flags, chosen, cut, fixed_point, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
 from ..interpreters.stage import stage_closed
-from ..ir import ArrayType, Program, Raw, Var, type_of
+from ..ir import ArrayType, Program, Raw, Var, kinds, type_of
 from ..ir.effects import Collective, Local
 from .cond import lane_by_lane, mirror_active
 from .elementwise import BOOL, and_, select
@@ -140,4 +140,6 @@ while_: Op = Op(
     transpose=_transpose,
     batch=_batch,
     multiple_results=True,
+    params={"test": kinds.PROGRAM, "body": kinds.PROGRAM, "consts": kinds.COUNT},
+    control_flow=True,
 )

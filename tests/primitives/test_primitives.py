@@ -17,9 +17,9 @@ from nabla.interpreters.jvp import jvp
 from nabla.interpreters.partial_eval import linearize
 from nabla.interpreters.stage import stage_closed
 from nabla.interpreters.transpose import pull_back
-from nabla.ir import Primitive, check_program, is_float, type_of
+from nabla.ir import Primitive, check_program, is_float, sub_programs, type_of
 from nabla.ir.types import BFLOAT16
-from nabla.primitives.rules import filled
+from nabla.primitives.rules import filled, without
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
 STEP, DIFFERENCE_TOLERANCE = 1e-6, 1e-6
@@ -95,6 +95,28 @@ def test_type_rule_expansion_and_numpy_backend_agree_with_eval(row):
         if row.primitive.expand:
             assert_same(function_of(row, row.primitive.expand)(*args), expected)
         assert_same(args, saved)
+
+
+@every_row
+def test_what_a_primitive_declares_is_true(row):
+    primitive, params, function = row.primitive, row.params, function_of(row)
+    outs, (x, *_) = function(*row.operands), row.operands or [None]
+    if primitive.params is not None:
+        assert params.keys() == primitive.params.keys()
+        assert all(kind(params[key]) for key, kind in primitive.params.items())
+    assert (primitive.inlines or primitive.control_flow) == (
+        any(sub_programs(params)) and primitive is not primitives.custom_linear
+    )
+    if primitive.view and outs[0].size and x.ndim:
+        assert np.shares_memory(outs[0], x)
+    if primitive.allocates:
+        assert not any(np.shares_memory(outs[0], y) for y in row.operands)
+    if primitive.moves:
+        assert set(outs[0].flat) <= {0}.union(*(y.flat for y in row.operands))
+    if primitive.reduces:
+        assert outs[0].shape == without(x.shape, primitive.axes(params))
+    if primitive.along and x.ndim and 0 not in primitive.axes(params):
+        assert_same(function(*(y[1:] for y in row.operands)), [outs[0][1:]])
 
 
 def forward(function, count):

@@ -11,7 +11,6 @@ import nabla as nb
 from nabla import numpy as xp
 from nabla.errors import FormatError, NablaWarning, NotDifferentiableError
 from nabla.ir import Primitive
-from nabla.primitives.storable import PARAMETERS
 from nabla.transforms.export.rules import MAX_ORDER
 
 X = np.linspace(0.2, 1.3, 12).reshape(4, 3)
@@ -68,10 +67,9 @@ def test_values_derivatives_and_batches_survive(through, name):
 
 
 def test_every_primitive_is_storable_or_known_not_to_be():
-    refused = {n for n, p in Primitive.registry.items() if not (p.elementwise or n in PARAMETERS)}
+    refused = {n for n, p in Primitive.registry.items() if p.params is None}
     talks = {n for n in refused if Primitive.registry[n].effect}
     assert refused - talks <= {"call", "callback", "enter", "leave", "mojo"}
-    assert set(PARAMETERS) <= set(Primitive.registry)
 
 
 def test_pytrees_keywords_and_static_leaves(through):

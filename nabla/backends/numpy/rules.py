@@ -216,7 +216,6 @@ _RULES: dict[Primitive, Callable[[Equation, Splat], Routine | None]] = {
     p.reshape: lambda e, _: Routine(operator.methodcaller("reshape", e.params["shape"])),
     p.transpose: lambda e, _: Routine(operator.methodcaller("transpose", e.params["axes"])),
 }
-_FRESH = {p.pad, p.concatenate, p.gather, p.scatter, p.overlap_add, p.convert}
 
 
 def _control_flow(equation: Equation, generate: Generate) -> Callable[..., Any] | None:
@@ -241,4 +240,5 @@ def step_for(equation: Equation, splat: Splat, generate: Generate) -> Routine:
         return Routine(function)
     if isinstance(primitive.eval, np.ufunc):
         return _elementwise(primitive.eval)
-    return Routine(functools.partial(primitive.eval, **equation.params), primitive not in _FRESH)
+    function = functools.partial(primitive.eval, **equation.params)
+    return Routine(function, aliases=not primitive.allocates)

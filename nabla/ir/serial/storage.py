@@ -8,7 +8,6 @@ is written out at each use, so that the work of reading is bounded by the length
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,13 +15,12 @@ import numpy as np
 
 from ...errors import FormatError
 from ..dims import Dim, Size, polynomial
+from ..kinds import MAX_TERMS, is_shape
 from ..primitive import Primitive
 from ..program import Atom, Equation, Literal, Program, Var
 from ..types import BY_NAME, DTYPES, ArrayType, Device, DeviceArray, Raw
 
 MAX_NESTING = 64
-MAX_RANK = 64
-_MAX_TERMS = 256  # of a shape's sizes multiplied together, and of all a file's sizes summed
 _MAX_DEGREE = 16
 _ALIGNMENT = 64
 
@@ -44,18 +42,6 @@ def pick(table: Sequence[Any], index: Any) -> Any:
 def listed(items: Any) -> list[Any]:
     expect(type(items) is list, "something else in place of a list")
     return items
-
-
-def is_shape(sizes: Any) -> bool:
-    """Whether these are sizes that NumPy could hold, and whose product is cheap to work out."""
-    if type(sizes) is not tuple or len(sizes) > MAX_RANK:
-        return False
-    fixed = [n for n in sizes if type(n) is not Dim]
-    return (
-        all(type(n) is int and n >= 0 for n in fixed)
-        and math.prod(filter(None, fixed)) < 1 << 60
-        and math.prod(len(n.terms) for n in sizes if type(n) is Dim) <= _MAX_TERMS
-    )
 
 
 class Encoder:
@@ -171,12 +157,12 @@ class Decoder:
         raise FormatError(f"it has a value of the unknown kind {tag!r:.40}")
 
     def _dim(self, terms: Any) -> Size:
-        expect(len(listed(terms)) <= _MAX_TERMS, "a size with too many terms")
+        expect(len(listed(terms)) <= MAX_TERMS, "a size with too many terms")
         for names, factor in terms:
             known = len(listed(names)) <= _MAX_DEGREE and all(n in self.sizes for n in names)
             expect(known and type(factor) is int and abs(factor) < 1 << 60, "an impossible size")
             self._monomials.add(tuple(sorted(names)))
-        expect(len(self._monomials) <= _MAX_TERMS, "sizes with too many different terms")
+        expect(len(self._monomials) <= MAX_TERMS, "sizes with too many different terms")
         size = polynomial((tuple(sorted(names)), factor) for names, factor in terms)
         return size.evaluate(self.sizes) if type(size) is Dim else size
 

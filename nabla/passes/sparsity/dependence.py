@@ -32,6 +32,7 @@ class Varying(NamedTuple):
 
 # What is known of a value: it is `Varying`, a constant array, or None if it is neither.
 Fact = Any
+Rule = Callable[["Analysis", Equation, list[Fact]], Ids | None]  # None mixes all the operands
 
 
 def _ids(fact: Fact, type: ArrayType) -> Ids:
@@ -60,12 +61,11 @@ class Analysis(IndexSets):
         primitive = equation.primitive
         if not any(map(_varies, args)):
             return self.fold(equation, args)
-        if primitive in _CONTROL:
-            outs = _CONTROL[primitive](self, equation, args)
-        elif primitive.multiple_results:
-            outs = _inline(self, equation, args) if primitive in _CALLS else None
+        if primitive.multiple_results:
+            nested = _inline if primitive.inlines else _MULTIPLE_RESULTS.get(primitive)
+            outs = nested(self, equation, args) if nested else None
         else:
-            rule = _RULES.get(primitive, _elementwise if primitive.elementwise else None)
+            rule = _rule_for(primitive)
             ids = rule(self, equation, args) if rule else None
             outs = None if ids is None else [Varying(np.asarray(ids))]
         return self.mix(equation, args) if outs is None else outs
@@ -73,11 +73,11 @@ class Analysis(IndexSets):
     def fold(self, equation: Equation, args: list[Fact]) -> list[Fact]:
         """Computes with constants, unless that is dear."""
         primitive, unknown = equation.primitive, [None] * len(equation.outputs)
-        if primitive in (p.call, p.checkpoint, p.custom_jvp) and all(map(_is_constant, args)):
-            return _inline(self, equation, args) or unknown
-        if not all(map(_is_constant, args)) or equation.effects:
+        if not all(map(_is_constant, args)):
             return unknown
-        if not (primitive.elementwise or primitive in _RULES or primitive is p.iota):
+        if primitive.inlines:
+            return _inline(self, equation, args)
+        if not (_rule_for(primitive) or primitive is p.iota):
             return unknown
         if primitive is p.transfer or symbols_of(equation):
             return unknown
@@ -128,12 +128,13 @@ def _select(analysis: Analysis, equation: Equation, args: list[Fact]) -> Ids:
 
 
 def _reduce(analysis: Analysis, equation: Equation, args: list[Fact]) -> Ids:
-    axes = equation.params["axes"] if "axes" in equation.params else (equation.params["axis"],)
+    axes = equation.primitive.axes(equation.params)
     return analysis.reduce(args[0].ids, axes).squeeze(axes)
 
 
 def _along(analysis: Analysis, equation: Equation, args: list[Fact]) -> Ids:
-    return spread(analysis.reduce(args[0].ids, [equation.params["axis"]]), args[0].ids.shape)
+    ids = args[0].ids
+    return spread(analysis.reduce(ids, equation.primitive.axes(equation.params)), ids.shape)
 
 
 def _summed_into(analysis: Analysis, equation: Equation, ids: Ids, read: Callable[..., Ids]) -> Ids:
@@ -218,11 +219,11 @@ def _sparse_dot(
     return analysis.merge(groups, rows[flat(shared)], math.prod(shape)).reshape(shape), kept + free
 
 
-def _inline(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact] | None:
-    if equation.primitive is p.barrier:
-        return args
-    if equation.primitive is not p.custom_linear:
-        return analysis.run(next(sub_programs(equation.params)), args)
+def _inline(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact]:
+    return analysis.run(next(sub_programs(equation.params)), args)
+
+
+def _custom_linear(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact] | None:
     try:
         return analysis.run(expansion(equation), args)
     except NotDifferentiableError:  # a backward rule with no forward form
@@ -267,11 +268,7 @@ def _while(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fac
     return None
 
 
-_MOVES = p.broadcast, p.concatenate, p.flip, p.pad, p.reshape, p.slice, p.transpose, p.windows
-_REDUCTIONS = p.argmax, p.argmin, p.reduce_max, p.reduce_min, p.reduce_prod, p.reduce_sum
-_RULES: dict[Primitive, Callable[[Analysis, Equation, list[Fact]], Ids | None]] = {
-    **dict.fromkeys(_MOVES, _move),
-    **dict.fromkeys(_REDUCTIONS, _reduce),
+_RULES: dict[Primitive, Rule] = {
     p.argsort: _along,
     p.cumsum: _along,
     p.dot: _dot,
@@ -282,8 +279,23 @@ _RULES: dict[Primitive, Callable[[Analysis, Equation, list[Fact]], Ids | None]] 
     p.select: _select,
     p.transfer: _elementwise,
 }
-_CONTROL: dict[Primitive, Any] = {p.cond: _cond, p.scan: _scan, p.while_: _while}
-_CALLS = frozenset([p.barrier, p.call, p.checkpoint, p.custom_jvp, p.custom_linear])
+_MULTIPLE_RESULTS: dict[Primitive, Callable[..., list[Fact] | None]] = {
+    p.barrier: lambda analysis, equation, args: args,
+    p.cond: _cond,
+    p.custom_linear: _custom_linear,
+    p.scan: _scan,
+    p.while_: _while,
+}
+
+
+def _rule_for(primitive: Primitive) -> Rule | None:
+    if primitive in _RULES:
+        return _RULES[primitive]
+    if primitive.moves:
+        return _move
+    if primitive.reduces:
+        return _reduce
+    return _elementwise if primitive.elementwise else None
 
 
 def constants_behind(values: Sequence[Raw], budget: float) -> list[np.ndarray | None]:

@@ -18,10 +18,21 @@ from ...interpreters.stage import stage_closed
 from ...ir import Equation, Program, Raw, Size, Specialize, check_program
 from ...ir.serial.storage import Decoder, Encoder, Unstorable, expect, listed, pick
 from ...primitives.custom import LazyRule
-from ...primitives.storable import objection
 
 MAX_ORDER = 6  # to which rules are followed, if they keep leading to new ones
 _MAX_RULES = 500  # no rule of a further order is traced once there are this many
+
+
+def objection(equation: Equation) -> str | None:
+    """Why a file may not hold this equation, or None if it may."""
+    primitive, params, kinds = equation.primitive, equation.params, equation.primitive.params
+    if kinds is None:
+        return f"the primitive {primitive}, which runs code or needs processes outside the file"
+    if params.keys() != kinds.keys() or not all(kinds[key](x) for key, x in params.items()):
+        return f"the primitive {primitive} with parameters that it does not take"
+    if max(params.get("consts", 0), params.get("residuals", 0)) > len(equation.inputs):
+        return f"the primitive {primitive} with too few operands"
+    return None
 
 
 def _without_calls(program: Program) -> Program:
