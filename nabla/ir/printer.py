@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 
-def format_program(program: Any) -> str:
+def format_program(program: Any, programs_in: Callable[[Any], list[Any]]) -> str:
     """Inputs are `%a1, %a2, ...` and results `%v1, %v2, ...`, numbered across sub-Programs."""
     names: dict[Any, str] = {}
     counts: Counter[str] = Counter()
@@ -21,11 +22,8 @@ def format_program(program: Any) -> str:
         return names.get(atom) or (f"<{atom.type}>" if atom.type.shape else str(atom.value))
 
     def parameter(value: Any, indent: str) -> str:
-        value = getattr(value, "program", value)
-        if hasattr(value, "equations"):
-            return block(value, indent)
-        if type(value) is tuple and value and hasattr(value[0], "equations"):
-            return f"[{', '.join(block(item, indent) for item in value)}]"
+        if blocks := ", ".join(block(inner, indent) for inner in programs_in(value)):
+            return f"[{blocks}]" if type(value) is tuple else blocks
         return repr(value) if isinstance(value, str) else str(value)
 
     def block(program: Any, indent: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -57,13 +57,31 @@ class Equation(NamedTuple):
             return frozenset()
         return frozenset().union(*(program.effects for program in sub_programs(self.params)))
 
+    def map_programs(self, change: Callable[[Program], Program]) -> Equation:
+        """With `change` applied to each sub-Program; the same object if that changes none.
+
+        A callee's Program is left as it is, since the callee is also the means to run it.
+        """
+        changed = {}
+        for key, value in self.params.items() if self.primitive.multiple_results else ():
+            if isinstance(value, Program):
+                changed[key] = change(value)
+            elif type(value) is tuple and _programs_in(value):
+                changed[key] = tuple(map(change, value))
+        if all(new == self.params[key] for key, new in changed.items()):
+            return self
+        return self._replace(params=self.params | changed)
+
+
+def _programs_in(parameter: Any) -> list[Program]:
+    """It may be a Program, a tuple of them, or a callee that holds one."""
+    items = parameter if type(parameter) is tuple else [getattr(parameter, "program", parameter)]
+    return [item for item in items if isinstance(item, Program)]
+
 
 def sub_programs(params: dict[str, Any]) -> Iterator[Program]:
-    """The Programs among an equation's parameters: bare, in a tuple, or held by a callee."""
     for value in params.values():
-        for item in value if type(value) is tuple else (getattr(value, "program", value),):
-            if isinstance(item, Program):
-                yield item
+        yield from _programs_in(value)
 
 
 class Program:
@@ -105,6 +123,13 @@ class Program:
                 live.update(equation.inputs)
         return Program(self.inputs, kept[::-1], outputs)
 
+    def map_equations(self, change: Callable[[Equation], Equation]) -> Program:
+        """With each equation replaced; the same object if `change` gives every one back."""
+        equations = [change(equation) for equation in self.equations]
+        if all(new is old for new, old in zip(equations, self.equations)):
+            return self
+        return Program(self.inputs, equations, self.outputs)
+
     def walk(self) -> Iterator[Equation]:
         """Every equation, those of sub-Programs included."""
         for equation in self.equations:
@@ -113,4 +138,4 @@ class Program:
                 yield from program.walk()
 
     def __repr__(self) -> str:
-        return format_program(self)
+        return format_program(self, _programs_in)

@@ -49,10 +49,8 @@ _ARITHMETIC = (p.add, p.sub, p.neg, p.mul, p.dot)
 
 def reorder(program: Program, margin: float = MARGIN) -> Program:
     """The same Program object if there is nothing to gain."""
-    equations = [_reorder_inside(equation, margin) for equation in program.equations]
-    if any(new is not old for new, old in zip(equations, program.equations)):
-        program = Program(program.inputs, equations, program.outputs)
-    made_by = {v: equation for equation in equations for v in equation.outputs}
+    program = program.map_equations(lambda e: e.map_programs(lambda body: reorder(body, margin)))
+    made_by = {v: equation for equation in program.equations for v in equation.outputs}
     opaque: set[Var] = set()
     result = program
     for _ in range(ATTEMPTS):
@@ -65,18 +63,6 @@ def reorder(program: Program, margin: float = MARGIN) -> Program:
             break
         opaque |= rewriter.opaque  # what feeds these has to be built, but the rest may still gain
     return result
-
-
-def _reorder_inside(equation: Equation, margin: float) -> Equation:
-    def inside(value: Any) -> Any:
-        if type(value) is tuple and value and isinstance(value[0], Program):
-            return tuple(map(inside, value))
-        return reorder(value, margin) if isinstance(value, Program) else value
-
-    if not equation.primitive.multiple_results:
-        return equation
-    params = {key: inside(value) for key, value in equation.params.items()}
-    return equation if params == equation.params else equation._replace(params=params)
 
 
 def _factored_operands(equation: Equation) -> Sequence[Atom]:

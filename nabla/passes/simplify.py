@@ -50,7 +50,9 @@ class Simplifier(Builder):
             elif primitive is p.cond and type(index := operands[0]) is Literal:
                 results = self.replay(params["branches"][int(index.value)], operands[1:])
             elif primitive.multiple_results:
-                results = self.higher_order(primitive, operands, params)
+                results = self.higher_order(
+                    primitive, operands, equation.map_programs(simplify).params
+                )
             else:
                 results = [self.apply(primitive, *operands, **params)]
             for old, new in zip(outputs, results):
@@ -63,7 +65,6 @@ class Simplifier(Builder):
     ) -> Sequence[Atom]:
         if primitive is p.check and (ok := self.splat(operands[0])) is not None and ok:
             return []
-        params = {key: _simplify_parameter(value) for key, value in params.items()}
         if primitive is p.scan:
             before, body = hoist(params["body"], params["consts"])
             line = self.line
@@ -268,12 +269,6 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.reduce_sum: lambda b, x, axes: None if axes else x,
     p.flip: lambda b, x, axes: None if axes else x,
 }
-
-
-def _simplify_parameter(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_simplify_parameter, value))
-    return simplify(value) if isinstance(value, Program) else value
 
 
 def simplify(program: Program) -> Program:

@@ -14,7 +14,7 @@ from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
-from ..ir import ArrayType, Program, Raw, Specialize, kinds
+from ..ir import ArrayType, Equation, Program, Raw, Specialize, kinds
 from ..ir.primitive import Rule
 from ..ir.specialize import substitute
 from .backwards import backward_operands, backwards, cotangents_from, layout_of
@@ -118,20 +118,15 @@ call: Op = Op(
 )
 
 
-def with_fixed_calls(value: Any) -> Any:
-    """A Program, or a parameter, in which no callee has symbolic sizes of its own."""
-    if type(value) is tuple:
-        return tuple(map(with_fixed_calls, value))
-    if type(value) is not Program or not any(e.primitive is call for e in value.walk()):
-        return value
-    equations = []
-    for equation in value.equations:
-        params = equation.params
-        if equation.primitive is call and params.get("sizes"):
-            params = {"callee": params["callee"].fixed(params["sizes"])}
-        params = {key: with_fixed_calls(item) for key, item in params.items()}
-        equations.append(equation._replace(params=params))
-    return Program(value.inputs, equations, value.outputs)
+def with_fixed_calls(program: Program) -> Program:
+    """The Program, in which no callee has symbolic sizes of its own."""
+
+    def fixed(equation: Equation) -> Equation:
+        if equation.primitive is call and (sizes := equation.params.get("sizes")):
+            return equation._replace(params={"callee": equation.params["callee"].fixed(sizes)})
+        return equation.map_programs(with_fixed_calls)
+
+    return program.map_equations(fixed)
 
 
 def _checkpoint_type(*args: ArrayType, body: Program, again: bool) -> list[ArrayType]:
