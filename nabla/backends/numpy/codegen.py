@@ -11,6 +11,7 @@ import numpy as np
 from ... import primitives as p
 from ...interpreters.core import QUIET
 from ...ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var
+from ..arena import ALIGNMENT
 from .memory import plan
 from .rules import Routine, step_for
 
@@ -124,8 +125,8 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
     lines.append(f" return [{', '.join(map(name, program.outputs))}]")
 
     def new_scratch() -> list[np.ndarray]:
-        memory = np.empty(scratch_size + 64, np.uint8)
-        start = -memory.ctypes.data % 64
+        memory = np.empty(scratch_size + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
         return [np.ndarray(t.shape, t.dtype, memory, start + offset) for t, offset in slots]
 
     space |= {"idle": [], "new_scratch": new_scratch}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...ir import Atom, Program
+from ..arena import place
 from .rules import Routine
 
 SCRATCH_SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
@@ -18,7 +19,6 @@ SCRATCH_LIMIT = 1 << 27
 class Buffer:
     size: int
     last: int  # the last equation that reads it, through any view
-    offset: int | None = None  # in the scratch memory
 
 
 def plan(program: Program, steps: Sequence[Routine]) -> tuple[list[Any], int]:
@@ -48,19 +48,10 @@ def plan(program: Program, steps: Sequence[Routine]) -> tuple[list[Any], int]:
                 buffer.last = max(buffer.last, last.get(v, i))
         targets.append(target)
 
-    live: list[Any] = []
-    total = 0
-    for i, buffer in enumerate(targets):
-        if type(buffer) is Buffer:
-            if buffer.last < end and buffer.size in SCRATCH_SIZES:
-                live = sorted((b for b in live if b.last >= i), key=lambda b: b.offset)
-                offset = 0
-                for other in live:
-                    if offset + buffer.size <= other.offset:
-                        break
-                    offset = -(-(other.offset + other.size) // 64) * 64
-                if offset + buffer.size <= SCRATCH_LIMIT:
-                    buffer.offset, total = offset, max(total, offset + buffer.size)
-                    live.append(buffer)
-            targets[i] = buffer.offset
-    return targets, total
+    spans = {
+        b: (i, b.last)
+        for i, b in enumerate(targets)
+        if type(b) is Buffer and b.last < end and b.size in SCRATCH_SIZES
+    }
+    offsets, total = place(spans, lambda buffer: buffer.size, SCRATCH_LIMIT)
+    return [offsets.get(x) if type(x) is Buffer else x for x in targets], total

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nabla.backends.arena import place
 from nabla.backends.max.cpu import specialiser
 from nabla.backends.max.cpu.engine import Engine
 from nabla.backends.max.cpu.loops import Origin
@@ -28,7 +29,6 @@ from nabla.backends.max.cpu.schedule import (
     Label,
     Move,
     Schedule,
-    place,
 )
 from nabla.backends.max.cpu.tiles import Table, table_for
 from nabla.backends.max.cpu.views import Buffer, View
@@ -88,8 +88,8 @@ class Encoding:
 
     def place_buffers(self, schedule: Schedule) -> int:
         """Returns the arena's size. A large branch gets memory of its own, if it is taken."""
-        spans = dict(schedule.spans)
-        offsets, size = place(spans, self.bindings)
+        spans, size_of = dict(schedule.spans), lambda buffer: self.number(buffer.size)
+        offsets, size = place(spans, size_of)
         if size > LARGE_BYTES:
             starts = {step: i for i, step in enumerate(schedule.steps) if isinstance(step, Block)}
             inside: dict[Block, dict[Buffer, list[int]]] = defaultdict(dict)
@@ -97,12 +97,12 @@ class Encoding:
                 if isinstance(buffer.scope, Block) and starts.get(buffer.scope, math.inf) < span[0]:
                     inside[buffer.scope][buffer] = span
             for scope, own in inside.items():
-                offsets, size = place(own, self.bindings)
+                offsets, size = place(own, size_of)
                 if size > LARGE_BYTES:
                     self.own_bytes[scope] = size
                     self.homes |= {buffer: (scope.register, at) for buffer, at in offsets.items()}
             rest = {buffer: span for buffer, span in spans.items() if buffer not in self.homes}
-            offsets, size = place(rest, self.bindings)
+            offsets, size = place(rest, size_of)
         self.homes |= {buffer: (ARENA, at) for buffer, at in offsets.items()}
         return size
 

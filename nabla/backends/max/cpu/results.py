@@ -12,7 +12,7 @@ import threading
 
 import numpy as np
 
-from nabla.backends.max.cpu.schedule import ALIGNMENT
+from nabla.backends.arena import ALIGNMENT
 
 SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
 _KEPT_BYTES = 1 << 26

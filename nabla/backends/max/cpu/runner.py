@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nabla.backends.arena import ALIGNMENT
 from nabla.backends.max import runtime, target
 from nabla.backends.max.cpu import engine, specialiser
 from nabla.backends.max.cpu.encoding import (
@@ -27,7 +28,7 @@ from nabla.backends.max.cpu.encoding import (
 )
 from nabla.backends.max.cpu.lowering import Lowering, Outside
 from nabla.backends.max.cpu.results import SIZES, Pool
-from nabla.backends.max.cpu.schedule import ALIGNMENT, Host, Schedule
+from nabla.backends.max.cpu.schedule import Host, Schedule
 from nabla.backends.max.cpu.team import Team
 from nabla.backends.max.cpu.views import View
 from nabla.backends.max.sizes import Bindings, assuming, size_class

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,10 @@ import numpy as np
 from nabla.backends.max.cpu.loops import Origin
 from nabla.backends.max.cpu.source import Source
 from nabla.backends.max.cpu.views import Buffer, View
-from nabla.backends.max.sizes import Bindings, Quotient, Size, evaluate
+from nabla.backends.max.sizes import Quotient, Size
 
 # Register 0 holds zero and register 1 the arena's address; the call's arrays come next.
 ZERO, ARENA, FIRST_ARRAY = 0, 1, 2
-ALIGNMENT = 64
 TASK_WORK = 8_000  # the fewest cycles that pay for a task
 _ASSUMED_TRIPS = 32
 
@@ -122,35 +120,3 @@ class Schedule:
     def _use(self, buffers: Iterator[Buffer], at: int) -> None:
         for buffer in buffers:
             self.spans.setdefault(buffer, [at, at])[1] = at
-
-
-def place(spans: dict[Buffer, list[int]], bindings: Bindings) -> tuple[dict[Buffer, int], int]:
-    """Gives each buffer the smallest gap that fits it when it is first used."""
-    events = [(span[ends], ends, buffer) for buffer, span in spans.items() for ends in (0, 1)]
-    offsets: dict[Buffer, int] = {}
-    gaps: list[tuple[int, int]] = []
-    top = peak = 0
-    for _, ends, buffer in sorted(events, key=lambda event: event[:2]):
-        size = (evaluate(buffer.size, bindings) // ALIGNMENT + 1) * ALIGNMENT
-        if ends:
-            start, stop = offsets[buffer], offsets[buffer] + size
-            i = bisect.bisect(gaps, (start, stop))
-            if i < len(gaps) and gaps[i][0] == stop:
-                stop = gaps.pop(i)[1]
-            if i and gaps[i - 1][1] == start:
-                i -= 1
-                start = gaps.pop(i)[0]
-            if stop == top:
-                top = start
-            else:
-                gaps.insert(i, (start, stop))
-        elif fits := [
-            (stop - start, i) for i, (start, stop) in enumerate(gaps) if stop - start >= size
-        ]:
-            room, i = min(fits)
-            offsets[buffer], stop = gaps[i]
-            gaps[i : i + 1] = [(stop - room + size, stop)] if room > size else []
-        else:
-            offsets[buffer], top = top, top + size
-            peak = max(peak, top)
-    return offsets, peak
