@@ -11,9 +11,10 @@ from ..interpreters.core import Op
 from ..ir import ArrayType, Raw
 from . import elementwise as e
 from .rules import require
-from .shape import like
+from .shape import concatenate, leading, like, reshape, slice_axis
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_UINT32 = np.dtype("uint32")
 _PARITY = 0x1BD11BDA
 _WORD = 2**32 - 1
 _BLOCK = 2**15  # this many elements stay in the cache through all the rounds
@@ -75,3 +76,25 @@ threefry: Op = Op(
     multiple_results=True,
     params={},
 )
+
+
+def words_of(number: Raw) -> list[Raw]:
+    """The high and the low word of an int64."""
+    return [e.as_dtype(x, _UINT32) for x in (e.shift_right(number, like(number, 32)), number)]
+
+
+def paired(words: Sequence[Raw]) -> Raw:
+    """Keys, which have their two words along the last axis."""
+    shape = words[0].shape
+    return concatenate(*(reshape(word, shape=(*shape, 1)) for word in words), axis=len(shape))
+
+
+def hashed(key: Raw, high: Raw, low: Raw) -> list[Raw]:
+    """Two random words for each counter, under one key."""
+    halves = (reshape(slice_axis(key, 0, i, 1), shape=()) for i in (0, 1))
+    return threefry(*(leading(half, low.shape) for half in halves), high, low)
+
+
+def fold_in(key: Raw, number: Raw) -> Raw:
+    """A new key from a key and an int64 scalar."""
+    return paired(hashed(key, *words_of(number)))

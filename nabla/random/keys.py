@@ -10,6 +10,8 @@ import numpy as np
 from .. import primitives as p
 from ..ir import Dim, Raw, Shape, type_of
 from ..ir.types import INTEGERS
+from ..primitives.threefry import fold_in as _fold_in
+from ..primitives.threefry import hashed, paired, words_of
 from ..tensors.dtypes import DType, as_dtype
 from ..tensors.handle import ArrayLike, as_shape, is_array_like, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
@@ -30,12 +32,8 @@ def as_key(name: str, key: ArrayLike) -> Raw:
     return value
 
 
-def _high_word(number: Raw) -> Raw:
-    return p.as_dtype(p.shift_right(number, p.like(number, 32)), DType.uint32)
-
-
-def _words(name: str, number: ArrayLike) -> list[Raw]:
-    """The high and the low word of an integer. One that fits 32 bits has no high word."""
+def _integer(name: str, number: ArrayLike) -> Raw:
+    """As an int64. One that fits 32 bits has no high word, even if it is negative."""
     if type(number) is int and not -(2**63) <= number < 2**63:
         raise ValueError(f"{name}: {number} does not fit a signed 64-bit integer")
     value = unwrap(number) if is_array_like(number) else None
@@ -43,32 +41,21 @@ def _words(name: str, number: ArrayLike) -> list[Raw]:
         found = type(number).__name__ if value is None or scalar_kind(number) else type_of(value)
         raise TypeError(f"{name}: expected one integer, but got {found}")
     value = p.as_dtype(value, DType.int64)
-    short = p.and_(p.le(p.like(value, -(2**31)), value), p.lt(value, p.like(value, 0)))
-    high = _high_word(p.select(short, p.like(value, 0), value))
-    return [high, p.as_dtype(value, DType.uint32)]
-
-
-def _paired(words: list[Raw]) -> Raw:
-    shape = words[0].shape
-    return p.concatenate(*(p.reshape(word, shape=(*shape, 1)) for word in words), axis=len(shape))
-
-
-def _hashed(key: Raw, high: Raw, low: Raw) -> list[Raw]:
-    halves = (p.reshape(p.slice_axis(key, 0, i, 1), shape=()) for i in (0, 1))
-    return p.threefry(*(p.leading(half, low.shape) for half in halves), high, low)
+    negative_and_short = p.eq(p.shift_right(value, p.like(value, 31)), p.like(value, -1))
+    return p.select(negative_and_short, p.and_(value, p.like(value, 2**32 - 1)), value)
 
 
 def _hashed_positions(key: Raw, shape: Shape) -> list[Raw]:
     """Each element is the hash of its own position, so that no draw depends on another."""
     size = math.prod(shape)
     position = p.reshaped(p.iota(size=size), shape)
-    short = type(size) is not Dim and size <= 2**32
-    high = p.full(shape, 0, DType.uint32) if short else _high_word(position)
-    return _hashed(key, high, p.as_dtype(position, DType.uint32))
+    if type(size) is Dim or size > 2**32:
+        return hashed(key, *words_of(position))
+    return hashed(key, p.full(shape, 0, DType.uint32), p.as_dtype(position, DType.uint32))
 
 
 def two_keys(key: Raw) -> list[Raw]:
-    both = _paired(_hashed_positions(key, (2,)))
+    both = paired(_hashed_positions(key, (2,)))
     return [p.reshape(p.slice_axis(both, 0, i, 1), shape=(2,)) for i in (0, 1)]
 
 
@@ -82,17 +69,17 @@ def random_bits(key: Raw, shape: Shape, dtype: np.dtype) -> Raw:
 
 def key(seed: ArrayLike) -> Tensor:
     """The key for an integer seed: a uint32[2] tensor. One key always gives the same draw."""
-    return wrap(_paired(_words("key", seed)))
+    return wrap(paired(words_of(_integer("key", seed))))
 
 
 def split(key: ArrayLike, num: Any = 2) -> Tensor:
     """`num` independent keys, of shape (num, 2); `num` may also be a shape."""
-    return wrap(_paired(_hashed_positions(as_key("split", key), as_shape("split", num))))
+    return wrap(paired(_hashed_positions(as_key("split", key), as_shape("split", num))))
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
     """A new key from a key and an integer, such as the number of a training step."""
-    return wrap(_paired(_hashed(as_key("fold_in", key), *_words("fold_in", data))))
+    return wrap(_fold_in(as_key("fold_in", key), _integer("fold_in", data)))
 
 
 def bits(key: ArrayLike, shape: Any = (), dtype: Any = DType.uint32) -> Tensor:

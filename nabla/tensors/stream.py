@@ -12,18 +12,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import primitives as p
 from ..ir import Raw
+from ..primitives.threefry import fold_in
 from .dtypes import DType
 from .scope import scopes
-
-
-def fold_in(key: Raw, number: Raw) -> Raw:
-    """A new uint32[2] key from a key and an int64 scalar."""
-    words = [p.reshape(p.slice_axis(key, 0, i, 1), shape=()) for i in (0, 1)]
-    high = p.shift_right(number, p.like(number, 32))
-    hashed = p.threefry(*words, p.as_dtype(high, DType.uint32), p.as_dtype(number, DType.uint32))
-    return p.concatenate(*(p.reshape(word, shape=(1,)) for word in hashed), axis=0)
 
 
 class Stream:
