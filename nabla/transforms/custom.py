@@ -164,7 +164,7 @@ class _Call:
 class _RecordedCall:
     """Stands for a primitive in the history behind `backward`, for a call that cannot be staged."""
 
-    multiple_results = True
+    multiple_results, stops_gradient = True, False
 
     def __init__(self, call: _Call) -> None:
         self.call, self.name = call, call.name
