@@ -76,7 +76,7 @@ def cost_of_looking():
     for name, fun, *args in dense_problems():
 
         def first_call(fewest, fun=fun, args=args):
-            with mock.patch("nabla.transforms.jacobian.MIN_PASSES", fewest):
+            with mock.patch("nabla.derivatives.jacobian.MIN_PASSES", fewest):
                 return seconds(lambda: nb.compile(nb.hessian(fun), backend="numpy")(*args))
 
         on, off = np.min([[first_call(MIN_PASSES), first_call(np.inf)] for _ in range(15)], axis=0)
