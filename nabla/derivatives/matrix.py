@@ -20,7 +20,7 @@ from ..interpreters.stage import FlatFunction, stage_closed
 from ..interpreters.transpose import transpose
 from ..ir import CPU, ArrayType, Program, Raw, is_float
 from ..ir.effects import has_collective
-from ..passes import sparsity
+from ..passes import cost, sparsity
 from ..passes.sparsity import Pattern
 from ..primitives.call import with_fixed_calls
 from ..pytrees.ravel import join, starts_of
@@ -95,7 +95,9 @@ class LinearMap:
 
     @cached_property
     def work(self) -> int:
-        return sparsity.work(self.linear, len(self.fixed))
+        """What one pass costs, with its seed and its result, in elements."""
+        ends = sum(map(cost.elements, self.in_types + self.out_types))
+        return ends + cost.work(sparsity.varying_equations(self.linear, len(self.fixed)))
 
     def cache_chunk(self) -> int | None:
         """How many passes fit the processor's cache, if all at once would stream through memory."""

@@ -62,7 +62,7 @@ class Equation(NamedTuple):
 
         A callee's Program is left as it is, since the callee is also the means to run it.
         """
-        changed = {}
+        changed: dict[str, Any] = {}
         for key, value in self.params.items() if self.primitive.multiple_results else ():
             if isinstance(value, Program):
                 changed[key] = change(value)

@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from .. import primitives as p
-from ..ir import Dim, Raw, Shape
+from ..ir import Raw, Shape
 from ..ir.types import DTYPES
+from ..passes.cost import estimate
 from ..primitives.rules import without
 from ..tensors import handle as h
 from ..tensors.dtypes import DType, as_dtype
@@ -23,7 +24,6 @@ Labels = tuple[str, ...]
 Term = tuple[Raw, Labels]
 
 _TERM = re.compile(r"([^\W\d_]*)(\.\.\.)?([^\W\d_]*)")
-_SYMBOLIC_SIZE = 128  # what a size that is known only at run time is taken to be, for the order
 
 
 def _from_lists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -136,7 +136,7 @@ def _product(left: Term, right: Term, needed: Labels, final: bool) -> Term:
 def _order(inputs: tuple[Labels, ...], output: Labels, sizes: tuple[Any, ...]) -> Any:
     from opt_einsum import paths  # takes a while, and few programs multiply three operands
 
-    costs = {k: _SYMBOLIC_SIZE if type(n) is Dim else max(n, 1) for k, n in sizes}
+    costs = {k: max(estimate(n), 1) for k, n in sizes}
     search = paths.auto if len(inputs) <= 8 else paths.greedy  # the first is exponential
     return search([frozenset(labels) for labels in inputs], frozenset(output), costs)
 

@@ -1,7 +1,7 @@
 """A rough model of what an equation costs, in float32 multiply-adds."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from .. import primitives as p
 from ..ir import ArrayType, Dim, Equation, Program, Size, sub_programs
@@ -27,7 +27,8 @@ def kernel_cost(products: int, touched: int) -> int:
     return LAUNCH + products + TRAFFIC * touched
 
 
-def equation_cost(equation: Equation) -> int:
+def _running_cost(equation: Equation) -> int:
+    """The part of the cost that grows with the arrays."""
     if equation.primitive.view:
         return 0
     types = [atom.type for atom in (*equation.inputs, *equation.outputs)]
@@ -39,18 +40,37 @@ def equation_cost(equation: Equation) -> int:
     elif equation.primitive is p.scatter:
         products = SCATTERED * elements(types[2])
     width = 2 if types[-1].dtype.itemsize == 8 else 1
-    return kernel_cost(width * products, width * sum(map(elements, types)))
+    return width * (products + TRAFFIC * sum(map(elements, types)))
+
+
+def equation_cost(equation: Equation) -> int:
+    return 0 if equation.primitive.view else LAUNCH + _running_cost(equation)
+
+
+def _total(equations: Iterable[Equation], price: Callable[[Equation], int], open_trips: int) -> int:
+    """Prices each equation as often as it runs. Every branch of a `cond` counts."""
+    total = 0
+    for equation in equations:
+        if bodies := list(sub_programs(equation.params)):
+            trips = open_trips if equation.primitive is p.while_ else 1
+            inner = sum(_total(body.equations, price, open_trips) for body in bodies)
+            total += estimate(equation.params.get("length", trips)) * inner
+        elif equation.inputs or equation.outputs:
+            total += price(equation)
+    return total
 
 
 def program_cost(
     program: Program, sizes: Mapping[str, int], counts: Callable[[Equation], bool] = bool
 ) -> int:
     """The cost of running the equations that count, with these values for the symbols."""
-    total = 0
-    for equation in (substitute(program, sizes) if sizes else program).equations:
-        if inner := [program_cost(body, {}, counts) for body in sub_programs(equation.params)]:
-            trips = _OPEN_TRIPS if equation.primitive is p.while_ else 1
-            total += equation.params.get("length", trips) * sum(inner)
-        elif equation.inputs and counts(equation):
-            total += equation_cost(equation)
-    return total
+    price = lambda equation: equation_cost(equation) if equation.inputs and counts(equation) else 0
+    return _total((substitute(program, sizes) if sizes else program).equations, price, _OPEN_TRIPS)
+
+
+def work(equations: Iterable[Equation]) -> int:
+    """What one more lane of a `vmap` over the equations costs, in elements of an elementwise sum.
+
+    It starts no kernel of its own. Budgets are set by this, so a `while` counts as one trip.
+    """
+    return _total(equations, _running_cost, 1) // (3 * TRAFFIC)

@@ -2,7 +2,7 @@
 
 from .coloring import color_columns, long_rows
 from .dependence import constants_behind, find_pattern
-from .measures import symbolic_sizes, varying_equations, work
+from .measures import symbolic_sizes, varying_equations
 from .sets import OverBudget, Pattern
 
 __all__ = [
@@ -14,5 +14,4 @@ __all__ = [
     "long_rows",
     "symbolic_sizes",
     "varying_equations",
-    "work",
 ]

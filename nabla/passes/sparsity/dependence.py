@@ -20,7 +20,8 @@ from ...interpreters.flags import cut
 from ...interpreters.lower import expansion
 from ...interpreters.stage import StageTracer
 from ...ir import ArrayType, Atom, Equation, Literal, Primitive, Program, Raw, sub_programs
-from .measures import symbols_of, work_of
+from ..cost import work
+from .measures import symbols_of
 from .sets import Ids, IndexSets, OverBudget, Pattern, compact, spread
 
 MAX_TURNS = 8  # of a while loop, before it is taken to mix everything
@@ -81,7 +82,7 @@ class Analysis(IndexSets):
             return unknown
         if primitive is p.transfer or symbols_of(equation):
             return unknown
-        if (cost := work_of(equation) / 16) > self.budget / 4:
+        if (cost := work([equation]) / 16) > self.budget / 4:
             return unknown
         self.spend(cost)
         return [QUIET.copy().run(primitive.eval, *args, **equation.params)]
