@@ -1,7 +1,11 @@
-"""Keeps the library's own frames out of the errors that users see."""
+"""Keeps the library's own frames out of users' errors, and gives generated code its source."""
 
+import contextlib
 import functools
+import itertools
+import linecache
 import os
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
@@ -9,6 +13,9 @@ from typing import Any, TypeVar
 from .errors import PACKAGE
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_numbers = itertools.count()
+_unused: list[str] = []  # the file names of generated code that has been collected
 
 
 def hide_frames(error: BaseException) -> None:
@@ -37,3 +44,21 @@ def entry_point(function: F) -> F:
             raise
 
     return guarded  # type: ignore[return-value]
+
+
+def define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """The function `name` that `source` defines, with `namespace` as its globals.
+
+    Its file name lies inside the package, so that its frames count as the library's own, and
+    `linecache` has its source for as long as the function or a traceback of it lives.
+    """
+    # Entries go here and not in the finalizer, which could run while linecache loops over them.
+    with contextlib.suppress(IndexError):
+        while True:
+            linecache.cache.pop(_unused.pop(), None)
+    file = f"{PACKAGE}<generated {name} {next(_numbers)}>"
+    exec(compile(source, file, "exec"), namespace)
+    function = namespace.pop(name)  # or the two would keep each other alive
+    linecache.cache[file] = len(source), None, f"{source}\n".splitlines(keepends=True), file
+    weakref.finalize(function.__code__, _unused.append, file)
+    return function

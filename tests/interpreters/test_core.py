@@ -1,5 +1,6 @@
 """The IR, the interpreters' bookkeeping, and the layers."""
 
+import linecache
 import subprocess
 import sys
 import traceback
@@ -12,6 +13,8 @@ import nabla as nb
 from nabla import ir
 from nabla import primitives as p
 from nabla.errors import ConcretizationError, EscapedTracerError
+from nabla.interpreters.core import user_line
+from nabla.tracebacks import define
 
 PACKAGE = Path(nb.__file__).parent
 X = nb.asarray([1.0, 2.0])
@@ -122,6 +125,31 @@ def test_tracebacks_show_the_users_frames():
     for error in (caught, deep):
         files = [frame.filename for frame in traceback.extract_tb(error.tb)]
         assert files[-1] == __file__ and sum(f != __file__ for f in files) <= 1
+
+
+def test_generated_code_shows_its_source_but_counts_as_the_librarys_own(monkeypatch):
+    def frames():
+        with pytest.raises(IndexError) as caught:
+            nb.compile(lambda x, i: nb.sin(x)[i], backend="numpy")(X, nb.asarray(2))
+        return [f.line for f in traceback.extract_tb(caught.tb) if "<generated run" in f.filename]
+
+    assert frames() == []
+    monkeypatch.setenv("NABLA_TRACEBACK", "full")
+    (line,) = frames()
+    assert line.startswith("[] = check_")
+    assert define("f", "def f(): return user_line()", {"user_line": user_line})().file == __file__
+
+
+def test_the_source_of_generated_code_lasts_as_long_as_the_code():
+    files = [define("f", "def f(): pass", {}).__code__.co_filename for _ in range(100)]
+    try:
+        define("f", "def f():\n return 1 / 0", {})()
+    except ZeroDivisionError as error:
+        kept = error
+    define("f", "def f(): pass", {})
+    linecache.checkcache()
+    assert linecache.cache.keys().isdisjoint(files)
+    assert traceback.extract_tb(kept.__traceback__)[-1].line == "return 1 / 0"
 
 
 def test_transforms_nest_deeply():

@@ -11,6 +11,7 @@ import numpy as np
 from ... import primitives as p
 from ...interpreters.core import QUIET
 from ...ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var
+from ...tracebacks import define
 from ..arena import ALIGNMENT
 from .memory import plan
 from .rules import Routine, step_for
@@ -93,8 +94,8 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
     names: dict[Atom, str] = {}
     slots: list[tuple[ArrayType, int]] = []
 
-    def constant(value: Any) -> str:
-        space[name := f"c{len(space)}"] = value
+    def constant(value: Any, prefix: str = "c") -> str:
+        space[name := f"{prefix}{len(space)}"] = value
         return name
 
     def name(atom: Atom) -> str:
@@ -118,10 +119,12 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
         results = ", ".join(map(name, equation.outputs))
         results = f"[{results}]" if equation.primitive.multiple_results else results
         function = hook(equation, step) if hook else step.function
-        lines.append(f" {results} = {constant(function)}({', '.join(operands)})")
+        called = constant(function, f"{equation.primitive.name}_")
+        lines.append(f" {results} = {called}({', '.join(operands)})")
         if dying:
             lines.append(f" del {', '.join(map(name, dying))}")
-    lines += [" idle.append(s)"] * bool(scratch_size)
+    if scratch_size:
+        lines.append(" idle.append(s)")
     lines.append(f" return [{', '.join(map(name, program.outputs))}]")
 
     def new_scratch() -> list[np.ndarray]:
@@ -130,5 +133,4 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
         return [np.ndarray(t.shape, t.dtype, memory, start + offset) for t, offset in slots]
 
     space |= {"idle": [], "new_scratch": new_scratch}
-    exec(compile("\n".join(lines), __file__, "exec"), space)
-    return space.pop("run")
+    return define("run", "\n".join(lines), space)
