@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import inspect
 import math
 import runpy
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -219,6 +221,18 @@ def is_left_alone(function, *args):
     return reorder(program) is program
 
 
+def test_the_example_that_opens_the_pass_is_true():
+    _, code, _, before, _, _, _, after, *_ = inspect.getmodule(reorder).__doc__.split("\n\n")[1:]
+    exec(textwrap.dedent(code), names := {"nb": nb})
+    listed = lambda text: [line.split()[-2:] for line in text.splitlines()]
+    made = lambda program: [[e.primitive.name, str(e.outputs[0].type)] for e in program.equations]
+    w = nb.ones((300, 200))
+    program = simplify(nb.trace(names["norms"], w, nb.ones((64, 8, 300))))
+    assert made(program) == listed(before)
+    assert made(optimize(program)) == listed(before)[:2] + listed(after)
+    assert is_left_alone(names["norms"], w, nb.ones((64, 800, 300)))
+
+
 def test_what_cannot_gain_is_left_alone():
     loss, params, x = MODELS["dense"]()
     assert is_left_alone(of(outside(lambda gs: gs), loss), params, x)
@@ -303,7 +317,7 @@ def test_a_branch_that_is_not_taken_gives_no_nan():
 
 
 def test_the_work_is_linear_in_the_length(monkeypatch):
-    terms, made = importlib.import_module("nabla.passes.terms"), []
+    terms, made = importlib.import_module("nabla.passes.reorder.terms"), []
     substituted = terms._substituted
     monkeypatch.setattr(terms, "_substituted", lambda *a: made.append(1) or substituted(*a))
 

@@ -1,4 +1,12 @@
-"""An array as a sum of Terms, in pieces along one axis, and the operations that keep it so."""
+"""An array as a sum of Terms, in pieces along one axis, and the operations that keep it so.
+
+Pieces are for gradients that lie end to end. Once those of two layers are ravelled into one row,
+
+    g[b, :6] = x[b,i] c[b,j]        g[b, 6:] = y[b,k] d[b,l]
+
+the square of g has one term in each piece. As a sum of two padded terms, it would also have a cross
+term that is zero, and n layers would have n² terms.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +15,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import primitives as p
-from ..ir import ArrayType, Raw, Shape, Size, is_float
-from ..primitives.contraction import Labels
-from ..primitives.rules import replaced, without
-from ..primitives.shape import Axes, accumulator
+from ... import primitives as p
+from ...ir import ArrayType, Raw, Shape, Size, is_float
+from ...ir.types import Axes, accumulator
+from ...primitives.contraction import Labels
+from ...primitives.rules import replaced, without
 from . import terms as t
 from .contract import evaluate
 from .terms import Opaque, Term
@@ -27,6 +35,10 @@ class Piece(NamedTuple):
     start: int
     stop: int
     terms: Sequence[Term]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.stop
 
 
 class Factored(NamedTuple):
@@ -44,11 +56,6 @@ class Factored(NamedTuple):
         pieces = [Piece(a, b, [*map(change, terms)]) for a, b, terms in self.pieces]
         return Factored(shape, axis, pieces)
 
-    def shape_of(self, piece: Piece) -> Shape:
-        if self.axis is None:
-            return self.shape
-        return replaced(self.shape, self.axis, piece.stop - piece.start)
-
     def cut(self, piece: Piece, start: int, stop: int) -> list[Term]:
         """The terms of a part of a piece."""
         if self.axis is None:
@@ -56,6 +63,7 @@ class Factored(NamedTuple):
         return [t.sliced(x, self.axis, start - piece.start, stop - start) for x in piece.terms]
 
     def within(self, start: int, stop: int) -> Iterator[Piece]:
+        """The pieces that meet a range, cut down to it."""
         first = bisect.bisect_right(self.pieces, start, key=lambda piece: piece.stop)
         last = bisect.bisect_left(self.pieces, stop, key=lambda piece: piece.start)
         for piece in self.pieces[first:last]:
@@ -68,7 +76,7 @@ def whole(shape: Shape, *terms: Term) -> Factored:
 
 
 def _along(x: Factored, axis: int | None) -> Factored:
-    """The same array, in pieces along another axis or in none."""
+    """The same array, in pieces along another axis or in none. Each term is padded with zeros."""
     if x.axis == axis:
         return x
     terms = [
@@ -83,7 +91,8 @@ def _along(x: Factored, axis: int | None) -> Factored:
 
 
 def settled(x: Factored) -> Factored:
-    edges = sorted({edge for piece in x.pieces for edge in piece[:2]})
+    """Cuts pieces that overlap: A on 0:4 and B on 2:6 give A on 0:2, A + B on 2:4 and B on 4:6."""
+    edges = sorted({edge for piece in x.pieces for edge in piece.span})
     if len(edges) < 2:
         return x
     cells: list[list[Term]] = [[] for _ in edges[1:]]
@@ -92,7 +101,8 @@ def settled(x: Factored) -> Factored:
             if edges[i] == piece.stop:
                 break
             cells[i] += x.cut(piece, edges[i], edges[i + 1])
-            if len(x.pieces) > MAX_TERMS < len(cells[i]) and piece[:2] != (edges[i], edges[i + 1]):
+            is_crowded = len(x.pieces) > MAX_TERMS and len(cells[i]) > MAX_TERMS
+            if is_crowded and piece.span != (edges[i], edges[i + 1]):
                 raise Opaque  # many pieces that overlap in part would take quadratic time
     pieces = [Piece(a, b, t.stacked(cell)) for a, b, cell in zip(edges, edges[1:], cells) if cell]
     return x._replace(pieces=pieces)
@@ -111,14 +121,17 @@ def negate(x: Factored, dtype: np.dtype) -> Factored:
 
 
 def _may_cancel(terms: Sequence[Term]) -> bool:
+    """Whether this may be a difference, such as g - mean(g), and not just a weight's uses."""
     return len(terms) > 1 and not all(term.bare for term in terms)
 
 
 def _multiplied(xs: Sequence[Term], ys: Sequence[Term], labels: Labels) -> list[Term]:
-    if len(xs) > 1 < len(ys) and len(xs) * len(ys) > MAX_TERMS:
+    """(Σ xs)(Σ ys) = Σ x y over all pairs."""
+    both_sums = len(xs) > 1 and len(ys) > 1
+    if both_sums and len(xs) * len(ys) > MAX_TERMS:
         raise Opaque
     terms = [t.product(x, y, labels) for x in xs for y in ys]
-    if len(xs) > 1 < len(ys) and (_may_cancel(xs) or _may_cancel(ys)):
+    if both_sums and (_may_cancel(xs) or _may_cancel(ys)):
         return [term._replace(delicate=True) for term in terms]
     return terms
 
@@ -127,15 +140,16 @@ def product(x: Factored, y: Factored, labels: Labels | None = None) -> Factored:
     """Like `dot`, or elementwise without `labels`."""
     left, right, out = labels = labels or (tuple(range(len(x.shape))),) * 3
     shape = tuple((x.shape + y.shape)[(left + right).index(k)] for k in out)
-    if x.axis is None and y.axis is None:
-        label = None
-    else:
-        label = left[x.axis] if x.axis is not None else right[y.axis or 0]
+    label = None  # of the axis along which the pieces lie
+    if x.axis is not None:
+        label = left[x.axis]
+    elif y.axis is not None:
+        label = right[y.axis]
     x, y = (_along(z, k.index(label) if label in k else None) for z, k in ((x, left), (y, right)))
     pairs: list[tuple[Piece, Sequence[Term], Sequence[Term]]]
-    if x.axis is not None and y.axis is not None:
+    if x.axis is not None and y.axis is not None:  # only where pieces overlap is it not zero
         pairs = [
-            (b, x.cut(a, b.start, b.stop), b.terms) for a in x.pieces for b in y.within(*a[:2])
+            (b, x.cut(a, b.start, b.stop), b.terms) for a in x.pieces for b in y.within(*a.span)
         ]
     else:
         pairs = [(b if x.axis is None else a, a.terms, b.terms) for a in x.pieces for b in y.pieces]
@@ -146,6 +160,8 @@ def product(x: Factored, y: Factored, labels: Labels | None = None) -> Factored:
 
 
 def square(x: Factored, dtype: np.dtype) -> Factored:
+    """(A + B)² = A² + B² + 2 A B, which has fewer terms than a `product`."""
+
     def squared(terms: Sequence[Term]) -> list[Term]:
         if len(terms) ** 2 > MAX_TERMS:
             raise Opaque
@@ -157,11 +173,12 @@ def square(x: Factored, dtype: np.dtype) -> Factored:
 
 
 def select(condition: Term, opposite: Term, x: Factored, y: Factored, dtype: np.dtype) -> Factored:
+    """Masks the terms of each branch, but keeps one term where the branches only scale it."""
     axis = y.axis if x.axis is None else x.axis
     x, y = _along(x, axis), _along(y, axis)
 
     def local(mask: Term, piece: Piece) -> Term:
-        return x.cut(Piece(0, 0, [mask]), piece.start, piece.stop)[0]
+        return mask if axis is None else t.sliced(mask, axis, piece.start, piece.stop - piece.start)
 
     def outline(z: Factored) -> list[tuple[int, int, int]]:
         return [(a, b, len(terms)) for a, b, terms in z.pieces]
@@ -198,6 +215,7 @@ def reduce_sum(x: Factored, axes: Axes) -> Factored:
 
 
 def broadcast(x: Factored, shape: Shape, axes: Axes) -> Factored:
+    """A product with ones over the new axes, which adds labels and no factor."""
     every = tuple(range(len(shape)))
     new = without(every, axes)
     ones = t.ones(without(shape, axes))
@@ -206,19 +224,21 @@ def broadcast(x: Factored, shape: Shape, axes: Axes) -> Factored:
 
 
 def reshape(x: Factored, shape: Shape) -> Factored:
+    """Pieces stay pieces if a new axis begins where theirs does, and they are whole rows of it.
+
+    From (b, 12) to (b, 3, 4), the piece 4:12 becomes 1:3, but the piece 5:12 has to be padded.
+    """
     if x.axis is not None:
-        # Pieces stay pieces if an axis of the new shape begins where theirs does.
         before, row = math.prod(x.shape[: x.axis]), math.prod(x.shape[x.axis + 1 :])
         for axis in (a for a in range(len(shape)) if math.prod(shape[:a]) == before):
             new_row = math.prod(shape[axis + 1 :])
-            edges = [[t.quotient(n * row, new_row) for n in piece[:2]] for piece in x.pieces]
-            if all(type(n) is int for n in itertools.chain([shape[axis]], *edges)):
-                out = Factored(shape, axis, [])
-                for (start, stop), piece in zip(edges, x.pieces):
-                    part = out.shape_of(moved := Piece(start or 0, stop or 0, ()))
-                    terms = [t.reshaped(term, part) for term in piece.terms]
-                    out.pieces.append(moved._replace(terms=terms))
-                return out
+            spans: Any = [[t.quotient(n * row, new_row) for n in piece.span] for piece in x.pieces]
+            if all(type(n) is int for n in itertools.chain([shape[axis]], *spans)):
+                pieces = []
+                for (start, stop), piece in zip(spans, x.pieces):
+                    part = replaced(shape, axis, stop - start)
+                    pieces.append(Piece(start, stop, [t.reshaped(a, part) for a in piece.terms]))
+                return Factored(shape, axis, pieces)
     return _along(x, None).mapped(shape, None, lambda term: t.reshaped(term, shape))
 
 
@@ -234,6 +254,7 @@ def _shifted(pieces: Iterator[Piece] | list[Piece], by: Size) -> list[Piece]:
 
 
 def slice(x: Factored, start: Shape, shape: Shape, step: Axes) -> Factored:
+    """Picks pieces along their axis, and slices the factors along the others."""
     for axis, (a, n) in enumerate(zip(start, shape)):
         smaller = replaced(x.shape, axis, n)
         if axis == x.axis:
@@ -242,12 +263,13 @@ def slice(x: Factored, start: Shape, shape: Shape, step: Axes) -> Factored:
             x = Factored(smaller, axis, _shifted(x.within(a, a + n), -a))
         elif n != x.shape[axis]:
             x = x.mapped(smaller, x.axis, functools.partial(t.sliced, axis=axis, start=a, count=n))
-    if x.axis is not None and [piece[:2] for piece in x.pieces] == [(0, shape[x.axis])]:
+    if x.axis is not None and [piece.span for piece in x.pieces] == [(0, shape[x.axis])]:
         return whole(shape, *x.pieces[0].terms)
     return x
 
 
 def pad(x: Factored, start: Shape, shape: Shape, step: Axes) -> Factored:
+    """Only shifts the pieces, since where there is none the array is zero."""
     for axis, (a, n) in enumerate(zip(start, shape)):
         if n != x.shape[axis]:
             if type(n) is not int:
@@ -257,6 +279,7 @@ def pad(x: Factored, start: Shape, shape: Shape, step: Axes) -> Factored:
 
 
 def concatenate(*xs: Factored, axis: int) -> Factored:
+    """Lays the operands' pieces end to end."""
     pieces, size = [], 0
     for x in xs:
         pieces += _shifted(_along(x, axis).pieces, size)
@@ -277,11 +300,13 @@ def build(x: Factored, type: ArrayType) -> Raw:
 
     if x.axis is None or not x.pieces:
         return total(x.pieces[0].terms) if x.pieces else p.full(x.shape, 0, type.dtype)
-    parts, done = [], 0
-    for start, stop, terms in [*x.pieces, Piece(x.shape[x.axis], 0, ())]:
+    axis, parts, done = x.axis, [], 0
+    zeros = lambda count: p.full(replaced(x.shape, axis, count), 0, type.dtype)
+    for start, stop, terms in x.pieces:
         if start > done:
-            parts.append(p.full(replaced(x.shape, x.axis, start - done), 0, type.dtype))
-        if terms:
-            parts.append(total(terms))
+            parts.append(zeros(start - done))
+        parts.append(total(terms))
         done = stop
+    if x.shape[axis] > done:
+        parts.append(zeros(x.shape[axis] - done))
     return p.concatenate(*parts, axis=x.axis) if len(parts) > 1 else parts[0]

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import primitives as p
-from ..ir import Raw, Shape, Size, Specialize
-from ..primitives.contraction import Labels
-from ..primitives.rules import replaced
-from ..primitives.shape import Axes
+from ... import primitives as p
+from ...ir import Raw, Shape, Size, Specialize
+from ...ir.types import Axes
+from ...primitives.contraction import Labels
+from ...primitives.rules import replaced
 
 
 class Opaque(Exception):
@@ -36,6 +36,9 @@ class Factor(NamedTuple):
 
 class Term(NamedTuple):
     """Each axis runs over a tuple of labels, in row-major order, and all other labels are summed.
+
+    g[b,i,j] = Σ_t x[b,t,i] c[b,t,j] has two factors and the axes (b,), (i,), (j,). Ravelling each
+    example's g only regroups them as (b,), (i, j), and summing over an axis only drops it.
 
     No label has size 1. One that is in no factor is a broadcast.
     """
@@ -91,6 +94,7 @@ def one_hot(index: Raw, size: Size) -> Term:
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless the division is exact, whatever the symbols stand for."""
     try:
         result = size // divisor
     except Specialize:
@@ -131,7 +135,11 @@ def canonical(term: Term) -> Term:
 
 
 def _unified(term: Term, first: int, second: int) -> Term:
-    """Makes two axes of one size run over the same labels, splitting labels where they differ."""
+    """Makes two axes of one size run over the same labels, splitting labels where they differ.
+
+    For (a,) of size 6 and (b, c) of sizes 2 and 3, a becomes (b, c). Sizes (6, 4) and (4, 6) have
+    no split in common.
+    """
     done = 0
     while done < len(term.axes[first]):
         a, b = term.axes[first][done], term.axes[second][done]
@@ -148,13 +156,17 @@ def _unified(term: Term, first: int, second: int) -> Term:
 
 
 def _beside(x: Term, y: Term) -> Term:
+    """The outer product: the axes of both, with no label in common."""
     y = _renumbered(y, y.sizes, x.fresh)
     delicate = x.delicate or y.delicate
     return Term(x.factors + y.factors, x.axes + y.axes, x.sizes | y.sizes, delicate=delicate)
 
 
 def product(x: Term, y: Term, labels: Labels | None = None) -> Term:
-    """Like `dot`, or elementwise without `labels`. The factors of `y` come last."""
+    """Like `dot`, or elementwise without `labels`. The factors of `y` come last.
+
+    Summed labels stay apart, and shared axes merge: (Σ_t A[t,i]) (Σ_t B[t,i]) = Σ_st A[s,i] B[t,i].
+    """
     left, right, out = labels or (tuple(range(len(x.axes))),) * 3
     term = _beside(x, y)
     for axis, k in enumerate(right, len(left)):
@@ -164,6 +176,7 @@ def product(x: Term, y: Term, labels: Labels | None = None) -> Term:
 
 
 def reshaped(term: Term, shape: Shape) -> Term:
+    """No factor moves. Both shapes, ravelled, are one axis, so their labels can be unified."""
     both, rank = _beside(term, ones(shape)), len(term.axes)
     old, new = both.axes[:rank], both.axes[rank:]
     both = _unified(both._replace(axes=(sum(old, ()), sum(new, ()), *new)), 0, 1)
@@ -196,6 +209,7 @@ def _in_rows(term: Term, axis: int, *counts: Size) -> list[Size]:
 
 
 def sliced(term: Term, axis: int, start: Size, count: Size) -> Term:
+    """(Σ_t A[t,i] B[t,j])[2:5, :] = Σ_t A[t,2:5] B[t,j]: each factor with the label is sliced."""
     if count == math.prod(term.shape_of(term.axes[axis])):
         return term
     start, count = _in_rows(term, axis, start, count)
@@ -203,6 +217,7 @@ def sliced(term: Term, axis: int, start: Size, count: Size) -> Term:
 
 
 def padded(term: Term, axis: int, start: Size, size: Size) -> Term:
+    """Pads each factor that has the axis's first label. If none has, a mask supplies the zeros."""
     if size == math.prod(term.shape_of(term.axes[axis])):
         return term
     if not term.axes[axis]:
@@ -223,6 +238,7 @@ def padded(term: Term, axis: int, start: Size, size: Size) -> Term:
 
 
 def flipped(term: Term, axes: Axes) -> Term:
+    """An axis runs backwards when each of its labels does."""
     for label in (k for axis in axes for k in term.axes[axis]):
         term = _along(term, label, term.sizes[label], lambda x, a: p.flip(x, axes=(a,)))
     return term
@@ -235,7 +251,10 @@ def _with_condition(term: Term, condition: Term) -> tuple[Term, Factor]:
 
 
 def masked(term: Term, condition: Term) -> Term:
-    """Zero where the condition fails. Factors are cleared, since 0 times a NaN in one is NaN."""
+    """Zero where the condition fails. Factors are cleared, since 0 times a NaN in one is NaN.
+
+    where(m[b], x[b,i] c[b,j], 0) = where(m[b], x[b,i], 0) where(m[b], c[b,j], 0)
+    """
     term, mask = _with_condition(term, condition)
 
     def cleared(f: Factor) -> Factor:
@@ -252,7 +271,10 @@ def masked(term: Term, condition: Term) -> Term:
 
 
 def rescaled(condition: Term, x: Term, y: Term, dtype: np.dtype) -> Term | None:
-    """`select` as one term, if the two differ only in factors as small as the condition."""
+    """`select` as one term, if the two differ only in factors as small as the condition.
+
+    where(m[b], s[b] G[b,i], G[b,i]) = where(m[b], s[b], 1) G[b,i], as in clipping.
+    """
     cores, scales = [], []
     for branch in x, y:
         term, mask = _with_condition(canonical(branch), condition)
@@ -272,12 +294,15 @@ def rescaled(condition: Term, x: Term, y: Term, dtype: np.dtype) -> Term | None:
 
 
 def _structure(term: Term) -> tuple[object, ...]:
+    """All but the values of the factors. It compares equal only between `canonical` terms."""
     factors = tuple((f.labels, f.hot, f.value.dtype) for f in term.factors)
     return factors, term.axes, tuple(term.sizes.items())
 
 
 def stacked(terms: Sequence[Term]) -> list[Term]:
     """The same sum, with bare terms of one structure joined under a new summed label.
+
+    x1[b,i] c1[b,j] + x2[b,i] c2[b,j] = Σ_t x[b,t,i] c[b,t,j], where x stacks x1 and x2.
 
     A weight that is used n times then costs one n by n Gram matrix, and not n² small products.
     """

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .. import primitives as p
-from ..ir import Raw
-from ..primitives.shape import Axes
-from .cost import estimate, kernel_cost
+from ... import primitives as p
+from ...ir import Raw
+from ...ir.types import Axes
+from ..cost import estimate, kernel_cost
 from .terms import Factor, Opaque, Term, canonical
 
 MAX_FACTORS = 7  # the search for an order takes 3 ** n steps
@@ -22,7 +22,7 @@ def evaluate(term: Term, dtype: np.dtype) -> Raw:
     out = sum(term.axes, ())
     if scattered is None:
         result = _contract(term, out, dtype)
-    else:
+    else:  # out[n] = Σ_m [index[m] = n] updates[m], where the updates are the other factors
         lead, moving, rest = _roles(scattered, out)
         index = _flat_index(term, scattered, lead, moving)
         updates = _contract(term, (*lead, *moving, *rest), dtype, scattered.hot)
@@ -48,7 +48,11 @@ def _flat_index(term: Term, index: Factor, lead: Axes, moving: Axes) -> Raw:
 
 
 def _looked_up(term: Term, factor: Factor, index: Factor) -> Factor:
-    """The factor, with the label that `index` fixes replaced by the index."""
+    """The factor, with the label that `index` fixes replaced by the index.
+
+    Σ_n [i[s] = n] A[n] = A[i[s]] is a gather, and Σ_n [i[s] = n] [j[t] = n] = [i[s] = j[t]] is the
+    Gram matrix of an embedding.
+    """
     if factor.hot == index.hot:
         labels = tuple(dict.fromkeys(index.labels + factor.labels))
         return Factor(p.eq(term.spread(index, labels), term.spread(factor, labels)), labels)
@@ -64,6 +68,7 @@ def _resolve_indices(term: Term) -> tuple[Term, Factor | None]:
     """Turns one-hot factors into gathers and comparisons. One may be left over, to scatter by."""
     scattered = None
     while index := next((f for f in term.factors if f.hot is not None), None):
+        # A label that is an axis of the result cannot be summed away, and takes the scatter.
         visible = any(index.hot in labels for labels in term.axes)
         circular = any(f.hot in f.labels for f in term.factors)
         if circular or (scattered and (visible or index.hot in scattered.labels)):
@@ -76,15 +81,17 @@ def _resolve_indices(term: Term) -> tuple[Term, Factor | None]:
 
 
 def _contract(term: Term, out: Axes, dtype: np.dtype, ignored: int | None = None) -> Raw:
+    """The product of the factors over the labels `out`, summed over all others but `ignored`."""
     factors = [Factor(p.as_dtype(f.value, dtype), f.labels) for f in term.factors]
     used = {ignored, *out}.union(*(f.labels for f in factors))
-    repeats = math.prod(n for k, n in term.sizes.items() if k not in used)
+    repeats = math.prod(n for k, n in term.sizes.items() if k not in used)  # Σ_k A = n A
     if repeats != 1 or not factors:
         factors.append(Factor(p.as_dtype(p.size_value(repeats), dtype), ()))
 
     def needed(others: Sequence[Factor]) -> set[int]:
         return set(out).union(*(f.labels for f in others))
 
+    # Factors with the same labels are multiplied first, which costs little and shortens the search.
     distinct: list[Factor] = []
     for i, factor in enumerate(factors):
         twin = next((f for f in distinct if set(f.labels) == set(factor.labels)), None)
@@ -124,11 +131,26 @@ def _pair(term: Term, x: Factor, y: Factor, keep: set[int], order: Axes = ()) ->
     return Factor(p.dot(term.array(x), term.array(y), labels=labels), out)
 
 
+def _splits(subset: int) -> Iterator[tuple[int, int]]:
+    """Each way to part a bit mask in two, once."""
+    part = subset
+    while True:
+        part = (part - 1) & subset  # the next smaller mask within the subset
+        rest = subset ^ part
+        if part <= rest:
+            return
+        yield part, rest
+
+
 @functools.lru_cache(maxsize=1024)
 def _cheapest_order(
     factors: tuple[Axes, ...], out: Axes, sizes: tuple[tuple[int, int], ...]
 ) -> tuple[tuple[int, int], ...]:
-    """Pairs of subsets of the factors, as bit masks, by dynamic programming over all subsets."""
+    """Pairs of subsets of the factors, as bit masks, by dynamic programming over all subsets.
+
+    The product of a subset keeps only the labels that the result or another factor has. Its best
+    order is that of its cheapest split in two, for which smaller subsets are already known.
+    """
     size, everything = dict(sizes), (1 << len(factors)) - 1
     volume = functools.cache(lambda labels: math.prod(size[k] for k in labels))
     held = [
@@ -138,11 +160,10 @@ def _cheapest_order(
     kept = [own & held[everything ^ subset].union(out) for subset, own in enumerate(held)]
     best: dict[int, tuple[int, tuple[tuple[int, int], ...]]] = {}
     for subset in range(1, everything + 1):
-        options, a = [], (subset - 1) & subset
-        while a > (b := subset ^ a):
+        options = []
+        for a, b in _splits(subset):
             touched = volume(kept[a]) + volume(kept[b]) + volume(kept[subset])
             cost = best[a][0] + best[b][0] + kernel_cost(volume(kept[a] | kept[b]), touched)
             options.append((cost, (*best[b][1], *best[a][1], (b, a))))
-            a = (a - 1) & subset
         best[subset] = min(options, default=(0, ()))
     return best[everything][1]
