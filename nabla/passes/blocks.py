@@ -2,7 +2,11 @@
 
 The batch is the first axis of the largest intermediate. An equation that treats each row on its
 own moves into the loop, and a sum over the rows becomes a carry. Only the order of those sums
-changes.
+changes. A layer's gradient over 20,000 rows, x.T @ tanh(x @ w), becomes
+
+    total = 0
+    for rows in x.reshape(10, 2000, 32):
+        total = total + rows.T @ tanh(rows @ w)
 """
 
 from __future__ import annotations
@@ -65,9 +69,9 @@ class _Split:
         self.before: list[Equation] = []
         self.inside: list[tuple[Equation, list[bool]]] = []
         self.after: list[Equation] = []
-        self.sums: list[Var] = []
-        self.rows: set[Atom] = set()
-        self.late: set[Atom] = set()
+        self.sums: list[Var] = []  # over the rows, which the loop carries
+        self.rows: set[Atom] = set()  # made in the loop, a block at a time
+        self.late: set[Atom] = set()  # known only once the loop has ended
         self.halted = False  # nothing may overtake an effect, such as a check that guards it
         self.repeated: dict[Atom, Equation] = {}  # broadcasts, which the loop makes for itself
         # Index arithmetic that a check reads stays outside, or the check would end the loop early.
@@ -77,6 +81,7 @@ class _Split:
                 self.checked.update(a for a in e.inputs if not is_float(a.type.dtype))
         for equation in program.equations:
             self.assign(equation)
+        # What leaves the loop by rows is stacked. What enters it comes whole, or cut into blocks.
         used = [*(a for equation in self.after for a in equation.inputs), *program.outputs]
         self.stacked: list[Any] = [a for a in dict.fromkeys(used) if a in self.rows]
         reads = [read for e, cuts in self.inside for read in zip(e.inputs, cuts)]
@@ -85,32 +90,44 @@ class _Split:
         self.cut = [a for a, cut in outer if cut and a not in self.repeated]
 
     def assign(self, equation: Equation) -> None:
-        inputs, outputs = equation.inputs, equation.outputs
-        follows = not self.rows.isdisjoint(inputs)
-        if self.late.isdisjoint(inputs) and not self.halted:
-            if not (equation.primitive.multiple_results or equation.effects):
-                cuts = _by_rows(equation) if self.is_long(outputs[0]) else None
-                if cuts and equation.primitive is p.broadcast and not follows:
-                    if inputs[0] not in self.repeated:
-                        self.repeated[outputs[0]] = equation
-                elif outputs[0] in self.checked and not follows:
-                    pass
-                elif cuts and self.admit(equation, cuts):
-                    return self.rows.add(outputs[0])
-                elif follows and _sums_rows(equation):
-                    if self.admit(equation, [True] * len(inputs)):
-                        self.sums.append(outputs[0])
-                        return self.late.add(outputs[0])
-            if not follows:
-                return self.before.append(equation)
-        self.after.append(equation)
-        self.late.update(outputs)
-        self.halted |= bool(equation.effects)
+        """Puts an equation inside the loop if it can go there, and else as early as it can go."""
+        must_wait = self.halted or not self.late.isdisjoint(equation.inputs)
+        reads_rows = not self.rows.isdisjoint(equation.inputs)
+        if not must_wait and self.enter(equation, reads_rows):
+            return
+        if must_wait or reads_rows:
+            self.after.append(equation)
+            self.late.update(equation.outputs)
+            self.halted |= bool(equation.effects)
+        else:
+            self.before.append(equation)
+
+    def enter(self, equation: Equation, reads_rows: bool) -> bool:
+        """Moves an equation into the loop, if it works row by row or sums over the rows."""
+        if equation.primitive.multiple_results or equation.effects:
+            return False
+        inputs, (out,) = equation.inputs, equation.outputs
+        cuts = _by_rows(equation) if self.is_long(out) else None
+        if cuts and equation.primitive is p.broadcast and not reads_rows:
+            if inputs[0] not in self.repeated:
+                self.repeated[out] = equation
+            return False
+        if out in self.checked and not reads_rows:
+            return False
+        if cuts and self.admit(equation, cuts):
+            self.rows.add(out)
+            return True
+        if reads_rows and _sums_rows(equation) and self.admit(equation, [True] * len(inputs)):
+            self.sums.append(out)
+            self.late.add(out)
+            return True
+        return False
 
     def is_long(self, atom: Atom) -> bool:
         return atom.type.shape[:1] == (self.n,)
 
     def admit(self, equation: Equation, cuts: list[bool]) -> bool:
+        """Appends the equation, unless it cuts what is not the batch or needs all of a `rows`."""
         pairs = list(zip(equation.inputs, cuts))
         if not all(self.is_long(a) if cut else a not in self.rows for a, cut in pairs):
             return False
@@ -128,7 +145,8 @@ class _Split:
         inputs = [*whole.values(), *totals, *blocks.values()]
         values: dict[Any, Atom] = {**whole, **blocks}  # by operand, and whether it is cut
         new, waiting = {}, dict(zip(self.sums, totals))
-        for (primitive, operands, (out,), params, b.line), cuts in self.inside:
+        for (primitive, operands, (out,), params, line), cuts in self.inside:
+            b.line = line
             if "shape" in params:
                 params = params | {"shape": (rows, *params["shape"][1:])}
             xs = [values.get(read, read[0]) for read in zip(operands, cuts)]
@@ -159,8 +177,11 @@ class _Split:
             for v in self.sums
         ]
         steps, left = divmod(self.n, rows)
+        scans = [(0, steps, rows)]
+        if left:
+            scans.append((self.n - left, 1, left))
         pieces = []
-        for start, length, size in [(0, steps, rows), (self.n - left, 1, left)][: 1 + bool(left)]:
+        for start, length, size in scans:
             counts = {"consts": len(self.whole), "carries": len(totals), "length": length}
             operands = [*self.whole, *totals, *(blocks(x, start, length, size) for x in self.cut)]
             outs = b.write(p.scan, operands, counts | {"body": self.body(size), "reverse": False})
@@ -170,12 +191,21 @@ class _Split:
         joined = [
             b.write(p.concatenate, ys, {"axis": 0})[0] if left else ys[0] for ys in zip(*pieces)
         ]
+        # The loop's results take the old variables, so that what comes after is left as it is.
         names = dict(zip([*totals, *joined], [*self.sums, *self.stacked]))
         return [e._replace(outputs=[names.get(v, v) for v in e.outputs]) for e in b.equations]
 
 
 def _stored(equations: Iterable[Equation]) -> list[Var]:
     return [v for e in equations if not e.primitive.view for v in e.outputs]
+
+
+def _dividing(n: int, rows: int) -> int:
+    """A block size near `rows` that divides `n`, if there is one: then one scan will do."""
+    steps = (n + rows - 1) // rows
+    fewest, most = max(steps * 4 // 5, steps - 50, 1), steps + min(steps // 2, 50)
+    even = [k for k in range(fewest, most + 1) if n % k == 0]
+    return n // min(even, key=lambda k: abs(k - steps)) if even else rows
 
 
 def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
@@ -187,13 +217,9 @@ def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
     if largest is None or _bytes([largest]) < 4 * block_bytes:
         return program
     n = largest.type.shape[0]
-    rows = max(n * block_bytes // _bytes([largest]), 1)
-    # Blocks that divide the batch need no second loop, and so half the kernels.
-    steps = -(-n // rows)
-    near = sorted(range(max(steps * 4 // 5, steps - 50), steps + min(steps // 2, 50) + 1),
-                  key=lambda k: abs(k - steps))  # fmt: skip
-    rows = next((n // k for k in near if k and n % k == 0), rows)
+    rows = _dividing(n, max(n * block_bytes // _bytes([largest]), 1))
     split = _Split(program, n)
+    # Rows that stay in cache are saved; but each step reads the weights and the sums again.
     saved = _bytes(v for v in _stored(e for e, _ in split.inside) if v in split.rows)
     added = n // rows * _bytes([*split.whole, *split.sums]) + _bytes(split.stacked)
     if largest not in split.rows or saved < _GAIN * added or rows == n:

@@ -31,6 +31,7 @@ def _narrowed(equation: Equation, used: Flags, wanted: Flags, **params: object) 
 
 
 def _narrow_scan(equation: Equation, wanted: list[bool]) -> Equation:
+    """A carry that nobody wants at the end stays if a step reads it to make one that is wanted."""
     consts, carries = equation.params["consts"], equation.params["carries"]
 
     def step(carry: list[bool]) -> tuple[tuple[Program, list[bool]], Sequence[bool]]:
@@ -44,6 +45,7 @@ def _narrow_scan(equation: Equation, wanted: list[bool]) -> Equation:
 
 
 def _narrow_while(equation: Equation, wanted: list[bool]) -> Equation:
+    """As for a scan, and what the test reads stays too."""
     consts = equation.params["consts"]
     test, tested = _live(equation.params["test"], [True])
 
@@ -58,6 +60,7 @@ def _narrow_while(equation: Equation, wanted: list[bool]) -> Equation:
 
 
 def _narrow_cond(equation: Equation, wanted: list[bool]) -> Equation:
+    """The index stays, and each operand that any branch reads."""
     results = [_live(branch, wanted) for branch in equation.params["branches"]]
     used = union(*(own for _, own in results))
     branches = tuple(_taking(branch, used) for branch, _ in results)

@@ -17,9 +17,9 @@ from ..interpreters.core import QUIET
 from ..interpreters.lower import expansion
 from ..ir import Atom, Literal, Primitive, Program, Shape, is_float, sub_programs
 from ..ir.specialize import substitute
+from ..ir.types import Axes
 from ..primitives.contraction import Labels
 from ..primitives.scan import hoist
-from ..primitives.shape import Axes
 from .builder import Builder
 
 
@@ -29,6 +29,7 @@ class Simplifier(Builder):
         self.uses: Counter[Atom] = Counter()  # of the new atoms, as far as the old Program tells
 
     def replay(self, program: Program, args: Sequence[Atom]) -> list[Atom]:
+        """Writes a Program's equations on `args`, and gives its outputs."""
         env: dict[Atom, Atom] = dict(zip(program.inputs, args))
         uses = Counter(a for equation in program.equations for a in equation.inputs)
         uses.update(program.outputs)
@@ -37,7 +38,8 @@ class Simplifier(Builder):
             return [self.literal(a) if type(a) is Literal else env[a] for a in atoms]
 
         for equation in program.pruned().equations:
-            primitive, inputs, outputs, params, self.line = equation
+            primitive, inputs, outputs, params, line = equation
+            self.line = line
             operands = read(inputs)
             results: Sequence[Atom]
             if primitive.inlines:
@@ -66,6 +68,7 @@ class Simplifier(Builder):
         if primitive is p.check and (ok := self.splat(operands[0])) is not None and ok:
             return []
         if primitive is p.scan:
+            # What no step changes is computed once, before the loop.
             before, body = hoist(params["body"], params["consts"])
             line = self.line
             operands = (
@@ -75,6 +78,7 @@ class Simplifier(Builder):
         return self.write(primitive, operands, params)
 
     def apply(self, primitive: Primitive, *xs: Any, **params: Any) -> Atom:
+        """Writes the simplest form of a primitive of one result. A rule gives None to decline."""
         if (rule := _RULES.get(primitive)) and (result := rule(self, *xs, **params)):
             return result
         if (
@@ -102,7 +106,10 @@ class Simplifier(Builder):
         return core.value if type(core) is Literal and not axes else None
 
     def sink(self, primitive: Primitive, xs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
-        """Computes before broadcasting, over the axes that all operands only repeat along."""
+        """Computes before broadcasting, over the axes that all operands only repeat along.
+
+        exp(broadcast(x)) = broadcast(exp(x)), which takes one exp for each element of x.
+        """
         shape, parts = xs[0].type.shape, [self.spread(x) for x in xs]
         axes = tuple(sorted({a for _, own in parts for a in own}))
         if len(axes) == len(shape):
@@ -152,7 +159,7 @@ def _transpose(b: Simplifier, x: Atom, axes: Axes) -> Atom | None:
         return b.apply(
             p.transpose, made.inputs[0], axes=tuple(made.params["axes"][a] for a in axes)
         )
-    if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1:
+    if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1:  # or the product would be made twice
         left, right, out = made.params["labels"]
         return b.apply(p.dot, *made.inputs, labels=(left, right, tuple(out[a] for a in axes)))
     core, own = b.spread(x)
@@ -172,13 +179,10 @@ def _slice(b: Simplifier, x: Atom, start: Shape, shape: Shape, step: Axes) -> At
         start = tuple(a + i * k for a, i, k in zip(first, start, stride))
         step = tuple(j * k for j, k in zip(step, stride))
         return b.apply(p.slice, made.inputs[0], start=start, shape=shape, step=step)
-    if made := b.made_by(x, p.pad):
-        if (made.params["start"], made.inputs[0].type.shape, made.params["step"]) == (
-            start,
-            shape,
-            step,
-        ):
-            return made.inputs[0]
+    if made := b.made_by(x, p.pad):  # a slice of just what was padded
+        (inner,) = made.inputs
+        if (made.params["start"], inner.type.shape, made.params["step"]) == (start, shape, step):
+            return inner
     core, axes = b.spread(x)
     if core is x:
         return None
@@ -188,6 +192,7 @@ def _slice(b: Simplifier, x: Atom, start: Shape, shape: Shape, step: Axes) -> At
 
 
 def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
+    """Takes an operand's transpose into the labels, and moves its broadcast to the result."""
     operands, names, out = [x, y], list(labels[:2]), labels[2]
     for i, operand in enumerate(operands):
         if made := b.made_by(operand, p.transpose):
@@ -203,6 +208,7 @@ def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
             shape = tuple(operands[i].type.shape[a] for a in kept)
             operands[i] = b.apply(p.broadcast, core, shape=shape, axes=tuple(map(kept.index, own)))
             names[i] = tuple(names[i][a] for a in kept)
+    # Labels are numbered as they appear, so that equal products are seen to be equal.
     number = {k: i for i, k in enumerate(dict.fromkeys(names[0] + names[1]))}
     new = tuple(tuple(number[k] for k in group if k in number) for group in (*names, out))
     if new == labels and operands == [x, y]:
@@ -218,8 +224,10 @@ def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
 
 
 def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
+    """x ∘ value = x. A zero's sign counts: -0.0 + 0.0 is 0.0, so only -0.0 is neutral in a sum."""
+
     def rule(b: Simplifier, x: Atom, y: Atom) -> Atom | None:
-        for kept, other in [(x, y), (y, x)][: 1 + commutes]:
+        for kept, other in [(x, y), (y, x)] if commutes else [(x, y)]:
             if (found := b.splat(other)) is not None and found == value:
                 if not is_float(found.dtype) or np.signbit(float(found)) == np.signbit(value):
                     return kept
@@ -231,7 +239,7 @@ def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
 def _mul(b: Simplifier, x: Atom, y: Atom) -> Atom | None:
     if x is y and (made := b.made_by(x, p.abs)):
         return b.apply(p.mul, *made.inputs, *made.inputs)
-    return _neutral(1.0, True)(b, x, y)
+    return _neutral(1.0, commutes=True)(b, x, y)
 
 
 def _select(b: Simplifier, pred: Atom, x: Atom, y: Atom) -> Atom | None:
@@ -255,10 +263,10 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.slice: _slice,
     p.dot: _dot,
     p.select: _select,
-    p.add: _neutral(-0.0, True),
-    p.sub: _neutral(0.0, False),
+    p.add: _neutral(-0.0, commutes=True),
+    p.sub: _neutral(0.0, commutes=False),
     p.mul: _mul,
-    p.div: _neutral(1.0, False),
+    p.div: _neutral(1.0, commutes=False),
     p.neg: _involution(p.neg),
     p.not_: _involution(p.not_),
     p.stop_gradient: lambda b, x: x,

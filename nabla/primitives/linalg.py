@@ -198,7 +198,7 @@ def _eigh_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: bool) ->
 eigh: Op = _lapack(
     "eigh",
     lambda a, vectors: (np.linalg.eigh if vectors else np.linalg.eigvalsh)(a / 2 + a.mT / 2),
-    lambda m, n, vectors: [(n,), (n, n)][: 1 + vectors],
+    lambda m, n, vectors: [(n,), (n, n)] if vectors else [(n,)],
     jvp=_eigh_jvp,
     multiple_results=True,
     params={"vectors": kinds.FLAG},

@@ -14,9 +14,12 @@ def long_rows(pattern: Pattern) -> np.ndarray:
     if lengths.max(initial=0) <= 8:
         return np.zeros(0, np.int64)
     order = np.argsort(-lengths, kind="stable")
+    # Taking out the k longest rows costs k passes, and leaves as many colours as the next is long.
     passes = np.arange(len(order) + 1) + np.append(lengths[order], 0)
     count = int(passes.argmin())
-    return np.sort(order[: count if 2 * passes[count] <= passes[0] else 0])
+    if 2 * passes[count] > passes[0]:  # too little gain to pay for the transposed map
+        count = 0
+    return np.sort(order[:count])
 
 
 def color_columns(pattern: Pattern) -> np.ndarray:
@@ -25,6 +28,7 @@ def color_columns(pattern: Pattern) -> np.ndarray:
     if least >= width:
         return np.arange(width)
     # Bands and stencils are coloured by counting round, with a period near the least possible.
+    # The longest row alone refutes most periods cheaply.
     sample = pattern.only(pattern.rows == pattern.row_lengths.argmax()) if least > 1 else pattern
     for period in range(least, least + min(least // 2, 16) + 1):
         if _has_period(sample, period) and _has_period(pattern, period):
@@ -49,7 +53,7 @@ def _first_fit(pattern: Pattern) -> np.ndarray:
         own, used = rows[start:end], 0
         for row in own:
             used |= taken[row]
-        free = ~used & (used + 1)
+        free = ~used & (used + 1)  # the lowest bit that is not set
         for row in own:
             taken[row] |= free
         colors.append(free.bit_length() - 1)

@@ -2,6 +2,9 @@
 
 An answer may be too large but never too small, whatever the run-time values. Only constants narrow
 it, and a primitive with no rule here makes each result depend on all of its operands.
+
+For x[1:] * x[:-1], x starts as the sets {0}, {1}, {2}. The slices move them, as they would numbers,
+and the product takes their unions: {0, 1}, {1, 2}. Those are the rows of the pattern.
 """
 
 from __future__ import annotations
@@ -115,6 +118,7 @@ def _where(mask: np.ndarray, a: Ids, b: Ids) -> Ids:
 
 
 def _mul(analysis: Analysis, equation: Equation, args: list[Fact]) -> Ids:
+    """Where a constant factor is zero, the product depends on nothing."""
     ids = analysis.either(*args).ids
     for x in filter(_is_constant, args):
         if not compact(np.asarray(x))[0].all():
@@ -238,6 +242,12 @@ def _cond(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact
     return [analysis.either(*facts) for facts in zip(*outs)]
 
 
+def _row(fact: Fact, i: int) -> Fact:
+    if _varies(fact):
+        return Varying(fact.ids[i, ...])
+    return None if fact is None else fact[i]
+
+
 def _scan(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact] | None:
     body, length = equation.params["body"], equation.params["length"]
     fixed, carry, xs = cut(args, equation.params["consts"], equation.params["carries"])
@@ -245,9 +255,9 @@ def _scan(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact
     ys: list[Fact] = [None] * len(stacks)
     if analysis.step_cost * length * len(body.equations) > analysis.budget:
         raise OverBudget
-    for i in range(length)[:: -1 if equation.params["reverse"] else 1]:
+    for i in reversed(range(length)) if equation.params["reverse"] else range(length):
         analysis.budget -= analysis.step_cost * len(body.equations)
-        row = [Varying(x.ids[i, ...]) if _varies(x) else x if x is None else x[i] for x in xs]
+        row = [_row(x, i) for x in xs]
         carry, outs = cut(analysis.run(body, fixed + carry + row), len(carry))
         for k, y in enumerate(outs):
             if _varies(y):
@@ -257,6 +267,7 @@ def _scan(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact
 
 
 def _while(analysis: Analysis, equation: Equation, args: list[Fact]) -> list[Fact] | None:
+    """The carry's sets only grow, so once their total size stands still they hold for any turn."""
     body, (fixed, carry) = equation.params["body"], cut(args, equation.params["consts"])
     size = lambda facts: sum(1 + int(analysis.lengths(x.ids).sum()) for x in facts if _varies(x))
     carry = [analysis.either(x) for x in carry]

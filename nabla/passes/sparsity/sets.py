@@ -52,7 +52,7 @@ class Pattern:
 def compact(*arrays: np.ndarray) -> list[np.ndarray]:
     """Arrays of one shape, cut to length 1 along the axes over which all are broadcast."""
     steps = zip(*(x.strides for x in arrays))
-    region = (*[slice(None if any(strides) else 1) for strides in steps], ...)
+    region = (*[slice(None) if any(strides) else slice(0, 1) for strides in steps], ...)
     return [x[region] for x in arrays]
 
 
@@ -94,6 +94,7 @@ class IndexSets:
         lengths = self.lengths(ids)
         total = int(lengths.sum())
         self.spend(total + ids.size)
+        # Each member lies at its position in the list, plus a shift that its whole set shares.
         places = (self.starts[1:][ids] - lengths.cumsum()).repeat(lengths)
         places += np.arange(total)
         return lengths, self.members[places]
@@ -101,6 +102,7 @@ class IndexSets:
     def merge(self, groups: np.ndarray, ids: Ids, count: int) -> Ids:
         """For each of `count` groups, the union of the sets that `groups` assigns to it."""
         lengths, members = self.listed(ids.ravel())
+        # A key has its group above its member, so one sort orders both and puts repeats together.
         bits = self.width.bit_length()
         keys = (groups.ravel() << bits).repeat(lengths)
         keys |= members
@@ -120,7 +122,7 @@ class IndexSets:
             return a
         shape, (a, b) = a.shape, compact(a, b)
         self.spend(a.size / 8)
-        out = np.array(np.maximum(a, b))
+        out = np.array(np.maximum(a, b))  # which is the union if they are equal, or one is empty
         mixed = (a != b) & (np.minimum(a, b) > 0)
         if count := int(np.count_nonzero(mixed)):
             groups = np.arange(2 * count) % count
