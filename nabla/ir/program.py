@@ -62,8 +62,10 @@ class Equation(NamedTuple):
 
         A callee's Program is left as it is, since the callee is also the means to run it.
         """
+        if not self.primitive.multiple_results:
+            return self
         changed: dict[str, Any] = {}
-        for key, value in self.params.items() if self.primitive.multiple_results else ():
+        for key, value in self.params.items():
             if isinstance(value, Program):
                 changed[key] = change(value)
             elif type(value) is tuple and _programs_in(value):
