@@ -10,15 +10,17 @@ import numpy as np
 
 from .. import primitives as p
 from ..errors import NotDifferentiableError
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch
-from ..interpreters.core import instantiate
+from ..interpreters.cotangents import Linear, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import cut
 from ..interpreters.partial_eval import split_program
 from ..interpreters.stage import FlatFunction, stage_closed
-from ..interpreters.transpose import Linear, transpose, unmasked
+from ..interpreters.transpose import transpose
 from ..ir import CPU, ArrayType, Program, Raw, is_float
-from ..passes import sparsity
+from ..ir.effects import has_collective
+from ..passes import cost, sparsity
 from ..passes.sparsity import Pattern
 from ..primitives.call import with_fixed_calls
 from ..pytrees.ravel import join, starts_of
@@ -93,16 +95,16 @@ class LinearMap:
 
     @cached_property
     def work(self) -> int:
-        return sparsity.work(self.linear, len(self.fixed))
+        """What one pass costs, with its seed and its result, in elements."""
+        ends = sum(map(cost.elements, self.in_types + self.out_types))
+        return ends + cost.work(sparsity.varying_equations(self.linear, len(self.fixed)))
 
     def cache_chunk(self) -> int | None:
         """How many passes fit the processor's cache, if all at once would stream through memory."""
         program, width = self.linear, starts_of(self.in_types)[-1]
         if width < 8 * MIN_CHUNK:
             return None
-        looped = any(
-            e.primitive in (p.scan, p.while_, p.cond) or e.primitive.host for e in program.walk()
-        )
+        looped = any(e.primitive.control_flow or e.primitive.host for e in program.walk())
         elsewhere = any(t.device != CPU for t in program.in_types)
         if looped or elsewhere or self.program.effects or self.symbols:
             return None
@@ -122,7 +124,7 @@ class LinearMap:
 
     def _is_collective(self) -> bool:
         """Participants may hold different constants, yet must make the same number of passes."""
-        return any(effect.startswith(("collective:", "mpi")) for effect in self.program.effects)
+        return has_collective(self.program.effects)
 
     def cheaper_plan(self) -> Plan | None:
         """A plan, if one is found quickly and beats a pass for every column."""

@@ -19,6 +19,7 @@ import numpy as np
 
 from ..errors import PACKAGE, EscapedTracerError, warn
 from ..ir import ArrayType, DeviceArray, Equation, Line, Primitive, Raw, Shape, type_of
+from ..ir.effects import axis_names
 
 _levels = itertools.count(2)  # 0 is evaluation, and 1 the recording behind `backward`
 
@@ -136,8 +137,6 @@ def user_line() -> Line:
 class Op(Primitive):
     """A primitive that can be applied to raw values."""
 
-    takes_buffers = False  # whether `eval` accepts DeviceArrays
-
     def __call__(self, *args: Raw, **params: Any) -> Any:
         top = state.dynamic
         for x in args:
@@ -145,28 +144,9 @@ class Op(Primitive):
                 top = x.trace
         if self.multiple_results and state.axes:
             # A collective concerns the `vmap` that it names even if no operand is batched.
-            for effect in Equation(self, (), (), params).effects:
-                named = state.axes.get(effect.removeprefix("collective:"))
-                if named and effect.startswith("collective:") and named.level > top.level:
+            for name in axis_names(Equation(self, (), (), params).effects):
+                if (named := state.axes.get(name)) and named.level > top.level:
                     top = named
         if not top.alive:
             raise top.escaped()
         return top.process(self, args, params)
-
-
-class Basics:
-    """The few array operations that the interpreters need; `primitives` supplies them."""
-
-    add: Callable[[Raw, Raw], Raw]
-    zeros: Callable[[ArrayType], Raw]
-    repeat: Callable[[Raw, Any], Raw]  # adds a leading axis of the given size
-    both: Callable[[Raw, Raw], Raw]
-    either: Callable[[Raw, Raw], Raw]
-    one_outside: Callable[[Raw, Raw], Raw]  # (mask, x) -> x where the mask holds, 1 elsewhere
-    as_dtype: Callable[[Raw, np.dtype], Raw]
-    count_once: Callable[..., list[Raw]]  # see `primitives.collectives`
-
-
-def instantiate(x: Raw | None, type: ArrayType) -> Raw:
-    """Turns a symbolic zero into an array."""
-    return Basics.zeros(type) if x is None else x

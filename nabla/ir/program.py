@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from .effects import Effect
 from .primitive import Primitive
 from .printer import format_program
 from .types import ArrayType, Raw, type_of
@@ -49,20 +50,40 @@ class Equation(NamedTuple):
     line: Line | None = None
 
     @property
-    def effects(self) -> frozenset[str]:
+    def effects(self) -> frozenset[Effect]:
         if self.primitive.effect:
             return frozenset([self.primitive.effect(**self.params)])
         if not self.primitive.multiple_results:
             return frozenset()
         return frozenset().union(*(program.effects for program in sub_programs(self.params)))
 
+    def map_programs(self, change: Callable[[Program], Program]) -> Equation:
+        """With `change` applied to each sub-Program; the same object if that changes none.
+
+        A callee's Program is left as it is, since the callee is also the means to run it.
+        """
+        if not self.primitive.multiple_results:
+            return self
+        changed: dict[str, Any] = {}
+        for key, value in self.params.items():
+            if isinstance(value, Program):
+                changed[key] = change(value)
+            elif type(value) is tuple and _programs_in(value):
+                changed[key] = tuple(map(change, value))
+        if all(new == self.params[key] for key, new in changed.items()):
+            return self
+        return self._replace(params=self.params | changed)
+
+
+def _programs_in(parameter: Any) -> list[Program]:
+    """It may be a Program, a tuple of them, or a callee that holds one."""
+    items = parameter if type(parameter) is tuple else [getattr(parameter, "program", parameter)]
+    return [item for item in items if isinstance(item, Program)]
+
 
 def sub_programs(params: dict[str, Any]) -> Iterator[Program]:
-    """The Programs among an equation's parameters: bare, in a tuple, or held by a callee."""
     for value in params.values():
-        for item in value if type(value) is tuple else (getattr(value, "program", value),):
-            if isinstance(item, Program):
-                yield item
+        yield from _programs_in(value)
 
 
 class Program:
@@ -80,7 +101,7 @@ class Program:
         return [v.type for v in self.outputs]
 
     @cached_property
-    def effects(self) -> frozenset[str]:
+    def effects(self) -> frozenset[Effect]:
         return frozenset().union(*(equation.effects for equation in self.equations))
 
     @cached_property
@@ -104,6 +125,13 @@ class Program:
                 live.update(equation.inputs)
         return Program(self.inputs, kept[::-1], outputs)
 
+    def map_equations(self, change: Callable[[Equation], Equation]) -> Program:
+        """With each equation replaced; the same object if `change` gives every one back."""
+        equations = [change(equation) for equation in self.equations]
+        if all(new is old for new, old in zip(equations, self.equations)):
+            return self
+        return Program(self.inputs, equations, self.outputs)
+
     def walk(self) -> Iterator[Equation]:
         """Every equation, those of sub-Programs included."""
         for equation in self.equations:
@@ -112,4 +140,4 @@ class Program:
                 yield from program.walk()
 
     def __repr__(self) -> str:
-        return format_program(self)
+        return format_program(self, _programs_in)

@@ -7,16 +7,17 @@ participants of a collective. Under MPI it also puts groups of ranks in the plac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import primitives as p
-from ..interpreters.core import Op, state
+from ..interpreters.core import state
 from ..interpreters.flags import cut
 from ..interpreters.lower import lower
 from ..interpreters.stage import stage_closed
 from ..ir import Equation, Primitive, Program, Raw
+from ..ir.effects import Effect, axis_names
 from ..passes.fuse_collectives import fuse_collectives
 from ..primitives import collectives as c
 from ..primitives.custom import LazyRule
@@ -24,9 +25,6 @@ from .mesh import DeviceMesh
 
 Varying = frozenset[str]
 Rewritten = tuple[dict[str, Any], list[Varying]]  # new parameters, and how each result varies
-
-_AGREEING = (c.psum, c.all_gather)
-_DIFFERING = (c.reduce_scatter, c.all_to_all, c.ppermute)
 
 
 class Value(NamedTuple):
@@ -68,10 +66,10 @@ class Resolver:
 
         return self.fused(stage_closed(run, program.in_types)), [out.varying for out in outs]
 
-    def collective_axes(self, effects: frozenset[str]) -> Varying:
-        return frozenset(name for name in self.mesh.axis_names if f"collective:{name}" in effects)
+    def collective_axes(self, effects: Iterable[Effect]) -> Varying:
+        return axis_names(effects).intersection(self.mesh.axis_names)
 
-    def require_together(self, what: str, decision: Varying, effects: frozenset[str]) -> None:
+    def require_together(self, what: str, decision: Varying, effects: Iterable[Effect]) -> None:
         if parted := decision & self.collective_axes(effects):
             raise ValueError(
                 f"shard_map: the {what} at {state.line} holds a collective over {min(parted)!r}, "
@@ -91,11 +89,11 @@ class Resolver:
         if self.collective_axes(equation.effects):
             raise ValueError(f"shard_map: a collective inside {primitive} is not supported")
         out = primitive(*xs, **params)
-        if primitive in (p.barrier, c.count_once, *_AGREEING, *_DIFFERING):
+        if primitive.separable:
             return list(map(Value, out, varying))
         return [Value(x, _union(varying)) for x in (out if primitive.multiple_results else [out])]
 
-    def _collective(self, op: Op, args: list[Value], over: str, **params: Any) -> list:
+    def _collective(self, op: Any, args: list[Value], over: str, **params: Any) -> list:
         axis, size = frozenset([over]), self.mesh.get_axis_size(over)
         if op is c.count_once:
             x, *witnesses = args
@@ -111,7 +109,7 @@ class Resolver:
         for x, varying in args:
             known = op is c.psum and over not in varying
             out = c.times(x, size) if known else op(x, **params)[0]
-            results.append(Value(out, varying - axis if op in _AGREEING else varying | axis))
+            results.append(Value(out, varying - axis if op.agrees else varying | axis))
         return results
 
 
@@ -143,7 +141,7 @@ def _while(r: Resolver, ins: list[Varying], test: Program, body: Program, consts
 
 
 def _cond(r: Resolver, ins: list[Varying], branches: Sequence[Program]) -> Rewritten:
-    r.require_together("cond", ins[0], _union([branch.effects for branch in branches]))
+    r.require_together("cond", ins[0], [e for branch in branches for e in branch.effects])
     new, outs = zip(*(r.rewrite(branch, ins[1:]) for branch in branches))
     return {"branches": new}, [_union([ins[0], *column]) for column in zip(*outs)]
 

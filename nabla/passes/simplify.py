@@ -15,14 +15,12 @@ import numpy as np
 from .. import primitives as p
 from ..interpreters.core import QUIET
 from ..interpreters.lower import expansion
-from ..ir import Atom, Literal, Primitive, Program, Shape, is_float
+from ..ir import Atom, Literal, Primitive, Program, Shape, is_float, sub_programs
 from ..ir.specialize import substitute
+from ..ir.types import Axes
 from ..primitives.contraction import Labels
 from ..primitives.scan import hoist
-from ..primitives.shape import Axes
 from .builder import Builder
-
-_BODIES = (p.custom_jvp, p.checkpoint)
 
 
 class Simplifier(Builder):
@@ -31,6 +29,7 @@ class Simplifier(Builder):
         self.uses: Counter[Atom] = Counter()  # of the new atoms, as far as the old Program tells
 
     def replay(self, program: Program, args: Sequence[Atom]) -> list[Atom]:
+        """Writes a Program's equations on `args`, and gives its outputs."""
         env: dict[Atom, Atom] = dict(zip(program.inputs, args))
         uses = Counter(a for equation in program.equations for a in equation.inputs)
         uses.update(program.outputs)
@@ -39,23 +38,23 @@ class Simplifier(Builder):
             return [self.literal(a) if type(a) is Literal else env[a] for a in atoms]
 
         for equation in program.pruned().equations:
-            primitive, inputs, outputs, params, self.line = equation
+            primitive, inputs, outputs, params, line = equation
+            self.line = line
             operands = read(inputs)
             results: Sequence[Atom]
-            if primitive is p.call:
-                callee, sizes = params["callee"].program, dict(params.get("sizes", ()))
-                results = self.replay(substitute(callee, sizes) if sizes else callee, operands)
-            elif primitive in _BODIES:
-                operands = (
-                    list(self.write(p.barrier, operands, {})) if params.get("again") else operands
-                )
-                results = self.replay(params["body"], operands)
+            if primitive.inlines:
+                (body,), sizes = sub_programs(params), dict(params.get("sizes", ()))
+                if params.get("again"):  # or a recomputation would merge with the first
+                    operands = list(self.write(p.barrier, operands, {}))
+                results = self.replay(substitute(body, sizes) if sizes else body, operands)
             elif primitive is p.custom_linear:
                 results = self.replay(expansion(equation), operands)
             elif primitive is p.cond and type(index := operands[0]) is Literal:
                 results = self.replay(params["branches"][int(index.value)], operands[1:])
             elif primitive.multiple_results:
-                results = self.higher_order(primitive, operands, params)
+                results = self.higher_order(
+                    primitive, operands, equation.map_programs(simplify).params
+                )
             else:
                 results = [self.apply(primitive, *operands, **params)]
             for old, new in zip(outputs, results):
@@ -68,8 +67,8 @@ class Simplifier(Builder):
     ) -> Sequence[Atom]:
         if primitive is p.check and (ok := self.splat(operands[0])) is not None and ok:
             return []
-        params = {key: _simplify_parameter(value) for key, value in params.items()}
         if primitive is p.scan:
+            # What no step changes is computed once, before the loop.
             before, body = hoist(params["body"], params["consts"])
             line = self.line
             operands = (
@@ -79,6 +78,7 @@ class Simplifier(Builder):
         return self.write(primitive, operands, params)
 
     def apply(self, primitive: Primitive, *xs: Any, **params: Any) -> Atom:
+        """Writes the simplest form of a primitive of one result. A rule gives None to decline."""
         if (rule := _RULES.get(primitive)) and (result := rule(self, *xs, **params)):
             return result
         if (
@@ -106,7 +106,10 @@ class Simplifier(Builder):
         return core.value if type(core) is Literal and not axes else None
 
     def sink(self, primitive: Primitive, xs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
-        """Computes before broadcasting, over the axes that all operands only repeat along."""
+        """Computes before broadcasting, over the axes that all operands only repeat along.
+
+        exp(broadcast(x)) = broadcast(exp(x)), which takes one exp for each element of x.
+        """
         shape, parts = xs[0].type.shape, [self.spread(x) for x in xs]
         axes = tuple(sorted({a for _, own in parts for a in own}))
         if len(axes) == len(shape):
@@ -156,7 +159,7 @@ def _transpose(b: Simplifier, x: Atom, axes: Axes) -> Atom | None:
         return b.apply(
             p.transpose, made.inputs[0], axes=tuple(made.params["axes"][a] for a in axes)
         )
-    if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1:
+    if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1:  # or the product would be made twice
         left, right, out = made.params["labels"]
         return b.apply(p.dot, *made.inputs, labels=(left, right, tuple(out[a] for a in axes)))
     core, own = b.spread(x)
@@ -176,13 +179,10 @@ def _slice(b: Simplifier, x: Atom, start: Shape, shape: Shape, step: Axes) -> At
         start = tuple(a + i * k for a, i, k in zip(first, start, stride))
         step = tuple(j * k for j, k in zip(step, stride))
         return b.apply(p.slice, made.inputs[0], start=start, shape=shape, step=step)
-    if made := b.made_by(x, p.pad):
-        if (made.params["start"], made.inputs[0].type.shape, made.params["step"]) == (
-            start,
-            shape,
-            step,
-        ):
-            return made.inputs[0]
+    if made := b.made_by(x, p.pad):  # a slice of just what was padded
+        (inner,) = made.inputs
+        if (made.params["start"], inner.type.shape, made.params["step"]) == (start, shape, step):
+            return inner
     core, axes = b.spread(x)
     if core is x:
         return None
@@ -192,6 +192,7 @@ def _slice(b: Simplifier, x: Atom, start: Shape, shape: Shape, step: Axes) -> At
 
 
 def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
+    """Takes an operand's transpose into the labels, and moves its broadcast to the result."""
     operands, names, out = [x, y], list(labels[:2]), labels[2]
     for i, operand in enumerate(operands):
         if made := b.made_by(operand, p.transpose):
@@ -207,6 +208,7 @@ def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
             shape = tuple(operands[i].type.shape[a] for a in kept)
             operands[i] = b.apply(p.broadcast, core, shape=shape, axes=tuple(map(kept.index, own)))
             names[i] = tuple(names[i][a] for a in kept)
+    # Labels are numbered as they appear, so that equal products are seen to be equal.
     number = {k: i for i, k in enumerate(dict.fromkeys(names[0] + names[1]))}
     new = tuple(tuple(number[k] for k in group if k in number) for group in (*names, out))
     if new == labels and operands == [x, y]:
@@ -222,8 +224,10 @@ def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
 
 
 def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
+    """x ∘ value = x. A zero's sign counts: -0.0 + 0.0 is 0.0, so only -0.0 is neutral in a sum."""
+
     def rule(b: Simplifier, x: Atom, y: Atom) -> Atom | None:
-        for kept, other in [(x, y), (y, x)][: 1 + commutes]:
+        for kept, other in [(x, y), (y, x)] if commutes else [(x, y)]:
             if (found := b.splat(other)) is not None and found == value:
                 if not is_float(found.dtype) or np.signbit(float(found)) == np.signbit(value):
                     return kept
@@ -235,7 +239,7 @@ def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
 def _mul(b: Simplifier, x: Atom, y: Atom) -> Atom | None:
     if x is y and (made := b.made_by(x, p.abs)):
         return b.apply(p.mul, *made.inputs, *made.inputs)
-    return _neutral(1.0, True)(b, x, y)
+    return _neutral(1.0, commutes=True)(b, x, y)
 
 
 def _select(b: Simplifier, pred: Atom, x: Atom, y: Atom) -> Atom | None:
@@ -259,10 +263,10 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.slice: _slice,
     p.dot: _dot,
     p.select: _select,
-    p.add: _neutral(-0.0, True),
-    p.sub: _neutral(0.0, False),
+    p.add: _neutral(-0.0, commutes=True),
+    p.sub: _neutral(0.0, commutes=False),
     p.mul: _mul,
-    p.div: _neutral(1.0, False),
+    p.div: _neutral(1.0, commutes=False),
     p.neg: _involution(p.neg),
     p.not_: _involution(p.not_),
     p.stop_gradient: lambda b, x: x,
@@ -273,12 +277,6 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.reduce_sum: lambda b, x, axes: None if axes else x,
     p.flip: lambda b, x, axes: None if axes else x,
 }
-
-
-def _simplify_parameter(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_simplify_parameter, value))
-    return simplify(value) if isinstance(value, Program) else value
 
 
 def simplify(program: Program) -> Program:

@@ -9,12 +9,12 @@ import numpy as np
 
 from ..interpreters.batch import Axis, batch_program
 from ..interpreters.core import Op
+from ..interpreters.cotangents import is_linear
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.jvp import jvp_program
 from ..interpreters.partial_eval import PartialTrace, split_program
-from ..interpreters.transpose import is_linear
-from ..ir import ArrayType, Program, Raw, Specialize
+from ..ir import ArrayType, Equation, Program, Raw, Specialize, kinds
 from ..ir.primitive import Rule
 from ..ir.specialize import substitute
 from .backwards import backward_operands, backwards, cotangents_from, layout_of
@@ -113,24 +113,20 @@ call: Op = Op(
     ),
     multiple_results=True,
     masking="own",
+    inlines=True,
+    takes_buffers=True,
 )
-call.takes_buffers = True
 
 
-def with_fixed_calls(value: Any) -> Any:
-    """A Program, or a parameter, in which no callee has symbolic sizes of its own."""
-    if type(value) is tuple:
-        return tuple(map(with_fixed_calls, value))
-    if type(value) is not Program or not any(e.primitive is call for e in value.walk()):
-        return value
-    equations = []
-    for equation in value.equations:
-        params = equation.params
-        if equation.primitive is call and params.get("sizes"):
-            params = {"callee": params["callee"].fixed(params["sizes"])}
-        params = {key: with_fixed_calls(item) for key, item in params.items()}
-        equations.append(equation._replace(params=params))
-    return Program(value.inputs, equations, value.outputs)
+def with_fixed_calls(program: Program) -> Program:
+    """The Program, in which no callee has symbolic sizes of its own."""
+
+    def fixed(equation: Equation) -> Equation:
+        if equation.primitive is call and (sizes := equation.params.get("sizes")):
+            return equation._replace(params={"callee": equation.params["callee"].fixed(sizes)})
+        return equation.map_programs(with_fixed_calls)
+
+    return program.map_equations(fixed)
 
 
 def _checkpoint_type(*args: ArrayType, body: Program, again: bool) -> list[ArrayType]:
@@ -183,6 +179,8 @@ checkpoint: Op = Op(
     expand=lambda *args, body, again: eval_program(body, barrier(*args) if again else args),
     multiple_results=True,
     masking="own",
+    params={"body": kinds.PROGRAM, "again": kinds.FLAG},
+    inlines=True,
 )
 
 # The identity, which passes do not see through. It appears only on the way to a backend.
@@ -194,4 +192,6 @@ barrier: Op = Op(
     batch=lambda axis, args, batched: (barrier(*args), batched),
     expand=lambda *args: list(args),
     multiple_results=True,
+    params={},
+    separable=True,
 )

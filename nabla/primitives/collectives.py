@@ -8,16 +8,19 @@ transpose of `psum` is `psum`. Result i of a collective depends on operand i alo
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..interpreters.basics import count_once  # noqa: F401
 from ..interpreters.batch import Axis
-from ..interpreters.core import Basics, Op
+from ..interpreters.core import Op
+from ..interpreters.cotangents import Masked, is_linear, unmasked
 from ..interpreters.flags import Flags, chosen, cut, merge, others
 from ..interpreters.partial_eval import PartialTrace
-from ..interpreters.transpose import Masked, is_linear, unmasked
 from ..ir import ArrayType, Raw, Shape, Size
+from ..ir.effects import Collective
 from ..ir.primitive import Rule
 from . import mpi
 from . import shape as s
@@ -31,8 +34,8 @@ Pairs = tuple[tuple[int, int], ...]
 _DIMS = ("dim", "split", "concat")  # the parameters that name an axis of the operand
 
 
-def _effect(over: Over, **_: Any) -> str:
-    return f"collective:{over}" if isinstance(over, str) else "mpi"
+def _effect(over: Over, **_: Any) -> Collective:
+    return Collective(over)
 
 
 def _group(name: str, over: Over) -> mpi.Group:
@@ -41,8 +44,13 @@ def _group(name: str, over: Over) -> mpi.Group:
     return over
 
 
+@dataclass(eq=False, repr=False)
+class Exchange(Op):
+    agrees: bool = False  # every participant gets the same results
+
+
 def _linear(
-    name: str, shape: Rule, eval: Rule, transposed: Rule, lanes: Any = None, expand: Any = None
+    name: str, shape: Rule, eval: Rule, transposed: Rule, lanes: Any = None, **rules: Any
 ) -> Op:
     """A primitive that maps each of its operands linearly, and apart from the others.
 
@@ -82,7 +90,7 @@ def _linear(
             return op(*axis.spread(xs, batched), **params | shifted), [True] * len(xs)
         return op(*xs, **params), batched
 
-    op: Op = Op(
+    op: Op = Exchange(
         name,
         lambda *xs, over, **params: [x.with_shape(shape(x.shape, **params)) for x in xs],
         lambda *xs, over, size, **params: eval(xs, _group(name, over), **params),
@@ -91,10 +99,11 @@ def _linear(
         partial_eval=partial_eval,
         batch=batch,
         multiple_results=True,
-        host=not expand,
-        effect=None if expand else _effect,
-        expand=expand,
+        host="expand" not in rules,
+        effect=None if "expand" in rules else _effect,
         masking="own",
+        separable=True,
+        **rules,
     )
     return op
 
@@ -179,6 +188,7 @@ psum: Op = _linear(
     mpi.all_reduce,
     lambda *cts, **params: psum(*cts, **params),
     lambda x, batched, n: (_sum(x, batched, n), False),
+    agrees=True,
 )
 # Joins the participants' values along `dim`.
 all_gather: Op = _linear(
@@ -187,6 +197,7 @@ all_gather: Op = _linear(
     _gather_eval,
     lambda *cts, **params: reduce_scatter(*cts, **params),
     lambda x, batched, n, dim: (from_rows(_spread(x, batched, n), dim), False),
+    agrees=True,
 )
 # Participant i gets block i, along `dim`, of the sum.
 reduce_scatter: Op = _linear(
@@ -236,43 +247,11 @@ enter: Op = _identity("enter", lambda *cts, **params: total(*cts, **params))
 leave: Op = _identity(
     "leave", lambda *cts, over, size: [divided(x, size) for x in enter(*cts, over=over, size=size)]
 )
-total: Op = _linear("total", _same, mpi.all_reduce, enter)
+total: Op = _linear("total", _same, mpi.all_reduce, enter, agrees=True)
 own_block: Op = _linear(
     "own_block",
     _parted,
     lambda xs, group, dim: [_host_rows(x, group, dim)[mpi.index(group)] for x in xs],
     lambda *cts, **params: assemble(*cts, **params),
 )
-assemble: Op = _linear("assemble", _joined, _gather_eval, own_block)
-
-
-def _once_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], **params: Any) -> Any:
-    outs, dx = count_once(*primals, **params), tangents[0]
-    return outs, [None] if dx is None else count_once(dx, *primals[1:], **params)
-
-
-def _once_transpose(cts: Sequence[Raw], x: Any, *witnesses: Any, **params: Any) -> list[Raw]:
-    known = [cts[0] if is_linear(w) else w for w in witnesses]
-    return [*count_once(cts[0], *known, **params), *[None] * len(witnesses)]
-
-
-def _once_batch(axis: Axis, xs: Sequence[Raw], batched: Flags, **params: Any) -> Any:
-    return xs[:1] if params["over"] == axis.name else count_once(*xs, **params), batched[:1]
-
-
-# Reverse mode differentiates the sum of the participants' outputs, which would count an output that
-# is replicated over a mesh axis many times. So where none of the other operands, its witnesses,
-# varies over the axis, `shard_map` turns this into a division by the size (`step="share"`, for a
-# cotangent going in) or a psum (`step="sum"`, for one coming out). Elsewhere it is the identity.
-count_once: Op = Op(
-    "count_once",
-    lambda x, *witnesses, over, step: [x],
-    lambda x, *witnesses, over, step: [x],
-    jvp=_once_jvp,
-    transpose=_once_transpose,
-    batch=_once_batch,
-    expand=lambda x, *witnesses, over, step: [x],
-    multiple_results=True,
-    effect=_effect,
-)
-Basics.count_once = count_once
+assemble: Op = _linear("assemble", _joined, _gather_eval, own_block, agrees=True)

@@ -11,14 +11,16 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import NotDifferentiableError
+from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch_program
-from ..interpreters.core import Op, instantiate
+from ..interpreters.core import Op
+from ..interpreters.cotangents import Linear, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import Flags, cut
 from ..interpreters.jvp import jvp
 from ..interpreters.stage import stage_closed
-from ..interpreters.transpose import Linear, transpose, unmasked
-from ..ir import ArrayType, Program, Raw
+from ..interpreters.transpose import transpose
+from ..ir import ArrayType, Program, Raw, kinds
 from ..ir.specialize import substitute
 from .elementwise import add
 from .rules import filled
@@ -101,6 +103,8 @@ custom_jvp: Op = Op(
     partial_eval=lambda trace, args, **params: _run_body(*args, **params),
     expand=_run_body,
     multiple_results=True,
+    params={"body": kinds.PROGRAM, "rule": kinds.exactly(LazyRule), "consts": kinds.COUNT},
+    inlines=True,
 )
 
 
@@ -161,4 +165,5 @@ custom_linear: Op = Op(
     batch=_linear_batch,
     expand=_linear_forward,
     multiple_results=True,
+    params={"backward": kinds.PROGRAM, "residuals": kinds.COUNT, "name": kinds.TEXT},
 )

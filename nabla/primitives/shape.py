@@ -1,4 +1,7 @@
-"""Primitives that make, move or sum elements without looking at them."""
+"""Primitives that make, move or sum elements without looking at them.
+
+`broadcast` and `reduce_sum` are defined beside the interpreters, which apply them.
+"""
 
 import builtins
 import math
@@ -8,60 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..interpreters.core import Basics, Op
-from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size, is_float
-from .rules import are_axes, filled, linear, next_axes, next_axis, replaced, require, without
+from ..interpreters.basics import broadcast, full, like, reduce_sum, repeat, unreduce  # noqa: F401
+from ..interpreters.core import Op
+from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size, kinds
+from ..ir.types import Axes, accumulator
+from .rules import are_axes, filled, linear, replaced, require, without
 
-Axes = tuple[int, ...]
 INDEX = np.dtype("int64")
-
-
-def _broadcast_type(x: ArrayType, shape: Shape, axes: Axes) -> ArrayType:
-    fits = are_axes(axes, len(shape)) and x.shape == tuple([shape[a] for a in axes])
-    require(fits, "broadcast", x, shape, axes)
-    return ArrayType(shape, x.dtype)
-
-
-def _broadcast_eval(x: Raw, shape: Shape, axes: Axes) -> Raw:
-    strides = [0] * len(shape)
-    for axis, stride in zip(axes, x.strides):
-        strides[axis] = stride
-    if x.flags.c_contiguous and x.size and x.dtype.isbuiltin == 1:
-        return np.ndarray(shape, x.dtype, x, 0, strides)  # several times quicker than the below
-    sizes = [n if a in axes else 1 for a, n in enumerate(shape)]
-    return np.broadcast_to(x.reshape(sizes), shape)
-
-
-# The operand's axes become `axes` of the result, at the same size; the other axes are new.
-broadcast: Op = linear(
-    "broadcast",
-    _broadcast_type,
-    _broadcast_eval,
-    lambda ct, _, shape, axes: reduce_sum(ct, axes=without(range(len(shape)), axes)),
-    lambda n, shape, axes: {"shape": (n, *shape), "axes": (0, *(a + 1 for a in axes))},
-)
-
-
-def reduced_type(x: ArrayType, axes: Axes) -> ArrayType:
-    require(are_axes(axes, len(x.shape)), "reduction", x, axes)
-    return ArrayType(without(x.shape, axes), x.dtype)
-
-
-def accumulator(dtype: np.dtype) -> np.dtype:
-    """The dtype in which sums are taken."""
-    return np.dtype("float32") if dtype.itemsize == 2 and is_float(dtype) else dtype
-
-
-def _sum_eval(x: Raw, axes: Axes) -> Raw:
-    return np.add.reduce(x, axes, accumulator(x.dtype)).astype(x.dtype, copy=False)
-
-
-def unreduce(x: Raw, shape: Shape, axes: Axes) -> Raw:
-    """Broadcasts the result of a reduction back over the reduced axes."""
-    return broadcast(x, shape=shape, axes=without(range(len(shape)), axes))
-
-
-reduce_sum: Op = linear("reduce_sum", reduced_type, _sum_eval, unreduce, next_axes)
 
 
 def _reshape_type(x: ArrayType, shape: Shape) -> ArrayType:
@@ -74,7 +30,9 @@ reshape: Op = linear(
     _reshape_type,
     lambda x, shape: x.reshape(shape),
     lambda ct, before, shape: reshape(ct, shape=before),
-    lambda n, shape: {"shape": (n, *shape)},
+    shift=lambda n, shape: {"shape": (n, *shape)},
+    params={"shape": kinds.SHAPE},
+    view=True,
 )
 
 
@@ -88,7 +46,9 @@ transpose: Op = linear(
     _transpose_type,
     lambda x, axes: x.transpose(axes),
     lambda ct, _, axes: transpose(ct, axes=tuple(map(axes.index, range(len(axes))))),
-    lambda _, axes: {"axes": (0, *(a + 1 for a in axes))},
+    shift=lambda _, axes: {"axes": (0, *(a + 1 for a in axes))},
+    params={"axes": kinds.COUNTS},
+    view=True,
 )
 
 
@@ -130,6 +90,7 @@ def _shift_region(n: Size, start: Shape, shape: Shape, step: Axes) -> dict[str, 
     return {"start": (0, *start), "shape": (n, *shape), "step": (1, *step)}
 
 
+_REGION = {"start": kinds.SIZES, "shape": kinds.SHAPE, "step": kinds.COUNTS}
 # `slice` reads the elements at start + i * step, and `pad` writes them there among zeros.
 # In both, `shape` is the result's.
 slice: Op = linear(
@@ -137,14 +98,19 @@ slice: Op = linear(
     _slice_type,
     lambda x, start, shape, step: x[_region(start, shape, step)],
     lambda ct, before, start, shape, step: pad(ct, start=start, shape=before, step=step),
-    _shift_region,
+    shift=_shift_region,
+    params=_REGION,
+    view=True,
 )
 pad: Op = linear(
     "pad",
     _pad_type,
     _pad_eval,
     lambda ct, before, start, shape, step: slice(ct, start=start, shape=before, step=step),
-    _shift_region,
+    shift=_shift_region,
+    params=_REGION,
+    moves=True,
+    allocates=True,
 )
 
 
@@ -158,7 +124,9 @@ flip: Op = linear(
     _flip_type,
     lambda x, axes: np.flip(x, axes),
     lambda ct, _, axes: flip(ct, axes=axes),
-    next_axes,
+    params={"axes": kinds.COUNTS},
+    along="axes",
+    view=True,
 )
 
 
@@ -181,6 +149,10 @@ concatenate: Op = Op(
     transpose=_concatenate_transpose,
     batch=lambda over, xs, batched, axis: concatenate(*over.spread(xs, batched), axis=axis + 1),
     masking="move",
+    params={"axis": kinds.COUNT},
+    along="axis",
+    moves=True,
+    allocates=True,
 )
 
 
@@ -216,6 +188,7 @@ def _overlap_eval(x: Raw, axis: int, length: int, stride: int, dilation: int) ->
     return out.astype(x.dtype, copy=False)
 
 
+_STEPS = {"axis": kinds.COUNT, "stride": kinds.COUNT, "dilation": kinds.COUNT}
 # One axis becomes two: out[..., i, k, ...] = x[..., i * stride + k * dilation, ...]. With `dot`
 # this is convolution, and with a reduction pooling. `overlap_add` is its transpose.
 windows: Op = linear(
@@ -225,26 +198,35 @@ windows: Op = linear(
     lambda ct, before, axis, size, **steps: overlap_add(
         ct, axis=axis, length=before[axis], **steps
     ),
-    next_axis,
+    params={"size": kinds.COUNT, **_STEPS},
+    along="axis",
+    view=True,
 )
 overlap_add: Op = linear(
     "overlap_add",
     _overlap_type,
     _overlap_eval,
     lambda ct, was, axis, length, **steps: windows(ct, axis=axis, size=was[axis + 1], **steps),
-    next_axis,
+    params={"length": kinds.SIZE, **_STEPS},
+    along="axis",
+    allocates=True,
 )
 
 iota = Op(
     "iota",
     lambda size: ArrayType((size,), INDEX),
     lambda size: np.arange(size, dtype=INDEX),
+    params={"size": kinds.SIZE},
 )
-dim_value = Op("dim_value", lambda size: ArrayType((), INDEX), lambda size: np.int64(size))
+dim_value = Op(
+    "dim_value",
+    lambda size: ArrayType((), INDEX),
+    lambda size: np.int64(size),
+    params={"size": lambda x: type(x) is int or kinds.SIZE(x)},
+)
 
 
 class Transfer(Op):
-    takes_buffers = True
     upload: Any = None  # (array, device) -> DeviceArray; the backend that has devices sets it
 
 
@@ -263,26 +245,13 @@ transfer: Op = Transfer(
     jvp=lambda out, xs, dxs, device: transfer(dxs[0], device=device),
     transpose=lambda ct, x, device: [transfer(ct, device=x.type.device)],
     batch=lambda axis, xs, _, device: transfer(xs[0], device=device),
+    params={"device": kinds.exactly(Device)},
+    takes_buffers=True,
 )
-
-
-def full(shape: Shape, value: Any, dtype: np.dtype) -> Raw:
-    scalar = np.array(value, dtype)
-    return broadcast(scalar, shape=shape, axes=()) if shape else scalar
-
-
-def like(x: Raw, value: Any) -> Raw:
-    """A constant of the shape and dtype of `x`."""
-    return full(x.shape, value, x.dtype)
 
 
 def size_value(size: Size) -> Raw:
     return dim_value(size=size) if type(size) is Dim else np.array(size, INDEX)
-
-
-def repeat(x: Raw, size: Size) -> Raw:
-    """Adds a leading axis."""
-    return unreduce(x, (size, *x.shape), (0,))
 
 
 def leading(x: Raw, shape: Shape) -> Raw:
@@ -310,7 +279,3 @@ def slice_axis(x: Raw, axis: int, start: Size, count: Size, step: int = 1) -> Ra
         shape=replaced(x.shape, axis, count),
         step=replaced([1] * rank, axis, step),
     )
-
-
-Basics.zeros = lambda type: full(type.shape, 0, type.dtype)
-Basics.repeat = repeat

@@ -17,7 +17,8 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from .. import primitives as p
 from ..errors import ConcretizationError, NotDifferentiableError
-from ..interpreters.core import EVAL, Tracer, instantiate, state
+from ..interpreters.basics import instantiate
+from ..interpreters.core import EVAL, Tracer, state
 from ..interpreters.flags import chosen, cut, merge, others
 from ..interpreters.jvp import JVPTrace
 from ..interpreters.record import RecordTrace
@@ -164,7 +165,7 @@ class _Call:
 class _RecordedCall:
     """Stands for a primitive in the history behind `backward`, for a call that cannot be staged."""
 
-    multiple_results = True
+    multiple_results, stops_gradient = True, False
 
     def __init__(self, call: _Call) -> None:
         self.call, self.name = call, call.name
