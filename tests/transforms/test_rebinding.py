@@ -127,7 +127,6 @@ def test_an_optimizers_learning_rate(kind):
 
 
 SOURCE = """
-import functools
 from nabla import nn
 
 scale = 1.0
@@ -138,10 +137,6 @@ def helper(x):
 class Net(nn.Module):
     def forward(self, x):
         return helper(x)
-
-@functools.cache
-def settings():
-    return Net
 """
 
 

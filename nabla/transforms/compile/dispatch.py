@@ -24,6 +24,7 @@ from ...tensors.number import Number
 from ...tensors.scope import Clock
 from ...tensors.stream import current_stream
 from ...tensors.tensor import Tensor
+from ...tracebacks import define
 from .outside import Binding, is_unchanged
 from .tracing import Argument, Traced
 
@@ -177,8 +178,7 @@ class Writer:
             self.miss_if(f"(x := {read}()) is not {value} and not is_unchanged(x, {value})")
 
     def finish(self, result: str) -> Serve:
-        exec(compile("\n".join([*self.lines, f" return {result}"]), __file__, "exec"), self.space)
-        return self.space.pop("serve")
+        return define("serve", "\n".join([*self.lines, f" return {result}"]), self.space)
 
 
 def serve_eagerly(
