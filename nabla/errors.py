@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from typing import Any
 
 __all__ = [
     "BackendError",
@@ -46,3 +47,14 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, NablaWarning, stacklevel=level)
+
+
+def agreed(name: str, default: object, **spellings: Any) -> Any:
+    """The value of an option that has two names, of which at most one may leave the default."""
+    (first, a), (second, b) = spellings.items()
+    if b is default or a is default:
+        return a if b is default else b
+    same = lambda a, b: a is b or (type(a) is type(b) in (bool, int, float, tuple, list) and a == b)
+    if not (same(a, default) or same(b, default) or same(a, b)):
+        raise TypeError(f"{name}: {first} and {second} are one option, but were given two values")
+    return b if same(a, default) else a

@@ -6,7 +6,8 @@ import numpy as np
 
 from .pytrees.flat import block_until_ready
 from .pytrees.tree import tree_flatten
-from .tensors.handle import is_tensor, printable
+from .tensors.foreign import viewed
+from .tensors.handle import is_array, is_tensor, printable
 from .transforms.check import check_grads
 
 __all__ = ["assert_allclose", "batch_realize", "check_grads"]
@@ -20,6 +21,10 @@ def batch_realize(*trees: Any) -> None:
 def _is_numbers(x: Any) -> bool:
     nested = lambda item: isinstance(item, (int, float)) or _is_numbers(item)
     return isinstance(x, (list, tuple)) and all(map(nested, x))
+
+
+def _host(x: Any) -> np.ndarray:
+    return viewed(x) if is_array(x) else np.asarray(x)
 
 
 def assert_allclose(
@@ -42,7 +47,7 @@ def assert_allclose(
     except (TypeError, ValueError) as error:
         raise AssertionError(f"assert_allclose: {error}") from None
     for path, pair in zip(treedef.paths("actual"), zip(leaves, others)):
-        a, b = (printable(x.to_numpy() if is_tensor(x) else np.asarray(x)) for x in pair)
+        a, b = (printable(x.to_numpy() if is_tensor(x) else _host(x)) for x in pair)
         if b.ndim and a.shape != b.shape:
             raise AssertionError(f"assert_allclose: {path} has shape {a.shape}, not {b.shape}")
         np.testing.assert_allclose(a, b, rtol, atol, equal_nan, err_msg=f"at {path}")

@@ -16,6 +16,7 @@ import numpy as np
 
 from .. import numpy as xp
 from .. import primitives as p
+from ..errors import agreed
 from ..ir import Device, Dim
 from ..ops import reduction
 from ..ops.methods.functions import respelled
@@ -53,7 +54,7 @@ def full(
     shape: Any, fill_value: Any = None, dtype: Any = None, *, device: Any = None, value: Any = None
 ) -> Tensor:
     """A tensor that holds one value everywhere. A Python int gives float32 too."""
-    value = fill_value if value is None else value
+    value = agreed("full", None, fill_value=fill_value, value=value)
     whole = h.scalar_kind(value) is int
     return xp.full(shape, value, dtype_or_default(dtype, "full") if whole else dtype, device=device)
 
@@ -88,7 +89,7 @@ def cast(x: ArrayLike, dtype: Any = None) -> Tensor:
 def _reduction(function: Callable[..., Tensor], default: int | None) -> Callable[..., Tensor]:
     def reduce(x: ArrayLike, /, axis: Any = default, keepdims: bool = False, **options: Any) -> Any:
         if options or type(keepdims) is not bool:
-            return function(x, **respelled(axis, keepdims, options))
+            return function(x, **respelled(axis, keepdims, options, default))
         return function(x, axis, keepdims=keepdims)
 
     reduce.__name__ = reduce.__qualname__ = name = function.__name__
@@ -127,20 +128,29 @@ def cumsum(
     return xp.zeros_like(out).at[(*lead, target)].add(out[(*lead, source)])
 
 
+def _axes(name: str, axis: Any, axes: Any) -> Any:
+    """The older `axes=None` means no axis."""
+    return axis if axes is ... else agreed(name, 0, axis=axis, axes=() if axes is None else axes)
+
+
 def squeeze(x: ArrayLike, axis: Any = 0, *, axes: Any = ...) -> Tensor:
     """Removes axes of size 1, by default the first."""
-    return xp.squeeze(x, axis if axes is ... else () if axes is None else axes)
+    return xp.squeeze(x, _axes("squeeze", axis, axes))
 
 
 def unsqueeze(x: ArrayLike, axis: Any = 0, *, axes: Any = ...) -> Tensor:
     """Adds axes of size 1."""
-    return xp.expand_dims(x, axis if axes is ... else () if axes is None else axes)
+    return xp.expand_dims(x, _axes("unsqueeze", axis, axes))
 
 
 def transpose(x: ArrayLike, axis1: Any = -2, axis2: int = -1, **options: Any) -> Tensor:
     """Exchanges two axes, by default the last two. Given a sequence, it permutes them."""
-    axis1, axis2 = options.pop("axis_1", axis1), options.pop("axis_2", axis2)
+    if options:
+        axis1 = agreed("transpose", -2, axis1=axis1, axis_1=options.pop("axis_1", -2))
+        axis2 = agreed("transpose", -1, axis2=axis2, axis_2=options.pop("axis_2", -1))
     if options or axis1 is None or type(axis1) in (tuple, list):
+        if axis2 != -1 or (options and axis1 != -2):
+            raise TypeError("transpose: give two axes to exchange, or one order of all, not both")
         return xp.transpose(x, **options or {"axes": axis1})
     rank = tensor_of(x).ndim
     if rank < 2 and (axis1, axis2) == (-2, -1):
@@ -191,12 +201,14 @@ def unbind(x: ArrayLike, axis: int = 0) -> list[Tensor]:
 def pad(
     x: ArrayLike, paddings: Any = None, mode: Any = "constant", value: Any = None, **options: Any
 ) -> Tensor:
-    """`nabla.numpy.pad`; or, as `pad(x, slices, shape)`, x placed at the slices among zeros."""
-    if type(mode) in (tuple, list):
-        return xp.zeros_like(x, shape=mode).at[tuple(paddings)].add(x)
-    if value is not None:
-        options["constant_values"] = value
-    return xp.pad(x, options.pop("pad_width", paddings), mode, **options)
+    """`nabla.numpy.pad`; or, as `pad(x, slices, shape)`, x at the slices among `value`s."""
+    paddings = agreed("pad", None, paddings=paddings, pad_width=options.pop("pad_width", None))
+    value = agreed("pad", None, value=value, constant_values=options.pop("constant_values", None))
+    if type(mode) not in (tuple, list):
+        return xp.pad(x, paddings, mode, constant_values=0 if value is None else value, **options)
+    if options:
+        raise TypeError(f"pad(x, slices, shape) does not take {', '.join(options)}")
+    return xp.full_like(x, 0 if value is None else value, shape=mode).at[tuple(paddings)].set(x)
 
 
 def _window(name: str, x: Tensor, start: Sequence[Any], size: Sequence[Any]) -> Iterator[Any]:
@@ -238,6 +250,8 @@ def slice_update(
 def take(x: Any, indices: ArrayLike = None, axis: int | None = 0, **options: Any) -> Tensor:
     """`nabla.numpy.take` along axis 0 by default. Without indices it collects a sharded tensor."""
     if indices is None:
+        if options or axis not in (0, None):
+            raise TypeError("take: without indices it collects all shards, and has no options")
         from ..parallel import unshard  # which would slow `import nabla`
 
         return unshard(x)

@@ -11,7 +11,7 @@ from ..ir import CPU, Device
 from ..ir.types import DTYPES, FLOATS, INTEGERS
 from ..ops.creation import asarray
 from ..tensors import dtypes as d
-from ..tensors.devices import accelerator_count, current_device
+from ..tensors.devices import accelerator_count, as_device, current_device
 from ..tensors.handle import is_array, is_array_like, result_dtype, wrap
 from ..tensors.tensor import Tensor
 
@@ -131,9 +131,13 @@ class NamespaceInfo:
         return [CPU, *(Device("gpu", k) for k in range(accelerator_count()))]
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, np.dtype]:
+        """They are the same on every device."""
+        as_device(CPU if device is None else device)
         integer = d.DType.int64
         return {"real floating": d.default_float(), "integral": integer, "indexing": integer}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, np.dtype]:
+        """They are the same on every device."""
+        as_device(CPU if device is None else device)
         standard = sorted(DTYPES - {d.DType.float16, d.DType.bfloat16}, key=str)
         return {t.name: t for t in standard if kind is None or isdtype(t, kind)}

@@ -13,6 +13,7 @@ from ..ir.types import FLOATS
 from ..tensors import handle as h
 from ..tensors.devices import place
 from ..tensors.dtypes import DType, as_dtype, default_float, dtype_or_default
+from ..tensors.foreign import viewed
 from ..tensors.handle import (
     ArrayLike,
     as_axis,
@@ -32,7 +33,7 @@ def _converted(name: str, data: ArrayLike, dtype: Any) -> Raw:
     if dtype is not None:
         return unwrap(data, as_dtype(dtype, name))
     value = unwrap(data)
-    if value.dtype == DType.float32 != default_float() and h.is_python_data(data):
+    if default_float() not in FLOATS and value.dtype in FLOATS and h.is_python_data(data):
         return unwrap(data, default_float())
     return value
 
@@ -64,8 +65,14 @@ def array(
 
 
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    """x in another dtype. Floats truncate to integers; NaN gives 0, and excess saturates."""
-    value = unwrap(x, as_dtype(dtype, "astype"))
+    """x in another dtype. Floats truncate to integers; NaN gives 0, and excess saturates.
+
+    With `copy=False`, a tensor that needs no change is returned itself.
+    """
+    dtype = as_dtype(dtype, "astype")
+    if not copy and is_tensor(x) and x.dtype == dtype and device is None:
+        return x
+    value = unwrap(x, dtype)
     return wrap(value if device is None else place(value, device))
 
 
@@ -79,7 +86,7 @@ def from_dlpack(array: Any, /, *, device: Any = None, copy: bool | None = None) 
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(array).__name__} is not an array; use nb.asarray")
     if copy is False and not is_tensor(array):
-        array = np.asarray(array) if isinstance(array, np.ndarray) else np.from_dlpack(array)
+        array = viewed(array)
     return asarray(array, device=device, copy=copy)
 
 

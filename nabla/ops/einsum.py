@@ -19,6 +19,7 @@ from ..tensors.tensor import Tensor
 from .elementwise import operands
 from .shaping import permuted
 
+_SEARCH = re.compile("auto|branch|dp|dynamic|eager|greedy|opportunistic|optimal|random")
 MAX_OPERANDS = 128
 Labels = tuple[str, ...]
 Term = tuple[Raw, Labels]
@@ -141,10 +142,27 @@ def _order(inputs: tuple[Labels, ...], output: Labels, sizes: tuple[Any, ...]) -
     return search([frozenset(labels) for labels in inputs], frozenset(output), costs)
 
 
+def _given_order(path: Any, count: int) -> list[tuple[int, ...]]:
+    """Each step takes operands by position from a list, and puts their product at its end."""
+    steps = [step for step in path if step != "einsum_path"] if type(path) in (list, tuple) else []
+    for step in steps:
+        if type(step) not in (list, tuple) or len({*step} & {*range(count)}) < max(len(step), 1):
+            break
+        count -= len(step) - 1
+    else:
+        if steps and count == 1:
+            return steps
+    raise ValueError(
+        "einsum: optimize must be a bool, a search such as 'optimal', or a path that joins all "
+        f"operands, such as [(1, 2), (0, 1)], but is {path!r:.80}"
+    )
+
+
 def einsum(*arguments: Any, optimize: Any = True, dtype: Any = None) -> Tensor:
     """A sum of products, as in `einsum("bij,bjk->bik", a, b)`, of up to 128 operands.
 
-    The cheapest order of the products is always sought; `optimize=False` goes left to right.
+    The cheapest order of the products is sought, whichever search `optimize` names. With False it
+    goes left to right, and with a path, as from `np.einsum_path`, in that order.
     """
     if arguments and issubclass(type(arguments[0]), str):
         subscripts, tensors = arguments[0], arguments[1:]
@@ -163,7 +181,9 @@ def einsum(*arguments: Any, optimize: Any = True, dtype: Any = None) -> Tensor:
     sizes = _sizes(subscripts, shapes, inputs)
     terms = [_tidied(v, labels, sizes) for v, labels in zip(values, inputs)]
     steps = [tuple(range(len(terms)))]
-    if len(terms) > 2 and optimize is not False:
+    if not (optimize in (None, False, True) or (type(optimize) is str and _SEARCH.match(optimize))):
+        steps = _given_order(optimize, len(terms))
+    elif len(terms) > 2 and optimize is not False:
         steps = _order(tuple(labels for _, labels in terms), output, tuple(sizes.items()))
     for step in steps:
         result, *group = [terms.pop(i) for i in sorted(step, reverse=True)][::-1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,9 +15,10 @@ from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, INTEGERS
 from ..primitives.elementwise import BITS, NUMBERS
 from ..primitives.shape import accumulator
-from ..tensors.dtypes import DType, promote_types
+from ..tensors.dtypes import DType, inexact_dtype, promote_types
 from ..tensors.handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
 from ..tensors.tensor import Tensor
+from .ranges import LIMITS, compared, saturated
 
 Unary = Callable[[ArrayLike], Tensor]
 Binary = Callable[[ArrayLike, ArrayLike], Tensor]
@@ -55,16 +58,14 @@ def unary(
 
 
 def _weak(scalar: Any, dtype: np.dtype) -> Raw | None:
-    """A plain scalar as it meets a tensor of this dtype, if it surely fits; otherwise None."""
+    """A plain scalar as it meets a tensor of this dtype, if it fits; otherwise None."""
     if type(scalar) in _INTS and dtype not in FLOATS:
         dtype = DType.int64 if dtype == DType.bool else dtype
-        fits = 0 <= scalar < 128 or (
-            dtype.itemsize > 2 and -(dtype.kind == "i") * 2**31 <= int(scalar) < 2**31
-        )
+        fits = 0 <= scalar < 128 or int(scalar) in LIMITS[dtype]
         return dtype.type(scalar) if fits else None
     if type(scalar) not in _REALS:
         return None
-    dtype, value = dtype if dtype in FLOATS else DType.float32, float(scalar)
+    dtype, value = dtype if dtype in FLOATS else inexact_dtype(), float(scalar)
     return dtype.type(value) if -6e4 < value < 6e4 else QUIET.copy().run(dtype.type, value)
 
 
@@ -75,7 +76,9 @@ def binary(
     dtypes: Collection[np.dtype] = NUMBERS,
     on_bools: Op | None = None,
     swapped: bool = False,
+    unbounded: Callable[[Binary, ArrayLike, ArrayLike], Tensor | None] | None = None,
 ) -> Binary:
+    """`unbounded` answers where one operand is an int that the other's dtype may not hold."""
     ufunc = primitive.eval
     accepted = dtypes if on_bools is None else DTYPES
 
@@ -91,7 +94,7 @@ def binary(
                 a = _weak(x, b.dtype)
         if a is not None and b is not None and (a.dtype != b.dtype or a.dtype not in dtypes):
             dtype = promote_types(a.dtype, b.dtype)
-            dtype = DType.float32 if dtypes is FLOATS and dtype not in FLOATS else dtype
+            dtype = inexact_dtype() if dtypes is FLOATS and dtype not in FLOATS else dtype
             quick = dtype in dtypes and type(a) in HOST and type(b) in HOST and dtype.itemsize != 2
             a, b = (
                 (a.astype(dtype, copy=False), b.astype(dtype, copy=False))
@@ -99,6 +102,8 @@ def binary(
                 else (None, None)
             )
         if a is None or b is None:
+            if unbounded and (out := unbounded(function, x, y)) is not None:
+                return out
             a, b = operands(name, accepted, x, y)
         elif type(a) in HOST and type(b) in HOST and not state.observer:
             try:
@@ -114,23 +119,34 @@ def binary(
     return _named(function, name, doc)
 
 
+def _comparison(name: str, primitive: Op, doc: str, swapped: bool = False) -> Binary:
+    exact = functools.partial(compared, getattr(operator, primitive.name), swapped)
+    return binary(name, primitive, doc, DTYPES, swapped=swapped, unbounded=exact)
+
+
+def _extreme(name: str, primitive: Op, which: str) -> Binary:
+    doc = f"The {which}; NaN wins, and a tie shares the slope."
+    exact = functools.partial(saturated, which == "larger")
+    return binary(name, primitive, doc, DTYPES, unbounded=exact)
+
+
 add: Binary = binary("add", p.add, "x + y.", on_bools=p.or_)
 subtract = binary("subtract", p.sub, "x - y.")
 multiply: Binary = binary("multiply", p.mul, "x * y.", on_bools=p.and_)
 divide = binary("divide", p.div, "x / y. Integers give float32.", FLOATS)
 floor_divide = binary("floor_divide", p.floor_div, "x // y, rounded towards minus infinity.")
 remainder = binary("remainder", p.rem, "x % y, with the sign of y.")
-maximum = binary("maximum", p.maximum, "The larger; NaN wins, and a tie shares the slope.", DTYPES)
-minimum = binary("minimum", p.minimum, "The smaller; NaN wins, and a tie shares the slope.", DTYPES)
+maximum: Binary = _extreme("maximum", p.maximum, "larger")
+minimum: Binary = _extreme("minimum", p.minimum, "smaller")
 logaddexp = binary("logaddexp", p.logaddexp, "log(exp(x) + exp(y)), without overflow.", FLOATS)
 atan2 = binary("atan2", p.atan2, "The angle of the point (second, first), in radians.", FLOATS)
 nextafter = binary("nextafter", p.nextafter, "The next float after x towards y.", FLOATS)
-equal = binary("equal", p.eq, "x == y.", DTYPES)
-not_equal = binary("not_equal", p.ne, "x != y.", DTYPES)
-less = binary("less", p.lt, "x < y.", DTYPES)
-less_equal = binary("less_equal", p.le, "x <= y.", DTYPES)
-greater = binary("greater", p.lt, "x > y.", DTYPES, swapped=True)
-greater_equal = binary("greater_equal", p.le, "x >= y.", DTYPES, swapped=True)
+equal = _comparison("equal", p.eq, "x == y.")
+not_equal = _comparison("not_equal", p.ne, "x != y.")
+less = _comparison("less", p.lt, "x < y.")
+less_equal = _comparison("less_equal", p.le, "x <= y.")
+greater = _comparison("greater", p.lt, "x > y.", swapped=True)
+greater_equal = _comparison("greater_equal", p.le, "x >= y.", swapped=True)
 bitwise_and = binary("bitwise_and", p.and_, "x & y.", BITS)
 bitwise_or = binary("bitwise_or", p.or_, "x | y.", BITS)
 bitwise_xor = binary("bitwise_xor", p.xor, "x ^ y.", BITS)

@@ -15,7 +15,7 @@ from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.rules import without
 from ..primitives.shape import accumulator
-from ..tensors.dtypes import DType, as_dtype
+from ..tensors.dtypes import DType, as_dtype, inexact_dtype
 from ..tensors.handle import ArrayLike, as_axes, as_axis, as_shape, fitted, host_value, unwrap, wrap
 from ..tensors.tensor import Tensor
 from . import elementwise as e
@@ -71,7 +71,7 @@ def accumulating(name: str, x: ArrayLike, dtype: Any = None) -> tuple[Tensor, np
     """x as floats of at least 32 bits, and the dtype that the result should have."""
     value = unwrap(x)
     if dtype is None:
-        dtype = value.dtype if value.dtype in FLOATS else DType.float32
+        dtype = value.dtype if value.dtype in FLOATS else inexact_dtype()
     elif (dtype := as_dtype(dtype, name)) not in FLOATS:
         raise TypeError(f"{name}: dtype must be a float, not {dtype}")
     return wrap(p.as_dtype(value, accumulator(dtype))), dtype

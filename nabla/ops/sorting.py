@@ -16,6 +16,7 @@ from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
 from .indexing.gathering import gather_along
+from .ranges import roomy
 from .shaping import moveaxis, permuted
 
 
@@ -59,7 +60,7 @@ def searchsorted(
     x: ArrayLike, values: ArrayLike, /, side: str = "left", sorter: ArrayLike = None
 ) -> Tensor:
     """Where each value would go in a sorted vector: before its equals, or after for "right"."""
-    a, v = map(p.stop_gradient, e.operands("searchsorted", DTYPES, x, values))
+    a, v = map(p.stop_gradient, e.operands("searchsorted", DTYPES, *roomy(x, values)))
     if len(a.shape) != 1 or side not in ("left", "right"):
         raise ValueError(
             f"searchsorted: takes a vector and 'left' or 'right', but got {a.shape} and {side!r}"
@@ -90,7 +91,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Tensor:
 
 def isin(x: ArrayLike, candidates: ArrayLike, /, *, invert: bool = False) -> Tensor:
     """Whether each element is among the candidates."""
-    x, table = map(wrap, e.operands("isin", DTYPES, x, candidates))
+    x, table = map(wrap, e.operands("isin", DTYPES, *roomy(x, candidates)))
     if table._size == 0:
         return wrap(p.full(x._shape, invert, np.dtype(bool)))
     table = sort(table, None)
@@ -111,7 +112,9 @@ def interp(
     if xp.ndim != 1 or xp._shape != fp._shape or xp._size == 0:
         raise ValueError(f"interp: xp and fp must be vectors alike, not {xp.shape} and {fp.shape}")
     if period is not None:
-        x, xp, left, right = x % abs(period), xp % abs(period), None, None
+        if left is not None or right is not None:
+            raise ValueError("interp: with a period nothing is outside, so drop left and right")
+        x, xp = x % abs(period), xp % abs(period)
         order = argsort(xp)[np.r_[-1, : xp._size, 0]]
         turns = np.r_[-1, [0] * xp._size, 1]
         xp, fp = xp[order] + tensor_of(turns).astype(xp.dtype) * abs(period), fp[order]

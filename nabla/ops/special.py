@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 
 from .. import primitives as p
+from ..errors import agreed
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType
@@ -19,6 +20,7 @@ from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
 from .elementwise import NUMBERS, operands, where
+from .ranges import roomy
 
 
 def _floats(name: str, *xs: ArrayLike) -> list[Tensor]:
@@ -33,7 +35,8 @@ def clip(
     x: ArrayLike, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None
 ) -> Tensor:
     """x, brought within the bounds; None is no bound. On a bound the slope is 1/2, as in JAX."""
-    low, high = a_min if min is None else min, a_max if max is None else max
+    low = min if a_min is None else agreed("clip", None, min=min, a_min=a_min)
+    high = max if a_max is None else agreed("clip", None, max=max, a_max=a_max)
     out = tensor_of(x)
     try:
         out = out if low is None else e.maximum(out, low)
@@ -70,14 +73,18 @@ def divmod(x: ArrayLike, y: ArrayLike, /) -> tuple[Tensor, Tensor]:
     return e.floor_divide(x, y), e.remainder(x, y)
 
 
+def _ignoring_nan(out: Tensor, x: ArrayLike, y: ArrayLike) -> Tensor:
+    return where(e.isnan(x), y, where(e.isnan(y), x, out)) if out.dtype in FLOATS else out
+
+
 def fmax(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """The larger, ignoring NaN."""
-    return where(e.isnan(x), y, where(e.isnan(y), x, e.maximum(x, y)))
+    return _ignoring_nan(e.maximum(x, y), x, y)
 
 
 def fmin(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """The smaller, ignoring NaN."""
-    return where(e.isnan(x), y, where(e.isnan(y), x, e.minimum(x, y)))
+    return _ignoring_nan(e.minimum(x, y), x, y)
 
 
 def hypot(x: ArrayLike, y: ArrayLike, /) -> Tensor:
@@ -147,7 +154,7 @@ def isclose(
     x: ArrayLike, y: ArrayLike, /, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """|x - y| <= atol + rtol * |y|. An infinity is close only to itself."""
-    a, b = broadcast_together("isclose", operands("isclose", DTYPES, x, y))
+    a, b = broadcast_together("isclose", operands("isclose", DTYPES, *roomy(x, y)))
     wide = accumulator(a.dtype) if a.dtype in FLOATS else DType.float64
     x, y = (constant(wrap(p.as_dtype(v, wide))) for v in (a, b))
     close = ((abs(x - y) <= atol + rtol * abs(y)) & e.isfinite(y)) | (x == y)

@@ -89,6 +89,8 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
     y = tensor_of(y)
     y = moveaxis(y, as_axis("trapezoid", axis, y.ndim), -1)
     if x is not None:
+        if dx is not None and not (h.scalar_kind(dx) and dx == 1):
+            raise ValueError("trapezoid: give the positions x or their spacing dx, not both")
         x = tensor_of(x)
         dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
     return r.sum((y[..., 1:] + y[..., :-1]) * dx, -1) / 2
@@ -131,6 +133,8 @@ def cov(
     ddof: int | None = None,
 ) -> Tensor:
     """The covariance matrix of variables that are rows, or without `rowvar` columns."""
+    if bias and ddof:
+        raise ValueError(f"cov: bias=True means ddof=0, but ddof is {ddof}")
     parts = [r.accumulating("cov", v) for v in ([x] if y is None else [x, y])]
     if any(v.ndim > 2 for v, _ in parts):
         raise ValueError(f"cov: takes vectors or matrices, not {[v.shape for v, _ in parts]}")

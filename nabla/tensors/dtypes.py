@@ -30,14 +30,13 @@ class DType:
     float64 = np.dtype("float64")
 
 
-DEFAULTS: dict[type, np.dtype] = {bool: DType.bool, int: DType.int64, float: DType.float32}
 CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
 def as_dtype(spec: Any, name: str = "") -> np.dtype:
     """Accepts `nb.DType`'s, NumPy's and MAX's dtypes, their names, and float, int and bool."""
     if spec is float or spec is int or spec is bool:
-        return DEFAULTS[spec]
+        return python_dtype(spec)
     try:
         if type(spec).__module__.startswith("max."):
             return BY_NAME[spec.name]
@@ -63,6 +62,18 @@ def default_float() -> np.dtype:
     return _default.dtype
 
 
+def python_dtype(kind: type) -> np.dtype:
+    """The dtype that a Python bool, int or float takes when it meets no tensor."""
+    if kind is float:
+        return _default.dtype if _default.dtype in FLOATS else DType.float32
+    return DType.int64 if kind is int else DType.bool
+
+
+def inexact_dtype() -> np.dtype:
+    """The float that integers become in `/` or `sin`: never 16 bits, which few of them fit."""
+    return DType.float64 if _default.dtype == DType.float64 else DType.float32
+
+
 def dtype_or_default(spec: Any, name: str = "") -> np.dtype:
     """`as_dtype`, with None for the default float."""
     return default_float() if spec is None else as_dtype(spec, name)
@@ -77,7 +88,7 @@ def extremes(dtype: np.dtype) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def default_dtype(dtype: Any) -> Iterator[np.dtype]:
-    """Within the block, `zeros`, `asarray([1.0])` and the like make this dtype, not float32."""
+    """Within the block, Python's floats, `zeros` and the like take this dtype, not float32."""
     outer, _default.dtype = _default.dtype, as_dtype(dtype, "default_dtype")
     try:
         yield _default.dtype
@@ -99,6 +110,6 @@ def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
 
 def promote_weak(dtype: np.dtype | None, kind: type) -> np.dtype:
     """The dtype after meeting a scalar of this kind, which counts only if it is of a higher one."""
-    if dtype is None or (kind is float and dtype not in FLOATS) or dtype == DType.bool:
-        return DEFAULTS[kind]
-    return dtype
+    if dtype is not None and kind is float:
+        return dtype if dtype in FLOATS else inexact_dtype()
+    return python_dtype(kind) if dtype is None or dtype == DType.bool else dtype

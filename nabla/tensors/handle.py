@@ -14,7 +14,8 @@ from ..interpreters.core import EVAL, QUIET, Tracer, concrete, state
 from ..interpreters.record import Recorded, overwritten, plain
 from ..ir import DeviceArray, Dim, Raw, Shape, Size
 from ..ir.types import BFLOAT16, DTYPES, FLOATS, INTEGERS
-from .dtypes import CANONICAL, DEFAULTS, DType, as_dtype, promote_types, promote_weak
+from .dtypes import CANONICAL, DType, inexact_dtype, promote_types, promote_weak, python_dtype
+from .foreign import from_foreign, is_array_type
 from .number import Number, size_behind
 from .scope import Clock, scopes
 from .tensor import Tensor
@@ -50,7 +51,8 @@ def is_tensor(x: Any) -> bool:
 
 
 def is_array(x: Any) -> bool:
-    return hasattr(type(x), "__dlpack__")
+    """Whether x is a tensor, or another library's array, frame or series."""
+    return is_array_type[type(x)]
 
 
 def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
@@ -63,16 +65,21 @@ def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
         value = capture.read(x) if capture and x._born < capture.start else x._value
     elif kind := scalar_kind(x):
         if dtype is None:
-            dtype = DEFAULTS[kind] if (own := _numpy_dtype(x)) is None else own
+            dtype = python_dtype(kind) if (own := _numpy_dtype(x)) is None else own
         if type(x := size_behind(x)) is Number:
             return x.capture.number(x, dtype)
         if type(x) is not Dim:
             return scalar(x, dtype)
         value = p.size_value(x)
+        if dtype in INTEGERS and dtype.itemsize < 4:  # it would wrap around, where an int raises
+            fits = p.le(value, p.like(value, np.iinfo(dtype).max))
+            p.check(fits, value, error="ValueError", message=f"the size {{}} does not fit {dtype}")
     elif isinstance(x, (list, tuple, range)):
         value = _from_sequence(x, dtype)
+    elif isinstance(x, (int, float)) and not isinstance(x, np.generic):  # as an IntEnum is
+        return unwrap(int(x) if isinstance(x, int) else float(x), dtype)
     else:
-        value = _from_foreign(x)
+        value = from_foreign(x)
     return value if dtype is None or value.dtype == dtype else p.convert(value, dtype=dtype)
 
 
@@ -100,28 +107,11 @@ def scalar(x: Any, dtype: np.dtype) -> Raw:
     return np.array(x.item() if isinstance(x, np.generic) else x, dtype)
 
 
-def _from_foreign(x: Any) -> np.ndarray:
-    if hasattr(x, "__array__"):
-        array = np.array(x.__array__(), order="C")
-    elif hasattr(x, "__dlpack__"):
-        array = np.from_dlpack(x).copy()
-    elif isinstance(x, (int, float)):
-        return scalar(x, DEFAULTS[int if isinstance(x, int) else float])
-    else:
-        try:
-            array = np.array(memoryview(x))
-        except TypeError:
-            raise TypeError(
-                f"expected a tensor, an array or a number, but got {type(x).__name__}"
-            ) from None
-    return array.astype(as_dtype(array.dtype), copy=False)
-
-
 def _from_sequence(items: Sequence[Any], dtype: np.dtype | None, depth: int = 0) -> Raw:
     kinds = set(map(type, items))
     if kinds <= {bool, int, float}:
         kind = float if float in kinds or not kinds else int if int in kinds else bool
-        return QUIET.copy().run(np.array, items, DEFAULTS[kind] if dtype is None else dtype)
+        return QUIET.copy().run(np.array, items, python_dtype(kind) if dtype is None else dtype)
     if depth > 32:
         raise ValueError("lists are nested more than 32 deep, or contain themselves")
     dtype = result_dtype(_leaves(items, depth)) if dtype is None else dtype
@@ -152,21 +142,30 @@ def result_dtype(operands: Sequence[ArrayLike]) -> np.dtype:
     if not strong:
         strong = {own for own in map(_numpy_dtype, operands) if own is not None}
     dtype = functools.reduce(promote_types, sorted(strong, key=_floats_first)) if strong else None
-    for kind in filter(None, kinds):
-        dtype = promote_weak(dtype, kind)
-    return DType.float32 if dtype is None else dtype
+    for kind in (float, int, bool):
+        if kind in kinds:
+            return promote_weak(dtype, kind)
+    return python_dtype(float) if dtype is None else dtype
 
 
 def _floats_first(dtype: np.dtype) -> bool:
     return dtype not in FLOATS  # or int64 and uint64 could meet first, and give float64
 
 
+def _operand(x: ArrayLike) -> Raw:
+    """A list of floats is not rounded to a 16-bit default on its way to meet a wider tensor."""
+    value = unwrap(x)
+    rounded = value.dtype.itemsize == 2 and is_python_data(x)
+    return unwrap(x, DType.float32) if rounded else value
+
+
 def promote(*operands: ArrayLike, inexact: bool = False) -> list[Raw]:
-    """Raw values of one dtype; with `inexact`, integers and bools become float32."""
-    operands = tuple(x if is_tensor(x) or scalar_kind(x) else wrap(unwrap(x)) for x in operands)
+    """Raw values of one dtype; with `inexact`, integers and bools become floats."""
+    read = _operand if len(operands) > 1 else unwrap
+    operands = tuple(x if is_tensor(x) or scalar_kind(x) else wrap(read(x)) for x in operands)
     dtype = result_dtype(operands)
     if inexact and dtype not in FLOATS:
-        dtype = DType.float32
+        dtype = inexact_dtype()
     return [unwrap(x, dtype) for x in operands]
 
 

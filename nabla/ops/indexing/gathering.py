@@ -174,6 +174,8 @@ def bincount(
     if length is None:
         largest = shape_deciding("bincount without length", unwrap(index)).max(initial=-1)
         length = max(int(largest) + 1, minlength)
+    elif minlength != 0 and minlength > length:
+        raise ValueError(f"bincount: length={length} is less than minlength={minlength}")
     weights = full(index._shape, 1) if weights is None else e.add(weights, 0)
     return _segments("bincount", weights, index, length, "drop", "add")
 

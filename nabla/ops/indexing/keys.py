@@ -43,6 +43,8 @@ def as_mode(name: str, mode: str | None, fill_value: ArrayLike = None) -> str:
         return "raise" if fill_value is None else "fill"
     if mode not in _MODES:
         raise ValueError(f"{name}: mode must be one of {_MODES}, not {mode!r}")
+    if fill_value is not None and mode not in ("fill", "drop"):
+        raise ValueError(f"{name}: fill_value has no use unless the mode is 'fill' or 'drop'")
     return "clip" if mode == "promise_in_bounds" else mode
 
 

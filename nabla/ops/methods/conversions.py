@@ -18,11 +18,21 @@ from ..indexing import access
 
 _PRINT_OPTIONS: dict[str, Any] = {
     "precision": 4,
-    "suppress_small": True,
     "threshold": 6,
     "edgeitems": 3,
     "max_line_width": 1000,
 }
+
+
+def _text(array: np.ndarray) -> str:
+    """In fixed notation, unless four decimals would hide an element that is shown."""
+    shown, edge = array, _PRINT_OPTIONS["edgeitems"]
+    for axis, size in enumerate(array.shape):
+        if size > 2 * edge:
+            shown = shown.take(range(-edge, edge), axis)
+    sizes = np.abs(shown.astype(np.float64))
+    hidden = bool(((sizes > 0) & (sizes < 1e-4)).any())
+    return np.array2string(array, suppress_small=not hidden, **_PRINT_OPTIONS)
 
 
 @extends_tensor
@@ -110,7 +120,7 @@ class Conversions:
             array = h.printable(h.value_of(self, "repr()"))
         except (ConcretizationError, RuntimeError):
             return f"Tensor(traced : {self._type})"
-        text = f"{np.array2string(array, **_PRINT_OPTIONS)} : {self._type}"
+        text = f"{_text(array)} : {self._type}"
         return f"Tensor(\n{textwrap.indent(text, '  ')}\n)" if "\n" in text else f"Tensor({text})"
 
     def __format__(self: Any, spec: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import warn
+from ...errors import agreed, warn
 from ...tensors import devices, handle
 from ...tensors.tensor import Tensor, extends_tensor
 from .. import (
@@ -22,12 +22,19 @@ from .. import (
 from ..indexing import gathering
 
 
-def respelled(axis: Any, keepdims: bool, options: dict[str, Any]) -> dict[str, Any]:
+def respelled(
+    axis: Any, keepdims: bool, options: dict[str, Any], default: Any = None
+) -> dict[str, Any]:
     """A reduction's keywords, given the older `axes` and `keep_dims` or NumPy's idle `out=None`."""
     options = {k: v for k, v in options.items() if v is not None or k not in ("out", "dtype")}
     if "dim" in options or "keepdim" in options:
         raise TypeError("a reduction takes axis= and keepdims=, in place of dim= and keepdim=")
-    axis, keepdims = options.pop("axes", axis), options.pop("keep_dims", keepdims)
+    if "axes" in options:
+        axis = agreed("a reduction", default, axis=axis, axes=options.pop("axes"))
+    if "keep_dims" in options:
+        keepdims = agreed(
+            "a reduction", False, keepdims=keepdims, keep_dims=options.pop("keep_dims")
+        )
     if type(keepdims) is not bool and keepdims not in (0, 1):
         raise TypeError(f"keepdims must be a bool, not {keepdims!r}; give a dtype as dtype=")
     return {"axis": axis, "keepdims": keepdims, **options}
@@ -101,7 +108,7 @@ class Methods:
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """See `nabla.numpy.astype`."""
-        return creation.astype(self, dtype)
+        return creation.astype(self, dtype, copy=copy)
 
     def copy(self) -> Tensor:
         """See `nabla.numpy.copy`."""
@@ -113,7 +120,9 @@ class Methods:
 
     def reshape(self, *sizes: Any, shape: Any = None) -> Tensor:
         """See `nabla.numpy.reshape`."""
-        return shaping.reshape(self, one_or_many(sizes) if shape is None else shape)
+        if shape is None:
+            return shaping.reshape(self, one_or_many(sizes))
+        return shaping.reshape(self, agreed("reshape", (), sizes=one_or_many(sizes), shape=shape))
 
     def ravel(self) -> Tensor:
         """See `nabla.numpy.ravel`."""
@@ -169,6 +178,8 @@ class Methods:
 
     def transpose(self: Any, *order: Any, axes: Any = None) -> Tensor:
         """Permutes the axes, by default into reverse order. Two integers exchange those two."""
+        if order and axes is not None:
+            agreed("transpose", None, order=one_or_many(order), axes=axes)
         if len(order) == 2:
             return shaping.swapaxes(self, *order)
         return shaping.transpose(self, one_or_many(order) if order else axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,18 @@ from ...interpreters.flags import chosen, others
 from ...interpreters.stage import stage_closed
 from ...ir import Program, Raw, is_float, type_of
 from ...pytrees.flat import Flat
-from ...pytrees.tree import same_static
+from ...pytrees.tree import register_pytree_node, same_static, tree_leaves
 from ...tensors.dtypes import DType, promote_weak
-from ...tensors.handle import as_size, is_array, is_tensor, is_traced, scalar_kind, unwrap, wrap
+from ...tensors.handle import (
+    as_size,
+    is_array,
+    is_tensor,
+    is_traced,
+    result_dtype,
+    scalar_kind,
+    unwrap,
+    wrap,
+)
 from ...tracebacks import entry_point
 from ..boundary import label
 from .bodies import Staged, as_scalar, share_captured, stage_body
@@ -74,7 +83,13 @@ def scan(
     All may be pytrees, and the carry keeps its structure, shapes and dtypes. Without `xs`, `length`
     gives the number of steps. With `reverse` it goes from the end; the ys still line up with `xs`.
     """
-    name, sliced = label("scan", f), Flat(xs)
+    return _scan(label("scan", f), f, init, xs, length, reverse)
+
+
+def _scan(
+    name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool
+) -> tuple[Any, Any]:
+    sliced = Flat(xs)
     ys: list[Flat] = []
     sizes: dict[str, Any] = {
         path: x.shape[0] if x.shape else "no axis"
@@ -136,7 +151,16 @@ def while_loop(
     Reverse mode needs `max_steps`, and then keeps that many steps' residuals. A loop that has not
     finished by then raises RuntimeError.
     """
-    name = label("while_loop", body_fn)
+    return _while(label("while_loop", body_fn), cond_fn, body_fn, init_val, max_steps)
+
+
+def _while(
+    name: str,
+    cond_fn: Callable[[Any], Any],
+    body_fn: Callable[[Any], Any],
+    init_val: Any,
+    max_steps: int | None,
+) -> Any:
     carry = Carry(name, init_val)
 
     def decision(out: Any) -> list[Raw]:
@@ -208,6 +232,49 @@ def _bounded(
     return outs
 
 
+class _Counted(NamedTuple):
+    """The state of a `fori_loop`. Messages spell its carry as the user does, with no prefix."""
+
+    step: Any
+    carry: Any
+
+
+register_pytree_node(_Counted, lambda x: (x, None), lambda _, xs: _Counted(*xs), lambda _: ["", ""])
+
+
+def _narrowed(
+    name: str, body_fn: Callable[[Any, Any], Any], first: int, init: Any, old: Any, new: Any
+) -> Any:
+    """The new carry, less any widening that is only due to the index being an int64 tensor.
+
+    In a Python loop `c + i` keeps an int32 `c`, since a scalar takes the dtype that it meets. So
+    where a dtype has changed, the body is traced once more with a scalar, to see if it still does.
+    """
+    flat, root = Flat(old), f"{name}: the new carry"
+    leaves = flat.treedef.flatten_up_to(new, root)
+    changed = [
+        k
+        for k, (start, a, b) in enumerate(zip(tree_leaves(init), flat.leaves, leaves))
+        if is_array(start) and is_tensor(b) and a.dtype != b.dtype
+    ]
+
+    if not changed:
+        return new
+    plain: list[Any] = []
+
+    def read(out: Any) -> list[Raw]:
+        plain.extend(flat.treedef.flatten_up_to(out, root))
+        return []
+
+    with np.errstate(all="ignore"):
+        stage_body(name, lambda c: body_fn(np.int64(first), c), Flat((old,)), read, loop=True)
+    for k in changed:
+        before, after = flat.leaves[k], plain[k]
+        if result_dtype([before, after] if scalar_kind(after) else [after]) == before.dtype:
+            leaves[k] = wrap(unwrap(leaves[k], before.dtype))
+    return flat.treedef.unflatten(leaves)
+
+
 @entry_point
 def fori_loop(
     lower: Any,
@@ -227,14 +294,19 @@ def fori_loop(
                 f"fori_loop: the bounds must be integers, but one is {unwrap(bound).dtype}"
             )
 
-    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        return state[0] + 1, body_fn(*state)
+    name = label("fori_loop", body_fn)
+    traced = any(is_tensor(bound) and is_traced(bound) for bound in (lower, upper))
+    first = lower if traced else as_size("fori_loop", lower)
+    example = first if type(first) is int else 0
 
-    step.__name__ = getattr(body_fn, "__name__", "body_fn")
-    start = wrap(unwrap(lower, DType.int64)), init_val
-    if any(is_tensor(bound) and is_traced(bound) for bound in (lower, upper)):
-        return while_loop(lambda state: state[0] < upper, step, start, max_steps=max_steps)[1]
-    length = max(as_size("fori_loop", upper) - as_size("fori_loop", lower), 0)
+    def step(carry: _Counted) -> _Counted:
+        new = _narrowed(name, body_fn, example, init_val, carry.carry, body_fn(*carry))
+        return _Counted(carry.step + 1, new)
+
+    start = _Counted(wrap(unwrap(lower, DType.int64)), init_val)
+    if traced:
+        return _while(name, lambda state: state.step < upper, step, start, max_steps).carry
+    length = max(as_size("fori_loop", upper) - first, 0)
     if max_steps is not None and length > max_steps:
         raise RuntimeError(f"fori_loop: the loop has {length} steps, but max_steps={max_steps}")
-    return scan(lambda state, _: (step(state), None), start, length=length)[0][1]
+    return _scan(name, lambda carry, _: (step(carry), None), start, None, length, False)[0].carry
