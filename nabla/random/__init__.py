@@ -1,7 +1,8 @@
 """Random numbers from explicit keys, which give what JAX's keys give."""
 
 from .continuous import exponential, gumbel, normal, truncated_normal, uniform
-from .discrete import bernoulli, categorical, choice, permutation, randint
+from .discrete import bernoulli, categorical, choice, permutation
+from .integers import randint
 from .keyless import get_state, seed, set_state
 from .keys import bits, fold_in, key, split
 

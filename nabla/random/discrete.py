@@ -1,4 +1,4 @@
-"""Draws of bools, integers and orders."""
+"""Draws of bools, categories and orders."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as prim
-from ..ir import Raw, Shape, Size, type_of
-from ..ir.types import INTEGERS
+from ..ir import Raw, Shape, Size, is_float
 from ..primitives.rules import replaced, without
 from ..primitives.shape import accumulator
-from ..tensors.dtypes import DType, as_dtype
+from ..tensors.dtypes import DType, inexact_dtype
 from ..tensors.handle import (
     ArrayLike,
     as_axis,
@@ -20,66 +19,41 @@ from ..tensors.handle import (
     as_size,
     broadcast_raw,
     broadcast_shapes,
-    promote,
+    is_python_data,
     scalar_kind,
     unwrap,
     wrap,
 )
 from ..tensors.tensor import Tensor
-from .continuous import spread, standard_gumbel, unit_interval
-from .keys import as_key, random_bits, two_keys
+from .continuous import fraction_of, require, spread, standard_gumbel, unit_interval
+from .integers import randint
+from .keys import as_key, hashed_positions, random_bits, subkeys
+
+_RARE = 2.0**-13  # above this, 23 random bits give a probability to one part in a thousand
+_LARGE_LOGIT = 256  # below this, adding noise in float32 ties two scores under once in 10**5
 
 
-def _odds(x: ArrayLike) -> Raw:
-    """Probabilities or logits in at least float32: a 16-bit draw is too coarse for rare events."""
-    (value,) = promote(x, inexact=True)
-    return prim.as_dtype(value, accumulator(value.dtype))
+def _odds(x: ArrayLike, plain: np.dtype = DType.float32) -> Raw:
+    """Probabilities or logits in at least float32: a 16-bit draw is too coarse for rare events.
+
+    Python's numbers become `plain`, so that a key gives the same indices under any default dtype.
+    """
+    value = unwrap(x, plain if is_python_data(x) else None)
+    return prim.as_dtype(value, accumulator(value.dtype) if is_float(value.dtype) else plain)
 
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None) -> Tensor:
     """Bools that are True with probability `p`."""
     key = as_key("bernoulli", key)
     (chance,) = spread("bernoulli", shape, _odds(p))
-    return wrap(prim.lt(unit_interval(key, chance.shape, chance.dtype), chance))
-
-
-def _bound(bound: ArrayLike, dtype: np.dtype, excess: int) -> Raw:
-    """A bound as int64, which must be a value of the dtype once `excess` is taken off."""
-    if type(bound) is int and not -(2**63) <= bound < 2**63:
-        raise ValueError(f"randint: the bound {bound} does not fit int64; see nb.random.bits")
-    value = unwrap(bound, DType.int64 if scalar_kind(bound) is int else None)
-    if value.dtype not in INTEGERS:
-        raise TypeError(f"randint: the bounds must be integers, but one is {type_of(value)}")
-    value, info = prim.as_dtype(value, DType.int64), np.iinfo(dtype)
-    least, most = info.min, min(info.max + excess, 2**63 - 1)
-    if type(bound) is not int or not least <= bound <= most:
-        fits = prim.le(prim.like(value, least), value), prim.le(value, prim.like(value, most))
-        message = f"randint: the bound {{}} is out of range for {dtype}; pass a wider dtype"
-        prim.check(prim.and_(*fits), value, error="ValueError", message=message)
-    return value
-
-
-def _below(key: Raw, span: Raw) -> Raw:
-    """A number of twice the width, modulo `span`. A span of zero stands for the whole range."""
-    high, low = (random_bits(k, span.shape, span.dtype) for k in two_keys(key))
-    whole = prim.eq(span, prim.like(span, 0))
-    span = prim.select(whole, prim.like(span, 1), span)
-    root = prim.rem(prim.like(span, 2 ** (4 * span.dtype.itemsize)), span)
-    carried = prim.mul(prim.rem(high, span), prim.rem(prim.mul(root, root), span))
-    return prim.select(whole, low, prim.rem(prim.add(carried, prim.rem(low, span)), span))
-
-
-def randint(
-    key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = DType.int32
-) -> Tensor:
-    """Integers from minval up to maxval - 1, or minval if there are none; int32, as in JAX."""
-    key, dtype = as_key("randint", key), as_dtype(dtype)
-    if dtype not in INTEGERS:
-        raise TypeError(f"randint: the dtype must be an integer, but is {dtype}")
-    low, high = spread("randint", shape, _bound(minval, dtype, 0), _bound(maxval, dtype, 1))
-    span = prim.select(prim.lt(low, high), prim.sub(high, low), prim.like(low, 1))
-    offset = _below(key, prim.as_dtype(span, np.dtype(f"u{max(dtype.itemsize, 4)}")))
-    return wrap(prim.as_dtype(prim.add(low, prim.as_dtype(offset, DType.int64)), dtype))
+    words = hashed_positions(key, chance.shape)
+    u = fraction_of(words, chance.dtype)
+    if u.dtype == DType.float32 and not (type(p) is float and p >= _RARE):
+        # u is 0 once in 2**23 draws, which is far too often for p = 1e-10. It is made from the xor
+        # of two words, so either word alone is independent of it, and supplies further digits.
+        digits = prim.mul(prim.as_dtype(words[0], u.dtype), prim.like(u, 2.0**-55))
+        u = prim.select(prim.lt(chance, prim.like(u, _RARE)), prim.add(u, digits), u)
+    return wrap(prim.lt(u, chance))
 
 
 def _shuffled(key: Raw, x: Raw, axis: int) -> Raw:
@@ -88,7 +62,7 @@ def _shuffled(key: Raw, x: Raw, axis: int) -> Raw:
     rounds = math.ceil(3 * math.log(max(1, int(math.prod(x.shape)))) / math.log(2**32 - 1))
     shape, x = x.shape, prim.move_axis(x, axis, last)
     for _ in range(rounds):
-        key, this_round = two_keys(key)
+        key, this_round = subkeys(key)
         words = prim.move_axis(random_bits(this_round, shape, DType.uint32), axis, last)
         x = prim.gather(x, prim.argsort(words, axis=last))
     return prim.move_axis(x, last, axis)
@@ -118,14 +92,26 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
     return wrap(_taken(value, _shuffled(key, prim.iota(size=value.shape[axis]), 0), axis))
 
 
+def _near_zero(scores: Raw, axis: int) -> Raw:
+    """Logits less their largest, where that is so large that it would swallow the noise."""
+    peak = prim.unreduce(prim.reduce_max(scores, axes=(axis,)), scores.shape, (axis,))
+    large = prim.lt(prim.like(peak, _LARGE_LOGIT), prim.abs(peak))
+    large = prim.and_(large, prim.lt(prim.like(peak, -math.inf), peak))
+    gap = prim.select(prim.eq(scores, peak), prim.like(peak, 0), prim.sub(scores, peak))
+    return prim.select(large, gap, scores)
+
+
 def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None) -> Tensor:
     """Indices drawn from softmax(logits, axis). `shape` ends with the other axes of `logits`."""
-    key, scores = as_key("categorical", key), _odds(logits)
+    key, scores = as_key("categorical", key), prim.stop_gradient(_odds(logits, inexact_dtype()))
     axis = as_axis("categorical", axis, len(scores.shape))
     batch, classes = without(scores.shape, [axis]), scores.shape[axis]
     shape = batch if shape is None else as_shape("categorical", shape)
     if classes == 0 or broadcast_shapes("categorical", shape, batch) != shape:
         raise ValueError(f"categorical: logits of shape {scores.shape} cannot give {shape} draws")
+    scores = _near_zero(scores, axis)
+    if is_python_data(logits):
+        scores = prim.as_dtype(scores, DType.float32)
     axis += len(shape) - len(batch)
     full: Shape = (*shape[:axis], classes, *shape[axis:])
     noisy = prim.add(standard_gumbel(key, full, scores.dtype), broadcast_raw(scores, full))
@@ -134,9 +120,22 @@ def categorical(key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = 
 
 def _weighted(key: Raw, weights: Raw, count: Size, replace: bool) -> Raw:
     (n,) = weights.shape
+    zero = prim.like(weights, 0)
+    valid = prim.and_(prim.le(zero, weights), prim.lt(weights, prim.like(weights, math.inf)))
+    require(valid, "choice: the weights p must be finite and not negative")
+    possible = prim.reduce_sum(prim.as_dtype(prim.lt(zero, weights), DType.int64), axes=(0,))
+    enough = prim.le(prim.size_value(1 if replace else count), possible)
+    message = "choice: only {} of the weights p are above zero, too few for these samples"
+    prim.check(enough, possible, error="ValueError", message=message)
     if not replace:
         noisy = prim.add(standard_gumbel(key, (n,), weights.dtype), prim.log(weights))
         return prim.slice_axis(prim.argsort(prim.neg(noisy), axis=0), 0, 0, count)
+    # A power of two changes no digit, and keeps the sums of extreme weights in range.
+    peak = broadcast_raw(prim.reduce_max(weights, axes=(0,)), (n,))
+    scale = prim.select(
+        prim.lt(peak, prim.like(peak, 1)), *(prim.like(peak, 2.0**k) for k in (60, -60))
+    )
+    weights = prim.mul(weights, scale)
     sums = prim.cumsum(weights, axis=0, reverse=False)
     u = unit_interval(key, (count,), weights.dtype)
     total = broadcast_raw(prim.slice_axis(sums, 0, n - 1, 1), u.shape)

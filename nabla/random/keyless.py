@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import type_of
+from ..primitives.shape import accumulator
 from ..tensors.devices import place
 from ..tensors.dtypes import DType
 from ..tensors.handle import ArrayLike, unwrap, value_of, wrap
@@ -64,8 +65,7 @@ def uniform(
     """Uniform on [low, high). Every call draws afresh, inside a compiled function too."""
     _require_shape_first("uniform", shape, high)
     dtype = float_dtype("uniform", dtype)
-    bounds = spread("uniform", shape, unwrap(low, dtype), unwrap(high, dtype))
-    return wrap(place(between(next_key(), *bounds), device))
+    return wrap(place(between("uniform", next_key(), shape, dtype, low, high), device))
 
 
 def normal(
@@ -79,6 +79,7 @@ def normal(
     """Normally distributed. Every call draws afresh, inside a compiled function too."""
     _require_shape_first("normal", shape, std)
     dtype = float_dtype("normal", dtype)
-    centre, scale = spread("normal", shape, unwrap(mean, dtype), unwrap(std, dtype))
-    draw = standard_normal(next_key(), scale.shape, dtype)
-    return wrap(place(p.add(p.mul(draw, scale), centre), device))
+    wide = accumulator(dtype)
+    centre, scale = spread("normal", shape, unwrap(mean, wide), unwrap(std, wide))
+    draw = standard_normal(next_key(), scale.shape, wide)
+    return wrap(place(p.as_dtype(p.add(p.mul(draw, scale), centre), dtype), device))

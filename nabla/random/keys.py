@@ -45,7 +45,7 @@ def _integer(name: str, number: ArrayLike) -> Raw:
     return p.select(negative_and_short, p.and_(value, p.like(value, 2**32 - 1)), value)
 
 
-def _hashed_positions(key: Raw, shape: Shape) -> list[Raw]:
+def hashed_positions(key: Raw, shape: Shape) -> list[Raw]:
     """Each element is the hash of its own position, so that no draw depends on another."""
     size = math.prod(shape)
     position = p.reshaped(p.iota(size=size), shape)
@@ -54,13 +54,17 @@ def _hashed_positions(key: Raw, shape: Shape) -> list[Raw]:
     return hashed(key, p.full(shape, 0, DType.uint32), p.as_dtype(position, DType.uint32))
 
 
-def two_keys(key: Raw) -> list[Raw]:
-    both = paired(_hashed_positions(key, (2,)))
-    return [p.reshape(p.slice_axis(both, 0, i, 1), shape=(2,)) for i in (0, 1)]
+def subkeys(key: Raw, count: int = 2) -> list[Raw]:
+    """`split`. The first keys do not depend on how many are made."""
+    keys = paired(hashed_positions(key, (count,)))
+    return [p.reshape(p.slice_axis(keys, 0, i, 1), shape=(2,)) for i in range(count)]
 
 
 def random_bits(key: Raw, shape: Shape, dtype: np.dtype) -> Raw:
-    words = _hashed_positions(key, shape)
+    return bits_of(hashed_positions(key, shape), dtype)
+
+
+def bits_of(words: list[Raw], dtype: np.dtype) -> Raw:
     if dtype != DType.uint64:
         return p.as_dtype(p.xor(*words), dtype)
     high, low = (p.as_dtype(word, dtype) for word in words)
@@ -74,7 +78,7 @@ def key(seed: ArrayLike) -> Tensor:
 
 def split(key: ArrayLike, num: Any = 2) -> Tensor:
     """`num` independent keys, of shape (num, 2); `num` may also be a shape."""
-    return wrap(paired(_hashed_positions(as_key("split", key), as_shape("split", num))))
+    return wrap(paired(hashed_positions(as_key("split", key), as_shape("split", num))))
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir import is_float
 from ..tensors.devices import place
 from ..tensors.dtypes import dtype_or_default
 from ..tensors.handle import ArrayLike, as_shape, as_size, tensor_of, wrap
@@ -22,8 +23,12 @@ def _draw(
     if not 0 <= (seed := as_size(name, seed)) < 2**32:
         raise ValueError(f"{name}: the seed must be from 0 to 2**32 - 1, but is {seed}")
     shape = tuple(map(int, as_shape(name, shape)))
-    values = getattr(np.random.RandomState(seed), law)(float(a), float(b), shape)
-    return wrap(place(values.astype(dtype_or_default(dtype, name)), device))
+    values = np.asarray(getattr(np.random.RandomState(seed), law)(float(a), float(b), shape))
+    values = values.astype(dtype := dtype_or_default(dtype, name))
+    if law == "uniform" and is_float(dtype):  # rounding may have reached the excluded bound
+        low, high = dtype.type(float(a)), dtype.type(float(b))
+        values[values == high] = np.nextafter(high, low)
+    return wrap(place(values, device))
 
 
 def rand(
