@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from ..pytrees.roles import AnyModule
 from ..pytrees.tree import PyTreeDef
 from ..tracebacks import entry_point
 
@@ -20,12 +21,19 @@ def label(transform: str, fun: Any) -> str:
     return f"{transform}({getattr(fun, '__name__', type(fun).__name__)})"
 
 
+def parameters_of(fun: Any) -> Mapping[str, inspect.Parameter]:
+    """A function's, or those of a module's `forward`; none if Python cannot tell."""
+    if isinstance(fun, AnyModule) and type(fun).__call__.__qualname__ == "Module.__call__":
+        fun = fun.forward  # type: ignore[attr-defined]
+    try:
+        return inspect.signature(fun).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
 def parameter_names(fun: Any, count: int) -> list[str]:
     """What the user calls the first `count` positional arguments."""
-    try:
-        parameters = list(inspect.signature(fun).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
+    parameters = parameters_of(fun).values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     return (names + [f"{rest}[{i}]" for i in range(count)])[:count]

@@ -71,7 +71,7 @@ def test_a_size_can_be_copied():
     assert repr(copy.deepcopy(size)) == repr(pickle.loads(pickle.dumps(size))) == "2*n+1"
 
 
-@pytest.mark.parametrize("dims", [{0: 0}, {"x": {0: "b"}}, [0], {0: {"b": 0}}])
+@pytest.mark.parametrize("dims", [{0: 0}, {"x": "b"}, [0], {0: {"b": 0}}])
 def test_malformed_dynamic_dims_are_refused(dims):
     with pytest.raises(TypeError, match="dynamic_dims must be like"):
         nb.compile(nb.sin, dynamic_dims=dims)
@@ -128,3 +128,42 @@ def test_what_a_polynomial_can_say_needs_no_new_trace():
         found, expected = compiled(nb.ones(size)), f(nb.ones(size))
         assert (found[0].tolist(), *found[1:]) == (expected[0].tolist(), *expected[1:])
     assert compiled.stats.misses == 1
+
+
+def masked_mean(params, batch, mask=None):
+    scores = params["w"][batch["tokens"]].sum(1) * batch["weights"] + params["b"]
+    return (scores if mask is None else scores * mask).mean()
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("max", marks=pytest.mark.max)])
+def test_dynamic_sizes_go_by_an_arguments_name(backend):
+    dims = {"batch": {0: "n"}, "batch['tokens']": {-1: "length"}, "mask": {0: "n"}}
+    params = {"w": nb.arange(4), "b": nb.ones(())}
+    batch = lambda n, length: {"weights": nb.arange(n), "tokens": nb.full((n, length), 2, int)}
+    f = nb.compile(masked_mean, dynamic_dims=dims, backend=backend)
+    exported = nb.export(masked_mean, params, batch=batch(2, 3), dynamic_dims=dims)
+    for n, length in (2, 3), (5, 1), (7, 4):
+        mean = length * (n - 1) + 1
+        assert f(params, batch(n, length)) == mean == exported(params, batch=batch(n, length))
+        assert f(params, mask=nb.full((n,), 2.0), batch=batch(n, length)) == 2 * mean
+    assert f.stats.misses == 2
+
+
+def test_a_modules_arguments_are_those_of_its_forward():
+    f = nb.compile(nb.nn.Linear(2, 3), dynamic_dims={"x": {0: "n"}})
+    assert [f(nb.ones((n, 2))).shape for n in (4, 5)] == [(4, 3), (5, 3)] and f.stats.misses == 1
+
+
+@pytest.mark.parametrize(
+    "dims, text",
+    [
+        ({"bat": {0: "n"}}, r'names bat, which holds no array. The arrays are params\["w"\]'),
+        ({"batch.token": {0: "n"}}, "names batch.token, which holds no array"),
+        ({"batch": {1: "n"}}, r'axis 1 of batch\["weights"\], which has shape \(2,\)'),
+        ({"batch": {0: "n"}, "batch.tokens": {0: "m"}}, r'axis 0 of batch\["tokens"\] twice'),
+    ],
+)
+def test_a_name_that_does_not_fit_is_refused(dims, text):
+    batch = {"tokens": nb.zeros((2, 3), int), "weights": nb.ones(2)}
+    with pytest.raises(ValueError, match=text):
+        nb.compile(masked_mean, dynamic_dims=dims)({"w": nb.ones(1), "b": 0}, batch)

@@ -186,7 +186,8 @@ class CompiledFunction(Generic[P, R]):
         if owner is self:
             return name
         static = self._static
-        options = self._backend, self._fullgraph, static.dynamic_dims, self._capacity
+        options: Any = self._backend, self._fullgraph, static.dynamic_dims, self._capacity
+        options += (self._show_graph,)
         return type(self), (self.__wrapped__, static.argnums, static.argnames, *options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -312,7 +313,8 @@ def compile(  # type: ignore[misc]
             "max" waits for MAX, and runs there or raises; "numpy" never starts it. The default is
             the variable NABLA_BACKEND, or "auto".
         static_argnums, static_argnames: arguments whose numbers always join the signature.
-        dynamic_dims: `{i: {axis: "name"}}` lets that axis of the i-th array leaf vary freely.
+        dynamic_dims: `{"x": {axis: "name"}}` lets that axis of each array in the argument x vary
+            freely. A key may also be a path, as in "x.tokens", or an int i for the i-th array leaf.
         fullgraph: raise, instead of running eagerly, if Python branches on a tensor's value.
         max_cache_size: how many signatures to keep (64).
         show_graph: print each new Program.

@@ -7,7 +7,7 @@ that the function asks for the value of one.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...errors import ConcretizationError
@@ -17,6 +17,7 @@ from ...pytrees.tree import PyTreeDef
 from ...tensors.handle import is_array, is_tensor
 from ...tensors.tape import own_leaf
 from ..boundary import argument_paths, parameter_names
+from .dynamic import by_position, check_dynamic_dims
 from .tracing import Argument, DynamicDims, Traced, classify, trace_function
 
 
@@ -35,22 +36,8 @@ class StaticChoice:
         self.argnums = [argnums] if isinstance(argnums, int) else list(argnums)
         self.argnames = [argnames] if isinstance(argnames, str) else list(argnames)
         self.needed: set[str] = set()  # the paths of arguments, and the symbols, that tracing read
-        self._check_dynamic_dims()
+        check_dynamic_dims(name, dynamic_dims or {})
         self._name_argnums()
-
-    def _check_dynamic_dims(self) -> None:
-        dims = self.dynamic_dims or {}
-        by_number = lambda x: isinstance(x, Mapping) and all(type(key) is int for key in x)
-        if not by_number(dims) or not all(map(by_number, dims.values())):
-            raise TypeError(
-                f"{self.name}: dynamic_dims must be like {{1: {{0: 'batch'}}}}, for axis 0 of the "
-                f"second array among the arguments, but is {dims!r:.80}"
-            )
-        for size in (size for axes in dims.values() for size in axes.values()):
-            if not (isinstance(size, str) and size.isascii() and size.isidentifier()):
-                raise ValueError(
-                    f"{self.name}: a dynamic size needs a name like 'batch', not {size!r}"
-                )
 
     def _name_argnums(self) -> None:
         """Turns positions into names where the signature allows, so that keywords count too."""
@@ -98,7 +85,8 @@ class StaticChoice:
         static = self._declared(arguments, values, paths) | self.needed
         static |= {i for i, x in enumerate(values) if spelled(i) in self.needed and not is_array(x)}
         while True:
-            leaves = classify(values, static, self.dynamic_dims, self.name)
+            dims = by_position(self.name, self.fun, self.dynamic_dims or {}, paths, values, static)
+            leaves = classify(values, static, dims, self.name)
             try:
                 traced = trace_function(self.fun, arguments, leaves, self.name)
             except Specialize as request:

@@ -6,7 +6,7 @@ between calls: a captured tensor, a Python number, and the position in the rando
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,8 +25,7 @@ from ...tensors.stream import Stream
 from ...tensors.tensor import Tensor
 from ...tracebacks import entry_point
 from ..boundary import argument_paths, label
-
-DynamicDims = Mapping[int, Mapping[int, str]]
+from .dynamic import DynamicDims
 
 
 class Feed(NamedTuple):
