@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -193,3 +194,82 @@ def test_a_large_array_is_held_only_once_more(tmp_path, action):
         print(megabytes("VmHWM") - before)
     """
     assert int(subprocess.check_output([sys.executable, "-c", code, tmp_path / "file"])) < 128 * 1.3
+
+
+def test_plain_containers_load_without_like(path):
+    tree = {**sample(), "odd": OrderedDict({(1, "]"): [], None: {}, 0: ((),)})}
+    nb.save_checkpoint(path, tree)
+    loaded = nb.load_checkpoint(path)
+    assert nb.tree_structure(loaded) == nb.tree_structure(tree) and spelled(loaded) == spelled(tree)
+    nb.save_checkpoint(path, {"model": nn.Linear(1, 1), "step": np.int8(1)})
+    with pytest.raises(TypeError, match=r'tree\["model"\] is a Linear in .*pass like='):
+        nb.load_checkpoint(path)
+
+
+def test_a_file_with_no_outline_is_built_from_its_paths():
+    loaded, saved = nb.load_checkpoint(VERSION_1), sample()
+    assert list(loaded) == list(saved) and type(loaded["more"]) is list
+    assert loaded[7] == dict(enumerate(saved[7][1:], 1))
+    assert spelled(loaded) == spelled([saved["w"], [*map(nb.Tensor, saved["more"][:3])]]) + spelled(
+        [nb.asarray(-3, "int8"), saved[7]]
+    )
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        self.wte, self.head = nn.Embedding(5, 3), nn.Embedding(5, 3)
+        self.head.weight = self.wte.weight
+        self.norms = [nn.LayerNorm(3)] * 2
+
+
+@pytest.mark.parametrize("form", ["save_model", "every name", "other name", "shards"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pytorchs_files_load_with_tied_weights(path, form, dtype):
+    torch = pytest.importorskip("torch", reason="PyTorch writes the files")
+    from safetensors.torch import save_file, save_model
+
+    theirs = torch.nn.Module()
+    theirs.wte, theirs.head = torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False)
+    theirs.head.weight = theirs.wte.weight
+    theirs.norms = torch.nn.ModuleList([torch.nn.LayerNorm(3)] * 2)
+    torch.nn.init.normal_(theirs.norms[0].bias)
+    state = {k: x.clone() for k, x in theirs.to(getattr(torch, dtype)).state_dict().items()}
+    if form == "save_model":
+        save_model(theirs, path)
+    elif form == "shards":
+        places = {k: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, k in enumerate(state)}
+        for shard in set(places.values()):
+            part = {k: x for k, x in state.items() if places[k] == shard}
+            save_file(part, path.parent / shard, {"format": "pt"})
+        index = {"metadata": {"total_size": 0}, "weight_map": places}
+        (path := path.parent / "model.safetensors.index.json").write_text(json.dumps(index))
+    else:
+        dropped = ("wte", "norms.0") if form == "other name" else ()
+        save_file({k: x for k, x in state.items() if not k.startswith(dropped)}, path)
+    for source in nb.load_checkpoint(path), nb.load_checkpoint(path.parent), state:
+        assert form == "other name" or source.keys() == state.keys()
+        (ours := Tied()).load_state_dict(source)
+        assert ours.head.weight is ours.wte.weight
+        assert ours.wte.weight.tolist() == theirs.wte.weight.tolist()
+        assert ours.norms[1].bias.tolist() == theirs.norms[1].bias.tolist()
+    with pytest.raises(ValueError, match="wte.weight and head.weight are one tensor here"):
+        ours.load_state_dict(state | {"head.weight": state["wte.weight"] + 1})
+    save_file({"w": torch.zeros(2, dtype=torch.float8_e4m3fn)}, small := path.parent / "small")
+    with pytest.raises(FormatError, match=r"w in .* is F8_E4M3\[2\]"):
+        nb.load_checkpoint(small)
+
+
+@pytest.mark.parametrize(
+    "places, error, text",
+    [
+        ({"a": "one.safetensors", "b": "two.safetensors"}, FileNotFoundError, "two.safetensors"),
+        ({"a": "one.safetensors", "b": "one.safetensors"}, FormatError, "disagree about b"),
+        ({"a": "sub/one.safetensors"}, FormatError, "no index of shards"),
+        (None, FormatError, "no index of shards"),
+    ],
+)
+def test_an_index_must_fit_its_shards(tmp_path, places, error, text):
+    safetensors.numpy.save_file({"a": np.zeros(1)}, tmp_path / "one.safetensors")
+    (tmp_path / "m.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    with pytest.raises(error, match=text):
+        nb.load_checkpoint(tmp_path)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints import read_checkpoint, restore, save_checkpoint
+from ..checkpoints.trees import read_checkpoint, restore, save_checkpoint
 from ..errors import FormatError
 from ..ops.contraction import matmul
 from ..ops.creation import asarray, zeros

@@ -24,6 +24,7 @@ from ..tensors.tape import Edits, is_declined, make_leaf
 from ..tensors.tensor import Tensor
 from ..transforms.compile.outside import observed
 from .layout import RESERVED, Layout, Rebuildable, flatten, flattened, members
+from .ties import under_own_names
 
 M = TypeVar("M", bound="Module")
 
@@ -300,6 +301,7 @@ class Module(Rebuildable):
     def load_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
         """Takes these values in place, in this module's dtypes; on any mismatch, none of them."""
         own, name = self._state(), f"{type(self).__name__}.load_state_dict"
+        state_dict = under_own_names(name, self, own, state_dict)
         missing, extra = own.keys() - state_dict.keys(), state_dict.keys() - own.keys()
         if missing or extra:
             raise ValueError(

@@ -1,7 +1,7 @@
-"""Checkpoints: any pytree in one safetensors file.
+"""Any pytree in one safetensors file.
 
 Each array is stored under its path in the tree. One metadata entry holds the rest as JSON: the
-format's version, the Python leaves, a CRC-32 of each array, and one of the entry itself.
+format's version, the containers, the Python leaves, a CRC-32 of each array, and one of the entry.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from .errors import FormatError
-from .ir import ArrayType
-from .ir.serial.files import replacing
-from .pytrees.tree import PyTreeDef, tree_flatten
-from .tensors.devices import place
-from .tensors.handle import is_array, is_tensor, tensor_of, value_of, wrap
-from .tensors.tape import make_leaf, own_leaf, refuse_under_transforms
-
-__all__ = ["load_checkpoint", "save_checkpoint"]
+from ..errors import FormatError
+from ..ir import ArrayType
+from ..ir.serial.files import replacing
+from ..pytrees.tree import PyTreeDef, tree_flatten
+from ..tensors.devices import place
+from ..tensors.handle import is_array, is_tensor, tensor_of, value_of, wrap
+from ..tensors.tape import make_leaf, own_leaf, refuse_under_transforms
+from .files import array_in, opened, read_shards, read_weights, weights_in
+from .outline import NeedsLike, from_outline, from_paths, outline_of
 
 VERSION = 1
 _ENTRY = "nabla.checkpoint"
@@ -82,7 +82,8 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
             arrays[key] = _host(name, key, leaf)
         else:
             values[key] = leaf
-    contents = {"arrays": {key: _array_crc(x) for key, x in arrays.items()}, "values": values}
+    contents: Any = {"arrays": {key: _array_crc(x) for key, x in arrays.items()}, "values": values}
+    contents["outline"] = outline_of(treedef, iter(leaves))
     entry = json.dumps({"version": VERSION, "crc32": _json_crc(contents), "contents": contents})
 
     try:
@@ -95,8 +96,8 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
 def _contents(path: Any, metadata: dict[str, str] | None) -> dict[str, Any]:
     if _ENTRY not in (metadata or {}):
         raise FormatError(
-            f"load_checkpoint: {path} is a safetensors file, but not a Nabla checkpoint; read it "
-            "with safetensors.numpy.load_file"
+            f"load_checkpoint: {path} is a safetensors file, but not a Nabla checkpoint; without "
+            "`like`, it gives a dict of tensors for a module's load_state_dict"
         )
     try:
         entry = json.loads((metadata or {})[_ENTRY])
@@ -120,31 +121,21 @@ def _contents(path: Any, metadata: dict[str, str] | None) -> dict[str, Any]:
     )
 
 
+def _checked(path: Any, file: Any, contents: dict[str, Any]) -> dict[str, Any]:
+    if stray := sorted(set(file.keys()) ^ set(contents["arrays"])):
+        raise FormatError(f"load_checkpoint: {path} is damaged in its list of {stray[0]}")
+    stored = {}
+    for key, crc in contents["arrays"].items():
+        stored[key] = array = array_in(file, key)
+        if array is None or _array_crc(array) != crc:
+            raise FormatError(f"load_checkpoint: {key} in {path} is damaged")
+    return stored | contents["values"]
+
+
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Every stored leaf by its path, checked against its checksum."""
-    from safetensors import SafetensorError, safe_open
-
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"load_checkpoint: there is no file {path}")
-    try:
-        # A mapped file would be resident too, beside the arrays that are copied out of it.
-        with safe_open(path, "numpy", backend="pread") as file:
-            contents = _contents(path, file.metadata())
-            if stray := sorted(set(file.keys()) ^ set(contents["arrays"])):
-                raise FormatError(f"load_checkpoint: {path} is damaged in its list of {stray[0]}")
-            stored = dict(contents["values"])
-            for key, crc in contents["arrays"].items():
-                try:
-                    stored[key] = file.get_tensor(key)
-                except (TypeError, AttributeError, ValueError):  # a dtype or rank that NumPy lacks
-                    stored[key] = None
-                if stored[key] is None or _array_crc(stored[key]) != crc:
-                    raise FormatError(f"load_checkpoint: {key} in {path} is damaged")
-    except SafetensorError as error:
-        raise FormatError(
-            f"load_checkpoint: {path} is cut short, damaged or not a safetensors file: {error}"
-        ) from None
-    return stored
+    with opened(path) as file:
+        return _checked(path, file, _contents(path, file.metadata()))
 
 
 def _describe(x: Any) -> str:
@@ -191,11 +182,34 @@ def restore(path: Any, stored: dict[str, Any], like: Any) -> Any:
     return treedef.unflatten(_restored(path, k, stored[k], x) for k, x in zip(keys, leaves))
 
 
-def load_checkpoint(path: str | os.PathLike[str], like: Any) -> Any:
-    """A new pytree with the structure of `like` and the values in the file.
+def load_checkpoint(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """The pytree in a file. A damaged one raises `errors.FormatError`.
 
-    Each leaf must have the path, shape and dtype that it was saved with, or a ValueError names it.
-    Tensors go to the devices of those in `like`. A damaged file raises `errors.FormatError`.
+    Dicts, lists and tuples come back by themselves; modules and other classes need `like`, a tree
+    of the same structure. Each leaf must then have the path, shape and dtype that it was saved
+    with, or a ValueError names it, and tensors go to the devices of those in `like`.
+
+    Another library's safetensors file, an index of shards, or a folder with either, gives a dict of
+    tensors by name.
     """
     refuse_under_transforms("load_checkpoint")
-    return restore(path, read_checkpoint(path), like)
+    if like is not None:
+        return restore(path, read_checkpoint(path), like)
+    if (path := weights_in(path) if os.path.isdir(path) else os.fspath(path)).endswith(".json"):
+        return read_shards(path)
+    with opened(path) as file:
+        if _ENTRY not in (file.metadata() or {}):
+            return read_weights(path, file)
+        contents = _contents(path, file.metadata())
+        stored = _checked(path, file, contents)
+    try:
+        if "outline" in contents:
+            return from_outline(contents["outline"], stored)
+        return from_paths(stored)
+    except NeedsLike as error:
+        raise TypeError(
+            f"load_checkpoint: {error} in {path}, and a file cannot build that; pass like=, a tree "
+            "of the same structure"
+        ) from None
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise FormatError(f"load_checkpoint: the metadata of {path} is damaged") from None
