@@ -238,10 +238,11 @@ def test_pytorchs_files_load_with_tied_weights(path, form, dtype):
         save_model(theirs, path)
     elif form == "shards":
         places = {k: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, k in enumerate(state)}
+        del places["wte.weight"]  # as huggingface_hub.save_torch_model does
         for shard in set(places.values()):
-            part = {k: x for k, x in state.items() if places[k] == shard}
+            part = {k: x for k, x in state.items() if places.get(k) == shard}
             save_file(part, path.parent / shard, {"format": "pt"})
-        index = {"metadata": {"total_size": 0}, "weight_map": places}
+        index = {"metadata": {"total_size": 0, "wte.weight": "head.weight"}, "weight_map": places}
         (path := path.parent / "model.safetensors.index.json").write_text(json.dumps(index))
     else:
         dropped = ("wte", "norms.0") if form == "other name" else ()

@@ -54,16 +54,20 @@ def read_weights(path: Any, file: Any) -> dict[str, Tensor]:
                 "which a tensor cannot hold"
             )
         weights[key] = wrap(place(array))
-    # PyTorch's `save_model` stores a tied weight once, and notes {name dropped: name kept}.
-    notes = (file.metadata() or {}).items()
-    ties = {name: kept for name, kept in notes if kept in weights and name != "format"}
-    return {name: weights[kept].copy() for name, kept in ties.items()} | weights
+    return _with_ties(weights, file.metadata() or {})
+
+
+def _with_ties(weights: dict[str, Tensor], notes: dict[str, Any]) -> dict[str, Tensor]:
+    """PyTorch and Hugging Face store a tied weight once, and note {name dropped: name kept}."""
+    ties = {name: kept for name, kept in notes.items() if type(kept) is str and name != "format"}
+    return {name: weights[kept].copy() for name, kept in ties.items() if kept in weights} | weights
 
 
 def read_shards(index: str) -> dict[str, Tensor]:
     """The tensors of the files that an index, such as `model.safetensors.index.json`, lists."""
     try:
-        places = json.loads(Path(index).read_bytes())["weight_map"]
+        contents = json.loads(Path(index).read_bytes())
+        places, notes = contents["weight_map"], dict(contents.get("metadata") or {})
         shards = dict.fromkeys(places.values())
         if any(os.path.basename(shard) != shard for shard in shards):
             raise ValueError
@@ -79,7 +83,7 @@ def read_shards(index: str) -> dict[str, Tensor]:
             if stray := sorted(listed ^ set(file.keys())):
                 raise FormatError(f"load_checkpoint: {index} and {path} disagree about {stray[0]}")
             weights |= read_weights(path, file)
-    return weights
+    return _with_ties(weights, notes)
 
 
 def weights_in(folder: str | os.PathLike[str]) -> str:

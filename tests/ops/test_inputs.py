@@ -163,6 +163,16 @@ def test_a_loops_index_does_not_widen_the_carry(run, dtype):
         assert found["wide"].item() == 3 * 2**40
 
 
+@everywhere
+def test_nor_does_it_through_an_inner_loop_or_branch(run):
+    def body(i, c):
+        c = nb.fori_loop(0, 2, lambda j, d: d + 10 * i + j, c)
+        return nb.cond(i > 1, lambda: c + i, lambda: c)
+
+    found = run(lambda start: nb.fori_loop(0, 3, body, start))(xp.int32(0))
+    assert (found.dtype, found.item()) == ("int32", 60 + 3 + 2)
+
+
 def test_a_carry_that_widens_for_another_reason_is_named():
     table = nb.asarray([2**40] * 3)
     with pytest.raises(

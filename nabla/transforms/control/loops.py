@@ -298,15 +298,33 @@ def fori_loop(
     traced = any(is_tensor(bound) and is_traced(bound) for bound in (lower, upper))
     first = lower if traced else as_size("fori_loop", lower)
     example = first if type(first) is int else 0
+    length = None if traced else max(as_size("fori_loop", upper) - first, 0)
+    if max_steps is not None and length is not None and length > max_steps:
+        raise RuntimeError(f"fori_loop: the loop has {length} steps, but max_steps={max_steps}")
 
     def step(carry: _Counted) -> _Counted:
         new = _narrowed(name, body_fn, example, init_val, carry.carry, body_fn(*carry))
         return _Counted(carry.step + 1, new)
 
-    start = _Counted(wrap(unwrap(lower, DType.int64)), init_val)
-    if traced:
-        return _while(name, lambda state: state.step < upper, step, start, max_steps).carry
-    length = max(as_size("fori_loop", upper) - first, 0)
-    if max_steps is not None and length > max_steps:
-        raise RuntimeError(f"fori_loop: the loop has {length} steps, but max_steps={max_steps}")
-    return _scan(name, lambda carry, _: (step(carry), None), start, None, length, False)[0].carry
+    def run(index: np.dtype) -> Any:
+        start = _Counted(wrap(unwrap(lower, index)), init_val)
+        if traced:
+            return _while(name, lambda state: state.step < upper, step, start, max_steps).carry
+        return _scan(name, lambda carry, _: (step(carry), None), start, None, length, False)[
+            0
+        ].carry
+
+    try:
+        return run(DType.int64)
+    except TypeError as error:
+        # An inner loop or `cond` refuses `c + i` before `_narrowed` sees it. JAX's index is int32.
+        bounds = (lower, upper) if traced else (first, first + length)
+        if type(error) is not TypeError or not all(map(_fits_int32, bounds)):
+            raise
+        if not any(t.dtype == DType.int32 for t in Flat(init_val).types):
+            raise
+    return run(DType.int32)
+
+
+def _fits_int32(bound: Any) -> bool:
+    return abs(bound) < 2**31 if type(bound) is int else np.can_cast(unwrap(bound).dtype, "int32")
