@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import warnings
 
 __all__ = [
@@ -16,7 +17,23 @@ __all__ = [
 PACKAGE = os.path.dirname(__file__) + os.sep
 
 
-class ConcretizationError(TypeError):
+class _Raised(threading.local):
+    requests: list[BaseException] | None = None  # a list while a function is being traced
+
+
+raised = _Raised()
+
+
+class ValueRequest(BaseException):
+    """Python needs a value that tracing does not have. Each is noted, lest a handler hide it."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if raised.requests is not None:
+            raised.requests.append(self)
+
+
+class ConcretizationError(ValueRequest, TypeError):
     """Python asked for the value of a tensor that is being traced."""
 
 

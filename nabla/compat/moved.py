@@ -22,6 +22,7 @@ _GONE = {
 } | {
     f"{old}.{name}": f"{new}.{name}"
     for old, new, names in [
+        ("passes", "passes.reorder", "contract factored terms"),
         ("ir", "ir.serial", "container files storage"),
         ("ops", "tensors", "devices dtypes handle number scope stream tensor"),
         ("transforms", "derivatives", "clipping curvature jacobian matrix sparse"),
@@ -39,8 +40,11 @@ _NOW_PACKAGES = {
 
 
 def _find(old: str, name: str) -> Any:
-    for new in () if name.startswith("__") else (_GONE | _NOW_PACKAGES)[old].split():
-        if name in (names := vars(importlib.import_module(f"nabla.{new}"))):
+    for new in (_GONE | _NOW_PACKAGES)[old].split():
+        names = vars(importlib.import_module(f"nabla.{new}"))
+        if name == "__all__":
+            return names.get(name) or [key for key in names if not key.startswith("_")]
+        if name in names and not name.startswith("__"):
             return names[name]
     raise AttributeError(f"module 'nabla.{old}' has no attribute {name!r}")
 

@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
+from ..errors import ValueRequest
+
 Size = Any  # int | Dim
 Monomial = tuple[str, ...]
 
 
-class Specialize(BaseException):
+class Specialize(ValueRequest):
     """Asks `compile` to trace again with the named run-time quantities made static.
 
     It is no `Exception`, so that the user's own handlers let it through.
@@ -18,6 +20,7 @@ class Specialize(BaseException):
 
     def __init__(self, names: Iterable[Any]) -> None:
         self.names = frozenset(names)
+        super().__init__(self.names)
 
     def __str__(self) -> str:  # seen only if no `compile` is there to catch it
         return (

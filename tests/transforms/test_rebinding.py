@@ -1,10 +1,14 @@
 """A compiled function notices when something that it reads from outside is replaced."""
 
+import collections
 import cProfile
 import functools
 import gc
+import profile
 import sys
 import sysconfig
+import threading
+import time
 import types
 import weakref
 
@@ -250,3 +254,157 @@ def test_a_profiler_goes_on_after_a_trace():
         afterwards()
     assert afterwards.__code__ in [entry.code for entry in profile.getstats()]
     assert sys.getprofile() is None
+
+
+def make_reads():
+    """Pairs of a function that gives 1, and a change after which it gives 2."""
+    box = types.SimpleNamespace(w=1)
+    boxes = [box, types.SimpleNamespace(w=0)]
+    yield lambda: sum([b.w for b in boxes]), lambda: setattr(box, "w", 2)
+
+    class Base(nn.Module):
+        def forward(self):
+            return 1
+
+    class Derived(Base):
+        def forward(self):
+            return super().forward()
+
+    derived = Derived()
+    yield lambda: derived(), lambda: setattr(Base, "forward", lambda self: 2)
+
+    class Own(nn.ReLU):
+        pass
+
+    own = Own()
+    yield lambda: own(ONE), lambda: setattr(Own, "forward", lambda self, x: 2)
+    empty = types.SimpleNamespace()
+    yield lambda: getattr(empty, "w", 1), lambda: setattr(empty, "w", 2)
+    options = {"w": 1}
+    yield lambda: options.setdefault("b", 0) + options.get("w"), lambda: options.update(w=2)
+    local = threading.local()
+    local.w = 1
+    yield lambda: local.w, lambda: setattr(local, "w", 2)
+    mapping = collections.UserDict(w=1)
+    yield lambda: mapping["w"], lambda: mapping.update(w=2)
+
+    class Scaled:
+        w = 1
+
+    scaled = Scaled()
+    yield lambda: scaled.__class__.w, lambda: setattr(Scaled, "w", 2)
+    source = types.SimpleNamespace(w=1)
+    cached = functools.cache(lambda: source.w)
+    cached()
+    yield lambda: cached(), lambda: (setattr(source, "w", 2), cached.cache_clear())
+    value = 1
+
+    def endless():
+        while True:
+            yield value
+
+    def rebind():
+        nonlocal value
+        value = 2
+
+    yield lambda: (open_one := endless(), next(open_one) * total(1))[1], rebind
+    module = sys.modules["rebinding_settings"] = types.ModuleType("rebinding_settings")
+    module.w = 1
+
+    def imports():
+        from rebinding_settings import w
+
+        return w
+
+    yield imports, lambda: setattr(module, "w", 2)
+
+
+@pytest.mark.parametrize("number", range(11))
+def test_a_roundabout_read_is_watched(number):
+    read, change = list(make_reads())[number]
+    f = nb.compile(lambda x: x * read())
+    assert f(ONE).item() == 1
+    change()
+    assert f(ONE).item() == 2
+
+
+def test_a_method_of_one_object_is_not_taken_for_a_counter_of_another():
+    trainer = types.SimpleNamespace(step=0, schedule=types.SimpleNamespace(step=lambda x: x))
+    f = nb.compile(lambda x: trainer.schedule.step(total(x) + len([trainer])))
+    for trainer.step in range(3):  # noqa: B020
+        f(ONE)
+    assert f.stats.misses == 1
+
+
+def test_tracing_undoes_no_write_of_another_thread():
+    done = 0
+
+    def work():
+        nonlocal done
+        for _ in range(100):
+            done += 1
+            time.sleep(1e-4)
+
+    def f(x):
+        thread.start()
+        while thread.is_alive():
+            (lambda: done)()
+        return x
+
+    thread = threading.Thread(target=work)
+    nb.compile(f)(ONE)
+    assert done == 100
+
+
+def test_a_profiler_outside_goes_on_and_one_inside_is_reported():
+    assert profile.Profile().runcall(nb.compile(lambda x: x + 1), ONE).item() == 2
+    with pytest.warns(nb.errors.NablaWarning, match="hid what it reads"):
+        nb.compile(lambda x: cProfile.Profile().runcall(total, x))(ONE)
+
+
+def guarded_division(x, n):
+    try:
+        return x * (1 / n)
+    except ZeroDivisionError:
+        return x * 0
+
+
+def bare_except(x, n):
+    try:
+        return x * int(n)
+    except:  # noqa: E722
+        return x * 0
+
+
+@pytest.mark.parametrize("numbers", [(0, 4, 0), (4, 0, 2)])
+@pytest.mark.parametrize(
+    "f",
+    [
+        guarded_division,
+        bare_except,
+        lambda x, n: x * ((n > 0) is True),
+        lambda x, n: x * ((n > 0) is not (n > 2)),
+        lambda x, n: x * (type(n) is int),
+    ],
+)
+def test_a_stand_in_leads_where_the_number_would(f, numbers):
+    compiled = nb.compile(f)
+    assert [compiled(ONE, n).item() for n in numbers] == [f(ONE, n).item() for n in numbers]
+
+
+def test_a_handler_does_not_hide_that_a_value_was_needed():
+    def hides(x):
+        try:
+            return x * float(x)
+        except TypeError:
+            return x
+
+    def means_it(x):
+        try:
+            return x * float(x)
+        except nb.errors.ConcretizationError:
+            return x
+
+    with pytest.warns(nb.errors.NablaWarning, match="runs eagerly"):
+        assert nb.compile(hides)(3 * ONE).item() == 9
+    assert nb.compile(means_it, fullgraph=True)(3 * ONE).item() == 3

@@ -212,9 +212,10 @@ def serve_traced(
             f"[{', '.join(targets)}])"
         )
     for result, function, operands in traced.steps:
-        w.check_number(
-            w.let(f"{w.constant(function)}({', '.join(map(w.number, operands))})"), result
-        )
+        name = w.let("None")
+        w.do(f"try: {name} = {w.constant(function)}({', '.join(map(w.number, operands))})")
+        w.do("except Exception: pass")  # a new trace then meets it, inside the function's handlers
+        w.check_number(name, result)
 
     hidden = []
     for kind, source, expected in traced.feeds:

@@ -9,18 +9,30 @@ those that the function changed itself, such as a counter, and those in objects 
 from __future__ import annotations
 
 import gc
+import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 from operator import is_
-from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple, TypeVar
 
+from ...errors import warn
 from ...pytrees.roles import AnyModule
 from ...pytrees.tree import same_static
-from ...tensors.scope import Clock
-from .mentions import WHOLE, mentions
+from ...tensors.number import Number
+from ...tensors.scope import Clock, scopes
+from .mentions import WHOLE, Mentions, mentions
 
 T = TypeVar("T")
 MAX_ITEMS = 1000  # a larger container would take too long to check on every call
@@ -29,6 +41,7 @@ _LIBRARIES = frozenset(["nabla", "numpy", "scipy", "ml_dtypes", "opt_einsum"])
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _CONTAINERS = list, tuple, dict
 _CELL, _CODE = vars(CellType)["cell_contents"], vars(FunctionType)["__code__"]
+_CACHED = type(cache(len))
 _RESULT = "a result"
 _observed: set[int] = set()  # the ids of Nabla's own code that counts as the user's
 
@@ -99,22 +112,35 @@ class Outside:
         sys.setprofile(self._on_event)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
+        was_lost = sys.getprofile() != self._on_event
         sys.setprofile(self._profiler if callable(self._profiler) else None)
         if hasattr(self._profiler, "enable"):  # cProfile's, which Python cannot put back
             self._profiler.enable()
         self._find_cells()
+        if was_lost and error is None:
+            warn(
+                "a profiler or a RecursionError inside a compiled function hid what it reads from "
+                "outside. After you change a variable that it uses, call its clear_cache()."
+            )
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if type(self._profiler) in (FunctionType, MethodType):
+            self._profiler(frame, event, result)
         if event == "call":
-            if not _is_library(frame.f_globals.get("__name__")) or id(frame.f_code) in _observed:
-                self._on_call(frame)
+            if _is_library(frame.f_globals.get("__name__")) and id(frame.f_code) not in _observed:
+                return
+            self._on_call(frame)
         elif event == "return" and self._running and frame is self._running[-1][0]:
             if (entry := self._running.pop())[1] is not None:
                 self._ended.append(entry)
                 self._follow(frame.f_code, frame.f_locals)  # some came out of calls
                 if self._running:
                     self._follow(self._running[-1][0].f_code, {_RESULT: result})
+        else:
+            return
+        # Before 3.13, Python now writes `f_locals` back. A fresh one undoes no thread's write.
+        frame.f_locals  # noqa: B018
 
     def _on_call(self, frame: FrameType) -> None:
         code, caller = frame.f_code, frame.f_back
@@ -127,10 +153,27 @@ class Outside:
         self._follow(code, variables)
         owner = variables.get(code.co_varnames[0]) if code.co_argcount else None
         if _has(type(owner), code.co_name):  # a method, which only Nabla or Python may have named
-            self._attribute(f"{type(owner).__name__}.{code.co_name}", type(owner), code.co_name)
+            for cls in type(owner).__mro__:  # any of which `super()` may have reached
+                self._attribute(f"{cls.__name__}.{code.co_name}", cls, code.co_name)
+        if _is_a(owner, AnyModule):  # a subclass may come to override a built-in layer's
+            self._attribute(f"{type(owner).__name__}.forward", type(owner), "forward")
         if id(code) not in _observed:
-            names = mentions(code).globals
-            self._follow(code, {name: self._note(name, frame.f_globals, name) for name in names})
+            self._follow_globals(code, frame.f_globals)
+
+    def _follow_globals(self, code: CodeType, space: dict[str, Any]) -> None:
+        uses = mentions(code)
+        self._follow(code, {name: self._note(name, space, name) for name in uses.globals})
+        for name in uses.modules:
+            self._follow(code, {_RESULT: sys.modules.get(name)})
+
+    def _follow_unseen(self, function: FunctionType) -> None:
+        """For one that a cache may answer for, or a generator, whose frame may never end."""
+        code = function.__code__
+        if id(function) not in self._seen:
+            self._seen[id(function)] = function
+            cells = zip(code.co_freevars, function.__closure__ or ())
+            self._follow(code, {name: self._note(name, cell, _CELL) for name, cell in cells})
+            self._follow_globals(code, function.__globals__)
 
     def _find_cells(self) -> None:
         """A frame shows the cells of its closure, which come last, only once it has ended."""
@@ -150,6 +193,10 @@ class Outside:
     def _follow(self, code: CodeType, variables: Any) -> None:
         """Notes all that `code` mentions of these values, and of what they lead to."""
         uses = mentions(code)
+        if (capture := scopes.capture) and id(code) not in _observed:
+            capture.uses_is |= uses.uses_is
+            asked = [variables.get(name) for name in uses.typed]
+            capture.typed.update(*(x.sources for x in asked if type(x) is Number))
         pending = [(k, k, x) for k, x in variables.items() if k in uses.steps or k is _RESULT]
         while pending:
             name, last, x = pending.pop()
@@ -165,11 +212,16 @@ class Outside:
                 items = x if _is_a(x, tuple) else self._note(f"an item of {name}", x, WHOLE)
                 pending += [(name, WHOLE, item) for item in items]
             if len(keys["."]) < len(steps):  # it may go on under another name
-                keys["."] = [key for key in uses.attributes if _has(x, key)]
+                keys["."] += [key for key in uses.attributes if _may_be_read(x, key, uses)]
             for key in () if type(x) in _CONTAINERS else keys["."]:
                 pending.append((at := f"{name}.{key}", key, self._attribute(at, x, key)))
             if type(x) is FunctionType and not _is_library(x.__module__):
                 self._note(name, x, _CODE)  # which a notebook's autoreload replaces
+                if x.__code__.co_flags & inspect.CO_GENERATOR:
+                    self._follow_unseen(x)
+            elif type(x) is _CACHED and type(inner := x.__wrapped__) is FunctionType:
+                if not _is_library(inner.__module__):
+                    self._follow_unseen(inner)
             elif _is_a(x, AnyModule) and x._born <= self._start:
                 self._modules.setdefault(id(x), (name, x))
 
@@ -177,6 +229,8 @@ class Outside:
         """Its value, found without running any of the user's code."""
         if _is_a(x, ModuleType) and _is_library(vars(x).get("__name__")):
             return _UNBOUND
+        if key == "__class__":
+            return type(x)
         if (own := _attributes(x)) is not None:
             value = own.get(key, _UNBOUND) if _is_a(x, AnyModule) else self._note(name, own, key)
             if value is not _UNBOUND:
@@ -206,6 +260,10 @@ class Outside:
                 # But what it only sets up, as on its first call, is watched from now on.
                 if first is None or first is _UNBOUND or is_unchanged(binding.value, first):
                     found.append(binding)
+                elif key is WHOLE and _is_a(holder, dict):  # it may have changed a few items only
+                    then = zip(first, first[len(first) // 2 :])
+                    items = [Binding(name, _reader(holder, k), x) for k, x in then]
+                    found += [item for item in items if item.holds()]
         covered: set[int] = set()
         for name, module in self._modules.values():
             if id(module) not in covered:
@@ -226,6 +284,8 @@ def _is_library(module: Any) -> bool:
     """Whether a module, by name, is Python's or one that Nabla is made of. Nobody edits those."""
     if (root := str(module).partition(".")[0]) not in sys.stdlib_module_names:
         return root in _LIBRARIES or root.startswith("namedtuple_")  # whose code Python writes
+    if module == "collections":  # whose `UserDict` and `ChainMap` hold the user's values
+        return False
     file = getattr(sys.modules.get(root), "__file__", None)
     return file is None or file.startswith(_STANDARD)  # or else it is the user's `trace.py`
 
@@ -236,11 +296,15 @@ def _is_a(x: Any, cls: Any) -> bool:
 
 def _can_change(cls: type) -> bool:
     return (
-        bool(cls.__dictoffset__) or issubclass(cls, _CONTAINERS) or not _is_library(cls.__module__)
+        bool(cls.__dictoffset__)
+        or issubclass(cls, (*_CONTAINERS, threading.local))
+        or not _is_library(cls.__module__)
     )
 
 
 def _attributes(x: Any) -> dict[str, Any] | None:
+    if _is_a(x, threading.local):
+        return threading.local.__getattribute__(x, "__dict__")
     has_dict = type(x).__dictoffset__ and not _is_a(x, type)
     return object.__getattribute__(x, "__dict__") if has_dict else None
 
@@ -251,6 +315,13 @@ def _classes(x: Any) -> tuple[type, ...]:
 
 def _has(x: Any, key: str) -> bool:
     return key in (_attributes(x) or ()) or any(key in vars(cls) for cls in _classes(x))
+
+
+def _may_be_read(x: Any, key: str, uses: Mentions) -> bool:
+    if key in uses.methods:  # `schedule.step()` does not read the number `self.step`
+        own = (_attributes(x) or {}).get(key, _UNBOUND)
+        return _has(x, key) if own is _UNBOUND else callable(own)
+    return key in uses.optional or _has(x, key)
 
 
 def _count(container: Any) -> int:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import primitives as p
+from ...errors import PACKAGE, raised
 from ...interpreters.stage import StageTrace
 from ...ir import ArrayType, Program, Raw, Specialize, symbol, type_of
 from ...pytrees.flat import Flat
@@ -70,6 +71,9 @@ class Capture(Scope):
         self.peeked: dict[Tensor, Raw] = {}
         self.updated: list[Tensor] = []  # the left sides of `-=` and the like under `no_grad`
         self.steps: dict[Any, Arithmetic] = {}
+        # Python asks a stand-in nothing for `type(n)` or `flag is True`, so `outside` reports them.
+        self.typed: set[Any] = set()  # the sources of the stand-ins that went to `type`
+        self.uses_is = False
 
     def feed(self, kind: str, source: Any, type: ArrayType) -> Raw:
         key = kind, id(source), type
@@ -105,7 +109,10 @@ class Capture(Scope):
             self.require_alive()
             numbers = [x for x in operands if type(x) is Number]
             sources = frozenset().union(*(x.sources for x in numbers))
-            example = function(*(x.example if type(x) is Number else x for x in operands))
+            try:
+                example = function(*(x.example if type(x) is Number else x for x in operands))
+            except Exception:  # which the function may catch, though only for these values
+                raise Specialize(sources) from None
             if not scalar_kind(example):
                 raise Specialize(sources)
             self.steps[key] = Arithmetic(Number(self, example, sources), function, operands)
@@ -113,11 +120,24 @@ class Capture(Scope):
 
     def __enter__(self) -> Capture:
         self.outer_capture, scopes.capture = scopes.capture, self
+        self.outer_requests, raised.requests = raised.requests, []
         return super().__enter__()
 
     def __exit__(self, *_: object) -> None:
-        scopes.capture = self.outer_capture
+        scopes.capture, raised.requests = self.outer_capture, self.outer_requests
         super().__exit__()
+
+    def require_faithful(self) -> None:
+        """Raises if the stand-ins may have led the function where real values would not."""
+        for request in raised.requests or ():
+            catcher = request.__traceback__ and request.__traceback__.tb_frame.f_code
+            # Code that names the error means to tell a traced value from another.
+            if catcher and not catcher.co_filename.startswith(PACKAGE):
+                if type(request).__name__ not in catcher.co_names:
+                    raise request
+        flags = [s.result for s in self.steps.values() if type(s.result.example) is bool]
+        if needed := self.typed.union(*(x.sources for x in flags if self.uses_is)):
+            raise Specialize(needed)
 
 
 class Argument(NamedTuple):
@@ -203,6 +223,7 @@ def trace_function(
         items = [wrap(given[i]) if i in given else leaf.value for i, leaf in enumerate(leaves)]
         args, kwargs = arguments.unflatten(items)
         results = Flat(fun(*args, **kwargs), is_array)
+        capture.require_faithful()
         results.leaves = [*map(size_behind, results.leaves)]
         writes: dict[Any, Raw] = {
             i: items[i]._value for i in given if items[i]._value is not given[i]
