@@ -40,13 +40,15 @@ def add_clipped(total, params, x, labels, mask):
 
 @nb.compile
 def noisy_update(params, total, noise_multiplier, key):
-    keys = dict(zip(params, nb.random.split(key, len(params))))
+    params, fixed = nb.partition(params)  # a module's buffers and frozen weights get no noise
+    leaves, structure = nb.tree_flatten(params)
+    keys = structure.unflatten(nb.random.split(key, len(leaves)))
 
     def update(p, g, key):
         noisy = g + noise_multiplier * MAX_NORM * nb.random.normal(key, g.shape)
         return p - LEARNING_RATE * noisy / EXPECTED_BATCH  # the true size would leak
 
-    return nb.tree_map(update, params, total, keys)
+    return nb.combine(nb.tree_map(update, params, nb.partition(total)[0], keys), fixed)
 
 
 def poisson_blocks(rng):

@@ -5,7 +5,6 @@ from typing import NoReturn
 _INSTEAD = {
     "nabla": {
         "lax": "nb.scan, nb.cond, nb.while_loop and nb.stop_gradient, at the top level",
-        "tree tree_util": "nb.tree_map, nb.tree_leaves and the like, at the top level",
         "scipy": "nb.linalg, or nb.logsumexp, nb.erf and the like",
         "make_jaxpr": "nb.trace(f, *args)",
         "eval_shape": "nb.trace(f, *args).out_types",

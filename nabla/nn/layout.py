@@ -253,7 +253,9 @@ def members(value: Any, place: Place, name: str) -> Iterator[tuple[Place, str, A
 class _Walk:
     """One flattening. A reference is (0, leaf), (1, constant) or (2, part), by number."""
 
-    def __init__(self) -> None:
+    def __init__(self, before: Flattened | None) -> None:
+        # A list does not tell its module that items have moved, so roles go by the last flattening.
+        self.known = dict(zip(map(id, before.leaves), before.layout.leaf_roles)) if before else {}
         self.leaves: list[Any] = []
         self.paths: list[str] = []
         self.roles: list[str] = []
@@ -293,6 +295,9 @@ class _Walk:
         depth: int,
     ) -> tuple[int, int]:
         declared = owner._roles.get(place)
+        if len(place) > 1 and is_tensor(value) and self.known.get(id(value), declared) != declared:
+            declared = self.known[id(value)]
+            _roles(owner, owner._roles | {place: declared})
         if issubclass(type(value), Rebuildable):
             if id(value) not in self.seen:
                 self.seen[id(value)] = value, self.module(value, path, depth + 1)
@@ -334,7 +339,7 @@ class _Walk:
 def flattened(module: Rebuildable) -> Flattened:
     flat = module._flat
     if flat is None or not flat.holds():
-        walk = _Walk()
+        walk = _Walk(flat)
         walk.module(module, "", 0)
         _flat(module, flat := walk.finish())
         flat.adopt_newcomers()

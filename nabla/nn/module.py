@@ -272,9 +272,11 @@ class Module(Rebuildable):
         gradient: ArrayLike = None,
         retain_graph: bool = False,
         create_graph: bool = False,
+        *,
+        accumulate: bool = False,
     ) -> None:
         """The same as `loss.backward(...)`."""
-        loss.backward(gradient, retain_graph, create_graph)
+        loss.backward(gradient, retain_graph, create_graph, accumulate=accumulate)
 
     def to(self: M, target: Any) -> M:
         """Moves every tensor to a device, or converts every float to a dtype, in place."""

@@ -9,6 +9,7 @@ from ..interpreters.flags import chosen, merge, others
 from ..ir import ArrayType, Raw, is_float, type_of
 from ..tensors.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
+from .roles import leaf_roles, set_aside
 from .tree import tree_flatten, tree_leaves
 
 
@@ -28,11 +29,17 @@ class Flat:
     def __init__(self, tree: Any, select: Callable[[Any], bool] = is_numeric) -> None:
         self.leaves, self.treedef = tree_flatten(tree)
         self.selected = [select(leaf) for leaf in self.leaves]
+        if select is is_differentiable:
+            self.selected = [s and not a for s, a in zip(self.selected, set_aside(self.treedef))]
         self.values: list[Raw] = [unwrap(leaf) for leaf in chosen(self.selected, self.leaves)]
 
     @property
     def types(self) -> list[ArrayType]:
         return [type_of(x) for x in self.values]
+
+    @property
+    def roles(self) -> list[str | None]:
+        return chosen(self.selected, leaf_roles(self.treedef))
 
     def rebuild(self, values: Iterable[Raw]) -> Any:
         """The tree with these values in place of the selected leaves."""

@@ -44,6 +44,12 @@ class AnyModule:
         raise NotImplementedError
 
 
+class AnyView:
+    """A pytree around a module, in which only the trainable leaves count as variables."""
+
+    __slots__ = ()
+
+
 def role_of(tensor: Any, declared: str | None) -> str:
     """Setting `requires_grad` overrides what a tensor was registered as."""
     if not is_tensor(tensor):
@@ -70,6 +76,22 @@ def leaf_roles(treedef: PyTreeDef) -> list[str | None]:
     if (roles := getattr(treedef.static, "leaf_roles", None)) is None:
         return [role for child in treedef.children for role in leaf_roles(child)]
     return [role for role, child in zip(roles, treedef.children) for _ in range(child.num_leaves)]
+
+
+def set_aside(treedef: PyTreeDef) -> list[bool]:
+    """Whether each leaf is a buffer or a frozen parameter inside a view of trainable leaves."""
+    if treedef is LEAF:
+        return [False]
+    if issubclass(treedef.cls, AnyView):
+        return [role != PARAMETER for role in leaf_roles(treedef)]
+    if hasattr(treedef.static, "leaf_roles"):
+        return [False] * treedef.num_leaves
+    return [flag for child in treedef.children for flag in set_aside(child)]
+
+
+def frozen_held(values: Sequence[Raw], roles: Sequence[str | None]) -> list[Raw]:
+    """The values, with no slope for those of frozen parameters."""
+    return [p.stop_gradient(x) if role == FROZEN else x for x, role in zip(values, roles)]
 
 
 def seal(treedef: PyTreeDef, leaves: Sequence[Any]) -> None:

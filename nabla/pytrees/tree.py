@@ -127,6 +127,17 @@ class PyTreeDef:
         """How the root container comes apart and goes together."""
         return KINDS[self.cls]
 
+    @property
+    def num_nodes(self) -> int:
+        """The containers and the leaves together."""
+        return 1 + sum(child.num_nodes for child in self.children)
+
+    def compose(self, inner: PyTreeDef) -> PyTreeDef:
+        """This structure with `inner` in place of each leaf."""
+        if self.cls is None:
+            return inner
+        return PyTreeDef(self.cls, self.static, [c.compose(inner) for c in self.children])
+
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         """The tree of this structure that holds these leaves."""
         leaves = list(leaves)
@@ -212,23 +223,35 @@ class PyTreeDef:
 LEAF = PyTreeDef(None, None, [])
 
 
-def _flatten(tree: Any, leaves: list[Any], is_leaf: IsLeaf, depth: int) -> PyTreeDef:
+def flatten_into(
+    leaves: list[Any], tree: Any, is_leaf: IsLeaf, sort: bool = False, depth: int = 0
+) -> PyTreeDef:
+    """With `sort`, plain dicts are read in the order of their keys, as JAX reads them."""
     kind = KINDS[type(tree)]
     if kind is None or (is_leaf and is_leaf(tree)):
         leaves.append(tree)
         return LEAF
     if depth > MAX_DEPTH:
         raise ValueError(f"a pytree is nested more than {MAX_DEPTH} deep, or contains itself")
-    children, static = kind.flatten(tree)
-    return PyTreeDef(
-        type(tree), static, [_flatten(c, leaves, is_leaf, depth + 1) for c in children]
-    )
+    children, static = kind.flatten(_by_key(tree) if sort else tree)
+    below = [flatten_into(leaves, c, is_leaf, sort, depth + 1) for c in children]
+    return PyTreeDef(type(tree), static, below)
+
+
+def _by_key(node: Any) -> Any:
+    if type(node) not in (dict, defaultdict):
+        return node
+    try:
+        items = {key: node[key] for key in sorted(node)}
+    except TypeError:
+        raise ValueError(f"the keys of a dict cannot be sorted: {list(node)!r:.80}") from None
+    return items if type(node) is dict else defaultdict(node.default_factory, items)
 
 
 def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
     """The leaves, depth first, and the structure that holds them."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, is_leaf, 0)
+    return leaves, flatten_into(leaves, tree, is_leaf)
 
 
 def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
@@ -248,7 +271,12 @@ def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> PyTreeDef:
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
     """Applies `fn` to each leaf of `tree`, and to whatever the other trees hold in its place."""
-    leaves, treedef = tree_flatten(tree, is_leaf)
+    return map_leaves(fn, *tree_flatten(tree, is_leaf), rest)
+
+
+def map_leaves(
+    fn: Callable[..., Any], leaves: list[Any], treedef: PyTreeDef, rest: Sequence[Any]
+) -> Any:
     columns = [treedef.flatten_up_to(other, f"tree {i + 2}") for i, other in enumerate(rest)]
     return treedef.unflatten(map(fn, leaves, *columns))
 

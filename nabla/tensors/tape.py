@@ -136,10 +136,15 @@ class Imperative:
         return h.wrap(p.stop_gradient(value) if isinstance(value, Tracer) else value)
 
     def backward(
-        self: Any, gradient: Any = None, retain_graph: bool = False, create_graph: bool = False
+        self: Any,
+        gradient: Any = None,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+        *,
+        accumulate: bool = False,
     ) -> None:
         """Overwrites `.grad` of each leaf behind this tensor; see `nb.backward`."""
-        backward([self], [gradient], retain_graph=retain_graph, create_graph=create_graph)
+        _backward([self], [gradient], retain_graph, create_graph, accumulate)
 
     # Under `no_grad` these change a leaf in place, as in `w -= lr * w.grad`. Otherwise Python falls
     # back on the plain operator, and rebinds the name.
@@ -162,7 +167,7 @@ def _like(name: str, x: Raw, given: Any) -> Raw:
     return value
 
 
-def _backward(outputs: Any, cotangents: Any, retain: bool, create: bool) -> list[Leaf]:
+def _backward(outputs: Any, cotangents: Any, retain: bool, create: bool, add: bool) -> list[Leaf]:
     refuse_under_transforms("backward()")
     if not isinstance(outputs, (list, tuple)):
         outputs, cotangents = [outputs], [cotangents]
@@ -184,19 +189,26 @@ def _backward(outputs: Any, cotangents: Any, retain: bool, create: bool) -> list
         seeds.append(p.like(x, 1) if given is None else _like("backward: the gradient", x, given))
     gradients = record.backward(values, seeds, retain, create)
     for leaf, gradient in gradients.items():
-        leaf.grad = h.wrap(gradient)
+        adds = add and leaf.grad is not None
+        leaf.grad = h.wrap(p.add(h.unwrap(leaf.grad), gradient) if adds else gradient)
     return list(gradients)
 
 
 def backward(
-    outputs: Any, cotangents: Any = None, *, retain_graph: bool = False, create_graph: bool = False
+    outputs: Any,
+    cotangents: Any = None,
+    *,
+    retain_graph: bool = False,
+    create_graph: bool = False,
+    accumulate: bool = False,
 ) -> None:
-    """Overwrites `.grad` of each leaf behind one tensor or a list of them.
+    """Overwrites `.grad` of each leaf behind one tensor or a list of them, or with
+    `accumulate` adds to it.
 
     An output with several elements needs its cotangent. The history is freed, unless
     `retain_graph` is set. With `create_graph` the gradients have a history of their own.
     """
-    _backward(outputs, cotangents, retain_graph, create_graph)
+    _backward(outputs, cotangents, retain_graph, create_graph, accumulate)
 
 
 class _ConstantTrace(Trace):
@@ -241,13 +253,19 @@ class Tape:
     def __exit__(self, *_: object) -> None:
         mode.enabled, mode.tapes = self._outer.pop(), mode.tapes - 1
 
-    def backward(self, loss: Any = None, grads: Mapping[Tensor, Any] | None = None) -> None:
+    def backward(
+        self,
+        loss: Any = None,
+        grads: Mapping[Tensor, Any] | None = None,
+        *,
+        accumulate: bool = False,
+    ) -> None:
         """Differentiates a one-element `loss`, or the keys of `grads` along its values."""
         pairs = [*([] if loss is None else [(loss, None)]), *(grads or {}).items()]
         if not pairs:
             raise TypeError("Tape.backward needs a loss, or grads={output: its gradient}")
         outputs, cotangents = zip(*pairs)
-        self._leaves.update(_backward(outputs, cotangents, retain=False, create=False))
+        self._leaves.update(_backward(outputs, cotangents, False, False, accumulate))
 
     def zero(self) -> None:
         """Clears every `.grad` that this tape's `backward` set."""

@@ -13,11 +13,11 @@ from ..interpreters import jvp as forward
 from ..interpreters import partial_eval
 from ..interpreters.basics import instantiate
 from ..interpreters.eval import eval_program
-from ..interpreters.flags import chosen, merge
+from ..interpreters.flags import merge
 from ..interpreters.transpose import pull_back
 from ..ir import Raw, is_float
 from ..pytrees.flat import Flat, is_differentiable
-from ..pytrees.roles import FROZEN, leaf_roles, released
+from ..pytrees.roles import frozen_held, released
 from ..pytrees.tree import LEAF, tree_map
 from ..tensors.handle import is_array, is_tensor, unwrap, wrap
 from ..tensors.scope import Scope
@@ -50,7 +50,6 @@ class Differentiated:
         picked = tuple([args[i] for i in self.places])
         self.inputs = Flat(picked[0] if self.single else picked, is_differentiable)
         self.inputs.values = released(self.inputs.values)
-        self.roles = chosen(self.inputs.selected, leaf_roles(self.inputs.treedef))
         if not self.inputs.values and self.inputs.leaves:
             found = {str(getattr(x, "dtype", type(x).__name__)) for x in self.inputs.leaves}
             raise TypeError(
@@ -59,10 +58,7 @@ class Differentiated:
             )
 
     def __call__(self, *values: Raw) -> list[Raw]:
-        if FROZEN in self.roles:
-            pairs = zip(values, self.roles)
-            values = tuple([p.stop_gradient(x) if role == FROZEN else x for x, role in pairs])
-        args, picked = self.args.copy(), self.inputs.rebuild(values)
+        args, picked = self.args.copy(), self.inputs.rebuild(frozen_held(values, self.inputs.roles))
         for i, arg in zip(self.places, [picked] if self.single else picked):
             args[i] = arg
         with Scope(self.name):

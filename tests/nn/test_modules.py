@@ -343,3 +343,12 @@ def test_a_parameter_that_arrives_unannounced_gathers_no_history(arrival):
         model.weight.requires_grad_(False).requires_grad_(True)
     updated = nb.tree_map(lambda x: 0.9 * x, model)
     assert all(x.is_leaf for x in nb.tree_leaves(updated))
+
+
+def test_a_role_moves_with_its_tensor_in_a_list():
+    model = nn.Module()
+    model.items = [nb.ones(1, requires_grad=True), nb.ones(2)]
+    model = nb.tree_map(lambda x: x.detach(), model)
+    model.items.insert(0, nb.ones(3, requires_grad=True))
+    assert [p.size for p in model.parameters()] == [3, 1]
+    assert [b.size for b in model.buffers()] == [2]

@@ -28,7 +28,8 @@ LAYERS = """
     derivatives
     random linalg kernels parallel checkpoints display debug testing
     nn
-    numpy
+    numpy tree_util
+    tree flatten_util
     compat lookup
     __init__
     __main__

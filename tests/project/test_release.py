@@ -13,7 +13,7 @@ import nabla as nb
 
 ROOT = Path(__file__).parents[2]
 MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
-    testing transforms"""
+    testing transforms flatten_util tree tree_util"""
 CLASSES = (
     nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,
     nb.SparseMatrix, nb.Tape, nb.Tensor, nb.custom_jvp, nb.custom_vjp, nb.nn.Module,

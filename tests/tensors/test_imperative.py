@@ -150,3 +150,15 @@ def test_mistakes_are_named():
         nb.zeros(2, int, requires_grad=True)
     with pytest.raises(RuntimeError, match="detach"):
         (w * 2).requires_grad = False
+
+
+def test_gradients_accumulate_on_request():
+    w = nb.ones(2, requires_grad=True)
+    for k in (1, 2):
+        (k * w).sum().backward(accumulate=True)
+    with nb.Tape() as tape:
+        loss = (4 * w).sum()
+    tape.backward(loss, accumulate=True)
+    assert w.grad.tolist() == [7, 7] and not w.grad.requires_grad
+    w.sum().backward()
+    assert w.grad.tolist() == [1, 1]
