@@ -120,6 +120,7 @@ row("convert", np.trunc, 3 * X, dtype=np.dtype("int16"))
 row("convert", lambda x: x, X, dtype=np.dtype("float64"))
 row("convert", lambda x: x != 0, I * MASK, dtype=np.dtype("bool"))
 row("bitcast", lambda x: x.astype(np.int64) % 2**32, I, dtype=np.dtype("uint32"))
+row("fragile", lambda x: x, X)
 row("stop_gradient", lambda x: x, X, modes=())
 
 row("broadcast", lambda x: np.stack([x] * 4, 1), X, shape=(2, 4, 3), axes=(0, 2))

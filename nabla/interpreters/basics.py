@@ -10,11 +10,12 @@ import numpy as np
 
 from ..ir import ArrayType, Raw, Shape, Size, kinds
 from ..ir.effects import Collective
-from ..ir.types import BITS, BOOL, FLOATS, INTEGERS, Axes, accumulator
+from ..ir.types import BITS, BOOL, FLOATS, INTEGERS, Axes
 from .core import Op
 from .cotangents import Masked, is_linear
 from .families import are_axes, elementwise, linear, require, without
 from .flags import Flags
+from .summing import total
 
 
 def _broadcast_type(x: ArrayType, shape: Shape, axes: Axes) -> ArrayType:
@@ -51,7 +52,7 @@ def reduced_type(x: ArrayType, axes: Axes) -> ArrayType:
 
 
 def _sum_eval(x: Raw, axes: Axes) -> Raw:
-    return np.add.reduce(x, axes, accumulator(x.dtype)).astype(x.dtype, copy=False)
+    return total(x, axes).astype(x.dtype, copy=False)
 
 
 def unreduce(x: Raw, shape: Shape, axes: Axes) -> Raw:
@@ -137,6 +138,15 @@ convert: Op = elementwise(
 
 def as_dtype(x: Raw, dtype: np.dtype) -> Raw:
     return x if x.dtype == dtype else convert(x, dtype=dtype)
+
+
+def any_of(mask: Raw, axes: Axes) -> Raw:
+    return as_dtype(reduce_sum(as_dtype(mask, np.dtype(np.int32)), axes=axes), BOOL)
+
+
+def masked(value: Raw, mask: Raw) -> Masked:
+    """A cotangent that is zero outside the mask, whatever `value` holds there."""
+    return Masked(select(mask, value, like(value, 0)), mask)
 
 
 def _once_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], **params: Any) -> Any:

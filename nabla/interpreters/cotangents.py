@@ -1,5 +1,6 @@
 """What a transpose rule is given and gives back. `transpose` explains the masks."""
 
+import enum
 from typing import Any, NamedTuple
 
 from ..errors import NotDifferentiableError
@@ -7,12 +8,20 @@ from ..ir import ArrayType, Raw
 from .core import state
 
 
+class Want(enum.IntEnum):
+    """Which masks are of use to a cotangent, by what it goes on to meet."""
+
+    NONE = 0
+    SELECTED = 1  # a slope: those of `where`, as far as the next product
+    UNUSED = 2  # a factorisation: also those of indexing, and across products and solves
+
+
 class Linear:
-    """Stands for an operand whose cotangent is wanted, and says whether a mask would be of use."""
+    """Stands for an operand whose cotangent is wanted."""
 
     __slots__ = ("dtype", "shape", "type", "wants_mask")
 
-    def __init__(self, type: ArrayType, wants_mask: bool = False) -> None:
+    def __init__(self, type: ArrayType, wants_mask: Want = Want.NONE) -> None:
         self.type, self.wants_mask = type, wants_mask
         self.shape, self.dtype, _ = type
 

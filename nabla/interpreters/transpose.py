@@ -8,6 +8,12 @@ the mask are never used. A primitive's `masking` says what it does with a mask:
     "scale"  elementwise: its known operand is the slope, and is replaced by 1 outside the mask
     "move"   moves or sums elements: the mask is transposed like the cotangent
     "own"    its rule takes and gives `Masked` cotangents itself
+    "mix"    a product or a solve: like "own", but only behind a "fragile" primitive
+    "fragile"  marks a tangent that enters a factorisation
+
+The slopes of a factorisation are often infinite for results that nobody reads: the eigenvectors of
+a repeated eigenvalue, or one failed matrix of a batch. Behind it, therefore, what indexing leaves
+out is masked as well. Zero values would not do for a mask: 0 / 0 can stand for any number.
 """
 
 from __future__ import annotations
@@ -19,9 +25,10 @@ import numpy as np
 
 from ..ir import Equation, Literal, Program, Raw, Var, is_float
 from ..ir.effects import Collective
-from .basics import and_, as_dtype, count_once, instantiate, like, or_, select
+from ..ir.program import sub_programs
+from .basics import and_, as_dtype, count_once, full, instantiate, like, or_, select
 from .core import state
-from .cotangents import Linear, Masked, is_linear, not_linear, unmasked
+from .cotangents import Linear, Masked, Want, is_linear, not_linear, unmasked
 from .eval import eval_program
 from .families import add
 from .flags import chosen, merge, others
@@ -40,6 +47,8 @@ def _transpose_masked(equation: Equation, cotangent: Masked, args: list[Any]) ->
     value, mask = cotangent
     if primitive.masking == "scale":
         args = [x if is_linear(x) else select(mask, x, like(x, 1)) for x in args]
+    if primitive.masking == "mix":
+        return primitive.transpose(cotangent, *args, **params)
     results = primitive.transpose(value, *args, **params)
     wanted = [is_linear(x) and x.wants_mask and r is not None for x, r in zip(args, results)]
     if not primitive.masking or not any(wanted):
@@ -57,14 +66,22 @@ def _transpose_masked(equation: Equation, cotangent: Masked, args: list[Any]) ->
     return [attach(r, m) if w else r for r, m, w in zip(results, masks, wanted)]
 
 
+def _holds_fragile(params: dict[str, Any]) -> bool:
+    return any("fragile" in program.maskings for program in sub_programs(params))
+
+
 def _operands(program: Program, args: Sequence[Any]) -> dict[Any, Any]:
     """Each variable's value, or its `Linear`. A mask is wanted where it can reach a slope."""
-    env = dict(zip(program.inputs, args, strict=True))
-    for primitive, inputs, outputs, _, _ in program.equations:
-        wants = primitive.masking in ("scale", "own") or (
-            primitive.masking is not None
-            and any(is_linear(x := env.get(a)) and x.wants_mask for a in inputs)  # type: ignore
-        )
+    env: dict[Any, Any] = dict(zip(program.inputs, args, strict=True))
+    for primitive, inputs, outputs, params, _ in program.equations:
+        masking, wants = primitive.masking, Want.NONE
+        for a in inputs if masking else ():
+            if type(x := env.get(a)) is Linear and x.wants_mask > wants:
+                wants = x.wants_mask
+        if masking == "fragile" or (masking == "own" and _holds_fragile(params)):
+            wants = Want.UNUSED
+        elif wants < Want.UNUSED and masking in ("scale", "own", "mix"):
+            wants = Want.NONE if masking == "mix" else Want.SELECTED
         for v in outputs:
             env[v] = Linear(v.type, wants)
     return env
@@ -99,6 +116,9 @@ def backward_pass(program: Program, args: Sequence[Any], cotangents: Sequence[An
             if primitive.transpose is None:
                 raise not_linear(primitive.name)
             operands = [a.value if type(a) is Literal else env[a] for a in inputs]
+            if primitive.picks and env[outputs[0]].wants_mask is Want.UNUSED:
+                if type(ct) is not Masked:
+                    ct = Masked(ct, full(ct.shape, True, np.dtype(bool)))
             if type(ct) is Masked:
                 collect(inputs, _transpose_masked(equation, ct, operands))
             else:

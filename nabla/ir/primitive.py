@@ -40,6 +40,7 @@ class Primitive:
     elementwise: bool = False
     view: bool = False  # the result is its operand's memory, read in another order
     moves: bool = False  # each element of the result is one of an operand's, or zero
+    picks: bool = False  # it may leave out elements of its first operand, as indexing does
     along: str | None = None  # the parameter with the axes it works along; the rest are a batch
     reduces: bool = False  # those axes are gone from the result
     separable: bool = False  # result i depends on operand i alone

@@ -105,6 +105,10 @@ class Program:
         return frozenset().union(*(equation.effects for equation in self.equations))
 
     @cached_property
+    def maskings(self) -> frozenset[str | None]:
+        return frozenset(equation.primitive.masking for equation in self.walk())
+
+    @cached_property
     def last_uses(self) -> list[list[Var]]:
         """For each equation, the variables that nothing reads after it."""
         seen: set[Atom] = set(self.outputs)

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
+from ..ops.reduction import rescaled
 from ..primitives import linalg as la
 from ..primitives.rules import without
 from ..primitives.shape import Axes, accumulator
@@ -28,14 +29,21 @@ def _of_vectors(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
         raise ValueError(f"{name}: the order of a vector's norm must be a number, not {order!r}")
     axes, order = tuple(sorted(axes)), 2.0 if order is None else float(order)
     if order == 2:
-        return la.root(p.reduce_sum(p.mul(x, x), axes=axes), order=2.0)
+        x, scale = rescaled(x, axes)
+        return p.div(la.root(p.reduce_sum(p.mul(x, x), axes=axes), order=2.0), scale)
     if order == 0:
         return p.reduce_sum(p.as_dtype(p.ne(x, p.like(x, 0)), x.dtype), axes=axes)
     if math.isinf(order):
         return _extreme(name, p.abs(x), axes, order > 0)
     if order == 1:
         return p.reduce_sum(p.abs(x), axes=axes)
-    return la.root(p.reduce_sum(p.pow(p.abs(x), p.like(x, order)), axes=axes), order=order)
+    # In units of the element that counts most, no power overflows, and those that vanish may.
+    sizes = p.abs(x)
+    unit = p.stop_gradient(_extreme(name, sizes, axes, order > 0 or 0 in x.shape))
+    is_usable = p.and_(p.lt(p.like(unit, 0), unit), p.lt(unit, p.like(unit, math.inf)))
+    unit = p.select(is_usable, unit, p.like(unit, 1))
+    powers = p.pow(p.div(sizes, p.unreduce(unit, x.shape, axes)), p.like(x, order))
+    return p.mul(unit, la.root(p.reduce_sum(powers, axes=axes), order=order))
 
 
 def _of_matrices(name: str, x: Raw, axes: Axes, order: Any) -> Raw:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.core import EVAL, QUIET, state
+from ..interpreters.summing import SHORT_PRODUCT
 from ..ir import Raw
 from ..ir.types import DTYPES
 from ..tensors import handle as h
@@ -30,9 +31,8 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Tensor:
         if a.dtype == b.dtype and a.dtype in _BLAS:
             if type(a) is np.ndarray is type(b) and a.flags.forc and b.flags.forc:
                 # NumPy multiplies a stack by one matrix piece by piece, which pays only if small.
-                if not state.observer and (
-                    a.ndim == b.ndim or a.ndim + b.ndim < 4 or a.size < 512 > b.size
-                ):
+                is_quick = a.ndim == b.ndim or a.ndim + b.ndim < 4 or a.size < 512 > b.size
+                if is_quick and not state.observer and a.shape[-1:] <= (SHORT_PRODUCT,):
                     try:
                         return wrap(QUIET.copy().run(np.matmul, a, b))
                     except ValueError:

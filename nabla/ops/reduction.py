@@ -10,22 +10,44 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
+from ..interpreters import summing
 from ..interpreters.core import QUIET, Op
 from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.rules import without
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, as_dtype
-from ..tensors.handle import ArrayLike, as_axes, as_axis, as_shape, fitted, host_value, unwrap, wrap
+from ..tensors.handle import (
+    HOST,
+    ArrayLike,
+    as_axes,
+    as_axis,
+    as_shape,
+    fitted,
+    host_value,
+    unwrap,
+    wrap,
+)
 from ..tensors.tensor import Tensor
 from . import elementwise as e
 
 _HALVES = frozenset([DType.float16, DType.bfloat16])
 _NATIVE = DTYPES - _HALVES  # NumPy's rules are ours for these
 _NATIVE_FLOATS = _NATIVE & FLOATS
+
+
+def _host_sum(x: np.ndarray, axis: Any, _: None, __: None, keepdims: bool) -> Raw:
+    """As `np.add.reduce` is called."""
+    if x.size <= summing.RUN or x.dtype not in FLOATS or (axis is None and x.flags.forc):
+        return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
+    axes = tuple(sorted(as_axes("sum", axis, x.ndim)))
+    out = summing.total(x, axes)
+    return out.reshape([1 if a in axes else n for a, n in enumerate(x.shape)]) if keepdims else out
+
+
 _TOTALS: dict[str, Any] = {
-    "sum": (np.add, p.reduce_sum, e.add),
-    "prod": (np.multiply, p.reduce_prod, e.multiply),
+    "sum": (_host_sum, 0, p.reduce_sum, e.add),
+    "prod": (np.multiply.reduce, 1, p.reduce_prod, e.multiply),
 }
 
 
@@ -39,7 +61,8 @@ def _at_once(
     try:
         if value.dtype in _HALVES:
             wide = QUIET.copy().run(reduce, value.astype(DType.float32), axis, None, None, keepdims)
-            return wide if wide.dtype == DType.bool else QUIET.copy().run(wide.astype, value.dtype)
+            is_final = wide is None or wide.dtype == DType.bool
+            return wide if is_final else QUIET.copy().run(wide.astype, value.dtype)
         if value.dtype not in dtypes:
             return None
         return QUIET.copy().run(reduce, value, axis, None, None, keepdims)
@@ -90,11 +113,11 @@ def _filled(name: str, x: Raw, where: ArrayLike, fill: Any) -> Raw:
 def _total(
     name: str, x: ArrayLike, axis: Any, dtype: Any, keepdims: bool, initial: Any, where: Any
 ) -> Tensor:
-    ufunc, primitive, combine = _TOTALS[name]
+    on_host, identity, primitive, combine = _TOTALS[name]
     if dtype is where is initial is None:
-        if (out := _at_once(ufunc.reduce, x, axis, keepdims)) is not None:
+        if (out := _at_once(on_host, x, axis, keepdims)) is not None:
             return wrap(out)
-    terms = _filled(name, widened(name, x, dtype), where, ufunc.identity)
+    terms = _filled(name, widened(name, x, dtype), where, identity)
     total = wrap(_reduce(name, primitive, terms, axis, keepdims))
     return total if initial is None else combine(total, wrap(unwrap(initial, total.dtype)))
 
@@ -134,7 +157,7 @@ def _count(name: str, x: Tensor, axis: Any, keepdims: bool, where: ArrayLike) ->
 
 
 def _host_mean(x: np.ndarray, *options: Any) -> Raw:
-    total = np.add.reduce(x, *options)
+    total = _host_sum(x, *options)
     return total / (x.size // total.size)
 
 
@@ -161,22 +184,49 @@ def _host_var(x: np.ndarray, axis: Any, *options: Any) -> Raw:
 
 
 def _host_std(x: np.ndarray, *options: Any) -> Raw:
-    return np.sqrt(_host_var(x, *options))
+    return np.sqrt(variance) if _squares_fit(variance := _host_var(x, *options)) else None
 
 
-def _variance(
+def _least_square(dtype: np.dtype) -> float:
+    return 2.0 ** (-0.7 * np.finfo(dtype).maxexp)
+
+
+def _squares_fit(total: np.ndarray) -> bool:
+    return total.size == 0 or bool(
+        _least_square(total.dtype) <= total.min() <= total.max() < np.inf
+    )
+
+
+def rescaled(x: Raw, axes: tuple[int, ...]) -> tuple[Raw, Raw]:
+    """`x * scale` and `scale`, a power of two with which the squares of x sum within range.
+
+    In float32 the norm of [3e20, 4e20] fits, though its square does not. The scale is 1 unless the
+    plain sum has failed, so it changes no other result.
+    """
+    fixed = p.stop_gradient(x)
+    total = p.reduce_sum(p.mul(fixed, fixed), axes=axes)
+    step = 2.0 ** int(0.55 * np.finfo(x.dtype).maxexp)
+    if type(total) in HOST and _squares_fit(np.asarray(total)):
+        return x, p.like(total, 1)
+    is_small = p.lt(total, p.like(total, _least_square(x.dtype)))
+    scale = p.select(p.eq(total, p.like(total, np.inf)), p.like(total, 1 / step), p.like(total, 1))
+    scale = p.select(is_small, p.like(total, step), scale)
+    return p.mul(x, p.unreduce(scale, x.shape, axes)), scale
+
+
+def _deviations(
     name: str, x: Tensor, axis: Any, ddof: Any, correction: Any, keepdims: bool, where: ArrayLike
-) -> Tensor:
+) -> tuple[Tensor, Any]:
+    """The deviations from the mean, and what the sum of their squares is divided by."""
     if correction is not None and ddof != 0:
         raise ValueError(f"{name}: give ddof ({ddof}) or correction ({correction}), not both")
     count = _count(name, x, axis, keepdims, where)
     centred = x - mean(x, axis, keepdims=True, where=where)
     centred = centred if where is None else e.where(where, centred, 0)
-    total = sum(centred**2, axis, keepdims=keepdims)
     lost = ddof if correction is None else correction
     if type(lost) is int and lost == 0:
-        return total / count
-    return total / e.relu(wrap(unwrap(count, total.dtype)) - lost)
+        return centred, count
+    return centred, e.relu(wrap(unwrap(count, x.dtype)) - lost)
 
 
 def var(
@@ -195,7 +245,8 @@ def var(
         if (out := _at_once(_host_var, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
             return wrap(out)
     x, dtype = accumulating("var", x, dtype)
-    return _variance("var", x, axis, ddof, correction, keepdims, where).astype(dtype)
+    centred, count = _deviations("var", x, axis, ddof, correction, keepdims, where)
+    return (sum(centred**2, axis, keepdims=keepdims) / count).astype(dtype)
 
 
 def std(
@@ -214,9 +265,12 @@ def std(
         if (out := _at_once(_host_std, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
             return wrap(out)
     x, dtype = accumulating("std", x, dtype)
-    variance = _variance("std", x, axis, ddof, correction, keepdims, where)
+    centred, count = _deviations("std", x, axis, ddof, correction, keepdims, where)
+    scaled, scale = rescaled(unwrap(centred), tuple(sorted(as_axes("std", axis, x.ndim))))
+    variance = sum(wrap(scaled) ** 2, axis, keepdims=keepdims) / count
     flat = variance == 0
-    return e.where(flat, 0, e.sqrt(e.where(flat, 1, variance))).astype(dtype)
+    root = e.where(flat, 0, e.sqrt(e.where(flat, 1, variance)))
+    return (root / wrap(p.reshaped(scale, root._shape))).astype(dtype)
 
 
 def _extremum(name: str, x: ArrayLike, axis: Any, keepdims: bool, initial: Any, where: Any) -> Raw:

@@ -91,7 +91,9 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
     if x is not None:
         x = tensor_of(x)
         dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
-    return r.sum((y[..., 1:] + y[..., :-1]) * dx, -1) / 2
+    dtype = h.promote(y, dx, inexact=True)[0].dtype
+    y = y.astype(accumulator(dtype))
+    return (r.sum((y[..., 1:] + y[..., :-1]) * dx, -1) / 2).astype(dtype)
 
 
 def polyval(coefficients: ArrayLike, x: ArrayLike, /) -> Tensor:
@@ -120,7 +122,18 @@ def average(
         if len(axes) != 1 or not h.same_shape(w._shape, (x._shape[axes[0]],)):
             raise ValueError(f"average: weights {w.shape} do not fit axis {axis} of {x.shape}")
         w = wrap(p.broadcast(unwrap(w), shape=x._shape, axes=axes))
-    return r.sum(x * w, axes, keepdims=keepdims) / r.sum(w, axes, keepdims=keepdims)
+    w = w.astype(accumulator(w.dtype))
+    total = r.sum(x.astype(w.dtype) * w, axes, keepdims=keepdims)
+    return (total / r.sum(w, axes, keepdims=keepdims)).astype(x.dtype)
+
+
+def _centred(name: str, x: ArrayLike, y: ArrayLike, rowvar: bool) -> tuple[Tensor, Any]:
+    """A row for each variable, less its mean; and the dtype of the result."""
+    parts = [r.accumulating(name, v) for v in ([x] if y is None else [x, y])]
+    if any(v.ndim > 2 for v, _ in parts):
+        raise ValueError(f"{name}: takes vectors or matrices, not {[v.shape for v, _ in parts]}")
+    data = concatenate([atleast_2d(v if rowvar else v.T) for v, _ in parts])
+    return data - r.mean(data, 1, keepdims=True), parts[0][1] if y is None else data.dtype
 
 
 def cov(
@@ -131,22 +144,20 @@ def cov(
     ddof: int | None = None,
 ) -> Tensor:
     """The covariance matrix of variables that are rows, or without `rowvar` columns."""
-    parts = [r.accumulating("cov", v) for v in ([x] if y is None else [x, y])]
-    if any(v.ndim > 2 for v, _ in parts):
-        raise ValueError(f"cov: takes vectors or matrices, not {[v.shape for v, _ in parts]}")
-    data = concatenate([atleast_2d(v if rowvar else v.T) for v, _ in parts])
-    data = data - r.mean(data, 1, keepdims=True)
+    data, dtype = _centred("cov", x, y, rowvar)
     freedom = max(data._shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return squeeze(data @ data.T / freedom).astype(parts[0][1] if y is None else data.dtype)
+    return squeeze(data @ data.T / freedom).astype(dtype)
 
 
 def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
     """Pearson's correlations of variables that are rows, or without `rowvar` columns."""
-    if not (c := cov(x, y, rowvar)).ndim:
-        return c / c
+    data, dtype = _centred("corrcoef", x, y, rowvar)
+    data = wrap(r.rescaled(unwrap(data), (1,))[0])
+    if not (c := squeeze(data @ data.T)).ndim:
+        return (c / c).astype(dtype)
     spread = e.sqrt(diagonal(c))
     out = c / spread[:, None] / spread
-    return e.where(abs(out) > 1, e.sign(out), out)
+    return e.where(abs(out) > 1, e.sign(out), out).astype(dtype)
 
 
 def nansum(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:

@@ -270,6 +270,7 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.neg: _involution(p.neg),
     p.not_: _involution(p.not_),
     p.stop_gradient: lambda b, x: x,
+    p.linalg.fragile: lambda b, x: x,
     p.integer_pow: lambda b, x, n: x if n == 1 else b.apply(p.mul, x, x) if n == 2 else None,
     p.convert: lambda b, x, dtype: x if x.type.dtype == dtype else None,
     p.pad: lambda b, x, shape, **_: x if x.type.shape == shape else None,

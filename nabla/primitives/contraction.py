@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from ..interpreters.basics import any_of, masked, select
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..interpreters.cotangents import is_linear, not_linear
+from ..interpreters.cotangents import Masked, Want, is_linear, not_linear, unmasked
+from ..interpreters.summing import SHORT_PRODUCT, long_product
 from ..ir import ArrayType, Raw, Shape, kinds
 from .rules import partials, require
-from .shape import Axes, accumulator
+from .shape import Axes, accumulator, broadcast, like, transpose
 
 Labels = tuple[Axes, Axes, Axes]
 
@@ -65,15 +67,17 @@ def as_matmul(x: Shape, y: Shape, labels: Labels) -> Callable[[Raw, Raw], Raw]:
     made = batch + rows + columns
     shape, order = [sizes[k] for k in made], [made.index(k) for k in out]
 
+    def multiply(a: Raw, b: Raw) -> Raw:
+        if depth == 1:
+            return a * b
+        if lead and m == n == 1 and depth <= SHORT_PRODUCT:
+            return np.einsum("...ij,...ji->...", a, b)
+        return _blas_ready(a) @ _blas_ready(b)
+
     def contract(a: Raw, b: Raw) -> Raw:
         a = a.transpose(x_order).reshape(*lead, m, depth)
         b = b.transpose(y_order).reshape(*lead, depth, n)
-        if depth == 1:
-            product = a * b
-        elif lead and m == n == 1:
-            product = np.einsum("...ij,...ji->...", a, b)
-        else:
-            product = _blas_ready(a) @ _blas_ready(b)
+        product = multiply(a, b) if depth <= SHORT_PRODUCT else long_product(a, b, multiply)
         return product.reshape(shape).transpose(order)
 
     return contract
@@ -86,13 +90,32 @@ def _dot_eval(x: Raw, y: Raw, labels: Labels) -> Raw:
     return contract(x.astype(wide), y.astype(wide)).astype(x.dtype)
 
 
-def _dot_transpose(ct: Raw, x: Any, y: Any, labels: Labels) -> list[Raw]:
+def _reached(mask: Raw, names: Axes, shape: Shape, own: Axes) -> Raw:
+    """For an operand with these labels, which elements go into some result inside the mask."""
+    kept = [k for k in names if k in own]
+    mask = any_of(mask, tuple(a for a, k in enumerate(names) if k not in own))
+    order = sorted(range(len(kept)), key=lambda a: own.index(kept[a]))
+    mask = transpose(mask, axes=tuple(order))
+    return broadcast(mask, shape=shape, axes=tuple(sorted(map(own.index, kept))))
+
+
+def _dot_transpose(ct: Any, x: Any, y: Any, labels: Labels) -> list[Any]:
     left, right, out = labels
     if is_linear(x) and is_linear(y):
         raise not_linear("a product of two tangents")
+    (wanted, own), (known, other) = [(x, left), (y, right)][:: 1 if is_linear(x) else -1]
+    ct, mask = (
+        ct if type(ct) is Masked and wanted.wants_mask is Want.UNUSED else (unmasked(ct), None)
+    )
+    if mask is not None:
+        known = select(_reached(mask, out, known.shape, other), known, like(known, 0))
     if is_linear(x):
-        return [dot(ct, y, labels=(out, right, left)), None]
-    return [None, dot(x, ct, labels=(left, out, right))]
+        result = dot(ct, known, labels=(out, right, left))
+    else:
+        result = dot(known, ct, labels=(left, out, right))
+    if mask is not None:
+        result = masked(result, _reached(mask, out, wanted.shape, own))
+    return [result, None] if is_linear(x) else [None, result]
 
 
 def _dot_batch(axis: Axis, xs: Sequence[Raw], batched: Sequence[bool], labels: Labels) -> Raw:
@@ -110,5 +133,6 @@ dot: Op = Op(
     ),
     transpose=_dot_transpose,
     batch=_dot_batch,
+    masking="mix",
     params={"labels": kinds.tuple_of(kinds.COUNTS, 3)},
 )

@@ -14,6 +14,7 @@ import numpy as np
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
+from ..interpreters.summing import add_at
 from ..ir import ArrayType, Raw, kinds
 from . import shape as s
 from .elementwise import as_dtype, div, eq, mul, select
@@ -21,7 +22,12 @@ from .reduction import argsort
 from .rules import filled, jvp_of, partials, replaced, require
 from .shape import INDEX, like
 
-_COMBINE: dict[str, Any] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+_COMBINE: dict[str, Any] = {
+    "add": add_at,
+    "mul": np.multiply.at,
+    "min": np.minimum.at,
+    "max": np.maximum.at,
+}
 
 
 def _gather_type(x: ArrayType, index: ArrayType) -> ArrayType:
@@ -65,6 +71,7 @@ gather: Op = Op(
     jvp=partials(lambda dx, out, x, index: gather(dx, index), None),
     transpose=lambda ct, x, index: [scatter(like(x, 0), index, ct, op="add"), None],
     batch=_gather_batch,
+    picks=True,
     masking="move",
     params={},
     allocates=True,
@@ -85,9 +92,7 @@ def _scatter_eval(x: Raw, index: Raw, updates: Raw, op: str) -> Raw:
         rows[index.ravel()] = updates.reshape(index.size, *rows.shape[1:])
     else:  # `ufunc.at` is quick only in one dimension
         flat = index if width == 1 else (index * width)[..., None] + np.arange(width)
-        _COMBINE[op].at(
-            out.reshape(-1), flat.ravel(), updates.astype(out.dtype, copy=False).ravel()
-        )
+        _COMBINE[op](out.reshape(-1), flat.ravel(), updates.astype(out.dtype, copy=False).ravel())
     return out.astype(x.dtype, copy=False)
 
 

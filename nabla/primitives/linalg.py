@@ -9,15 +9,29 @@ from typing import Any
 import numpy as np
 
 from ..errors import NotDifferentiableError
+from ..interpreters.basics import any_of, masked
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..interpreters.cotangents import is_linear, not_linear
+from ..interpreters.cotangents import Masked, is_linear, not_linear, unmasked
 from ..ir import ArrayType, Raw, Shape, is_float, kinds, type_of
 from ..ir.primitive import Rule
 from . import shape as s
 from .contraction import dot
-from .elementwise import add, div, elementwise, eq, le, lt, mul, neg, select, stop_gradient, sub
-from .reduction import reduce_prod
+from .elementwise import (
+    add,
+    as_dtype,
+    div,
+    elementwise,
+    eq,
+    le,
+    lt,
+    mul,
+    neg,
+    select,
+    stop_gradient,
+    sub,
+)
+from .reduction import cumsum, reduce_prod
 from .rules import partials, require
 from .shape import accumulator, like, reduce_sum
 from .transcendental import pow, sqrt
@@ -74,8 +88,24 @@ def _over_gaps(x: Raw, values: Raw) -> Raw:
     )
 
 
+# The identity. It asks reverse mode to keep track of the results that nobody reads.
+fragile: Op = elementwise(
+    "fragile",
+    lambda x: x,
+    lambda dx, out, x: fragile(dx),
+    transpose=lambda ct, x: [ct],
+    expand=lambda x: x,
+    masking="fragile",
+)
+
+
 def _lapack(
-    name: str, routine: Callable[..., Any], shapes: Rule, square: bool = True, **rules: Any
+    name: str,
+    routine: Callable[..., Any],
+    shapes: Rule,
+    jvp: Rule,
+    square: bool = True,
+    **rules: Any,
 ) -> Op:
     """`shapes(m, n, **params)` lists the results' shapes for one m by n matrix."""
     several = rules.get("multiple_results", False)
@@ -113,10 +143,13 @@ def _lapack(
         out = op(*axis.spread(args, batched), **params)
         return (out, [True] * len(out)) if several else out
 
+    def marked(*args: Any, **params: Any) -> Any:
+        return jvp(*args[:-1], [t if t is None else fragile(t) for t in args[-1]], **params)
+
     type_rule = result_types if several else lambda *xs, **params: result_types(*xs, **params)[0]
     rules.setdefault("batch", batch)
     rules.setdefault("params", {})
-    op: Op = Op(name, type_rule, eval, host=True, **rules)
+    op: Op = Op(name, type_rule, eval, host=True, jvp=marked, **rules)
     return op
 
 
@@ -142,10 +175,13 @@ def _solve_jvp(x: Raw, primals: Sequence[Raw], tangents: Sequence[Raw], part: st
     return solve(primals[0], db, part=part)
 
 
-def _solve_transpose(ct: Raw, a: Raw, b: Raw, part: str) -> list[Raw]:
+def _solve_transpose(ct: Any, a: Raw, b: Raw, part: str) -> list[Any]:
     if is_linear(a):
         raise not_linear("solve")
-    return [None, solve(mt(a), ct, part={"lower": "upper", "upper": "lower"}.get(part, part))]
+    x = solve(mt(a), unmasked(ct), part={"lower": "upper", "upper": "lower"}.get(part, part))
+    if type(ct) is Masked:  # each column is a system of its own
+        x = masked(x, _rows(any_of(ct.mask, (len(x.shape) - 2,)), x))
+    return [None, x]
 
 
 def _solve_batch(axis: Axis, args: Sequence[Raw], batched: Sequence[bool], part: str) -> Raw:
@@ -166,6 +202,7 @@ solve: Op = _lapack(
     jvp=_solve_jvp,
     transpose=_solve_transpose,
     batch=_solve_batch,
+    masking="mix",
     params={"part": kinds.one_of("all", "lower", "upper")},
 )
 
@@ -218,14 +255,18 @@ def _qr_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], full: bool) -> Any:
         raise _not_unique("qr", 'mode="reduced"')
     q, r = qr(a, full=full)
     square, dx = (s.slice_axis(x, len(a.shape) - 1, 0, q.shape[-1]) for x in (r, da))
-    y = mt(solve(mt(square), mt(dx), part="lower"))
+    # From the first zero pivot on, columns of Q and rows of R have no derivative. The rest do.
+    last, eye = len(a.shape) - 2, identity(square)
+    pivots = _column_sums(mul(square, eye))
+    zeros = as_dtype(eq(pivots, like(pivots, 0)), a.dtype)
+    lost = as_dtype(cumsum(zeros, axis=last, reverse=False), np.dtype(bool))
+    exists = select(lost, like(pivots, np.nan), like(pivots, 1))
+    y = mt(solve(mt(add(square, mul(eye, _rows(zeros, eye)))), mt(dx), part="lower"))
     inside = mm(mt(q), y)
     below = triangle(inside, True, lt)
     turn = sub(below, mt(below))
-    return [q, r], [
-        add(y, mm(q, sub(turn, inside))),
-        triangle(sub(mm(mt(q), da), mm(turn, r)), False),
-    ]
+    dq, dr = add(y, mm(q, sub(turn, inside))), sub(mm(mt(q), da), mm(turn, r))
+    return [q, r], [mul(dq, _rows(exists, dq)), triangle(mul(dr, mt(_rows(exists, mt(dr)))), False)]
 
 
 qr: Op = _lapack(
@@ -251,8 +292,11 @@ def _svd_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: str) -> A
 
     def tangent(basis: Raw, moved: Raw) -> Raw:
         inside = mm(mt(basis), moved)
-        scaled = mul(inside, _rows(values, inside))
-        turned = mm(basis, _over_gaps(add(scaled, mt(scaled)), mul(values, values)))
+        # 1 / (s² - t²) is split into its two factors, since the squares may not fit.
+        across = _rows(values, inside)
+        both = add(across, mt(across))
+        scaled = mul(inside, div(across, select(eq(both, like(both, 0)), like(both, 1), both)))
+        turned = mm(basis, _over_gaps(add(scaled, mt(scaled)), values))
         if basis.shape == inside.shape:
             return turned
         return add(turned, div(sub(moved, mm(basis, inside)), _rows(values, basis)))

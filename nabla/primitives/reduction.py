@@ -7,6 +7,7 @@ import numpy as np
 
 from ..interpreters.basics import REDUCTION, reduced_type
 from ..interpreters.core import Op
+from ..interpreters.summing import running_totals
 from ..ir import ArrayType, Raw, kinds
 from ..ir.primitive import Rule
 from . import shape as s
@@ -88,8 +89,11 @@ argsort = unary(
 
 
 def _cumsum_eval(x: Raw, axis: int, reverse: bool) -> Raw:
-    sums = np.cumsum(np.flip(x, axis) if reverse else x, axis, accumulator(x.dtype))
-    return (np.flip(sums, axis) if reverse else sums).astype(x.dtype, copy=False)
+    return (
+        np.flip(running_totals(np.flip(x, axis), axis), axis)
+        if reverse
+        else running_totals(x, axis)
+    )
 
 
 cumsum: Op = linear(

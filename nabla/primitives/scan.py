@@ -155,6 +155,15 @@ def _partial_eval(
     return merge(out_unknown, trace.record(scan, later, {"body": second, **sizes, **loop}), outs)
 
 
+def _total_type(term: ArrayType, length: Size) -> ArrayType:
+    """The sum of a const's cotangents has at least 32 bits, and 64 where it could drift."""
+    is_small = type(term.size) is int and term.size <= 1024  # so that wider costs nothing
+    is_long = length > 4096 if type(length) is int else is_small
+    if term.dtype == np.float32 and is_long:
+        return term._replace(dtype=np.dtype(np.float64))
+    return term._replace(dtype=np.dtype(np.float32)) if term.dtype.itemsize == 2 else term
+
+
 def _accumulate(total: Raw, term: Raw) -> Raw:
     if total.dtype == bool:
         return or_(total, term)
@@ -178,10 +187,7 @@ def _transpose(
     back, layout = backwards(body, operands, [*ct_carry, *cts[carries:]])
     known, known_xs = backward_operands(fixed, []), backward_operands(sliced, [])
     term_types = back.out_types[: sum(layout[:consts])]
-    # Like any other sum, that of a const's cotangents has at least 32 bits.
-    totals = [
-        t._replace(dtype=np.dtype(np.float32)) if t.dtype.itemsize == 2 else t for t in term_types
-    ]
+    totals = [_total_type(t, length) for t in term_types]
 
     def step(*values: Raw) -> list[Raw]:
         steady, sums, carry, xs, ct_ys = cut(

@@ -101,6 +101,7 @@ slice: Op = linear(
     shift=_shift_region,
     params=_REGION,
     view=True,
+    picks=True,
 )
 pad: Op = linear(
     "pad",

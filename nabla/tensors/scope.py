@@ -22,8 +22,8 @@ class Clock:
 
 
 class Scope:
-    def __init__(self, name: str, stream: Any = None) -> None:
-        self.name, self.stream = name, stream
+    def __init__(self, name: str, stream: Any = None, defers: bool = False) -> None:
+        self.name, self.stream, self.defers = name, stream, defers
 
     def write(self, handle: Tensor, value: Raw) -> None:
         raise RuntimeError(
@@ -34,17 +34,19 @@ class Scope:
     def __enter__(self) -> Any:
         with Clock.lock:
             Clock.now = self.start = Clock.now + 1
-        self.outer = scopes.innermost, scopes.stream
+        self.outer = scopes.innermost, scopes.stream, scopes.deferring
+        scopes.deferring |= self.defers
         scopes.innermost, scopes.stream = self, self.stream or scopes.stream
         return self
 
     def __exit__(self, *_: object) -> None:
-        scopes.innermost, scopes.stream = self.outer
+        scopes.innermost, scopes.stream, scopes.deferring = self.outer
 
 
 class Scopes(threading.local):
     innermost: Scope | None = None
     stream: Any = None  # the Stream of keyless random functions; None is the global one
+    deferring = False  # whether the code that is being staged, such as a branch, may never run
     capture: Any = None  # the Scope of the function that `compile` is tracing
 
 

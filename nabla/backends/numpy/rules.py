@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import primitives as p
+from ...interpreters.summing import RUN, SHORT_PRODUCT, add_at, total
 from ...ir import Equation, Primitive, Program
 from ...primitives.contraction import as_matmul
 from ...primitives.rules import without
@@ -79,20 +80,18 @@ def _sum(equation: Equation, splat: Splat) -> Routine | None:
     shape, n = equation.outputs[0].type.shape, math.prod(t.shape[a] for a in axes)
     rank, width = len(t.shape), math.prod(shape)
     first = axes == tuple(range(len(axes)))
-    if (
-        t.size < _SMALL
-        or width == 1
-        or not (first or (axes == tuple(range(len(shape), rank)) and n <= 256))
-    ):
-        return Routine(lambda x: np.add.reduce(x, axes), aliases=False)
+    is_last = axes == tuple(range(len(shape), rank))
+    if t.size < _SMALL or width == 1 or not (first or is_last) or n > RUN * (4 if first else 1):
+        add = functools.partial(np.add.reduce, axis=axes) if n <= RUN else lambda x: total(x, axes)
+        return Routine(add, aliases=False)
     ones = np.ones(n, t.dtype)
 
-    def total(x: Any) -> Any:
+    def by_product(x: Any) -> Any:
         if not x.flags.c_contiguous:
-            return np.add.reduce(x, axes)
+            return total(x, axes)
         return (ones @ x.reshape(n, width) if first else x.reshape(width, n) @ ones).reshape(shape)
 
-    return Routine(total, aliases=False)
+    return Routine(by_product, aliases=False)
 
 
 def _extremum(equation: Equation, splat: Splat) -> Routine | None:
@@ -120,6 +119,8 @@ def _dot(equation: Equation, splat: Splat) -> Routine | None:
         return None
     left, right, out = labels = equation.params["labels"]
     general = as_matmul(x.shape, y.shape, labels)
+    if math.prod(n for k, n in zip(left, x.shape) if k not in out) >= 2 * SHORT_PRODUCT:
+        return Routine(general, aliases=False)  # which cuts the sum into pieces
     if len(out) > 2 and (step := _stacked_dot(equation, general)):
         return step
     if (
@@ -192,7 +193,7 @@ def _scatter(equation: Equation, splat: Splat) -> Routine | None:
 
     def into_zeros(_: Any, index: Any, updates: Any) -> Any:
         out = np.zeros(t.shape, t.dtype)
-        np.add.at(out, index, updates)
+        add_at(out, index, updates)
         return out
 
     return None if fill is None or any(fill.tobytes()) else Routine(into_zeros, aliases=False)

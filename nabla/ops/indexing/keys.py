@@ -21,6 +21,7 @@ from ...tensors import handle as h
 from ...tensors.dtypes import DType
 from ...tensors.handle import HOST, ArrayLike, is_tensor, scalar_kind, unwrap, wrap
 from ...tensors.number import size_behind
+from ...tensors.scope import scopes
 from .. import elementwise as e
 from ..shaping import permuted
 
@@ -46,6 +47,13 @@ def as_mode(name: str, mode: str | None, fill_value: ArrayLike = None) -> str:
     return "clip" if mode == "promise_in_bounds" else mode
 
 
+def refuse(message: str, index: int) -> None:
+    """Raises an IndexError now, or in a branch or a loop's body, if that code is ever run."""
+    if not scopes.deferring:
+        raise IndexError(message.replace("{}", str(index)))
+    p.check(np.False_, np.int64(index), error="IndexError", message=message)
+
+
 def in_range(name: str, index: Raw, size: Size, axis: int, mode: str) -> tuple[Raw, Raw | None]:
     """The index, counted from the start and clamped; to fill or drop, also where it was valid."""
     message = f"{name}: index {{}} is out of range for axis {axis} of size {size}"
@@ -53,9 +61,11 @@ def in_range(name: str, index: Raw, size: Size, axis: int, mode: str) -> tuple[R
     if size == 0 and not lenient and math.prod(index.shape) != 0:
         raise IndexError(f"{name}: cannot index axis {axis}, which is empty")
     if type(index) in HOST and type(size) is not Dim:  # settled now, so that no check is compiled
+        if not lenient and index.size and index.min() >= 0 and index.max() < size:
+            return index, None
         valid = (-size <= index) & (index < size)
         if mode == "raise" and not valid.all():
-            raise IndexError(message.replace("{}", str(np.asarray(index)[~valid].flat[0])))
+            refuse(message, np.asarray(index)[~valid].flat[0])
         index = np.maximum(np.minimum(np.where(index < 0, index + size, index), size - 1), 0)
         return index, valid if lenient else None
     given = wrap(index)
@@ -168,7 +178,7 @@ class Selection:
         unsure = type(size) is Dim and type(i) is int and i not in (0, -1)
         if not unsure and -size <= i < size:
             self.cuts.append((i if i >= 0 else i + size, 1, 1))
-        elif unsure or self.mode != "raise":
+        elif unsure or self.mode != "raise" or scopes.deferring:
             self._array(unwrap(i if type(i) is Dim else max(min(i, 2**62), -(2**62))))
         else:
             raise IndexError(f"indexing: index {i} is out of range for axis {axis} of size {size}")

@@ -44,7 +44,8 @@ def stage_body(
         parts = zip(args.treedef.children, parameter_names(fun, len(args.treedef.children)))
         return chosen(args.selected, [path for part, root in parts for path in part.paths(root)])
 
-    with StageTrace(name) as trace, Scope(name, LaneStream(step_number) if loop else None):
+    stream = LaneStream(step_number) if loop else None
+    with StageTrace(name) as trace, Scope(name, stream, defers=True):
         trace.input_names = paths
         inputs = [trace.new_input(t) for t in (args.types if types is None else types)]
         leaves = merge(args.selected, map(wrap, inputs), others(args.selected, args.leaves))

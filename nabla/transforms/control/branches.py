@@ -5,26 +5,41 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ... import primitives as p
 from ...ir import ArrayType, Raw, is_float
 from ...pytrees.flat import Flat
 from ...tensors.dtypes import DType
-from ...tensors.handle import is_array, is_tensor, result_dtype, scalar_kind, unwrap, wrap
+from ...tensors.handle import HOST, is_array, is_tensor, result_dtype, scalar_kind, unwrap, wrap
 from ...tracebacks import entry_point
 from ..boundary import label
 from .bodies import as_scalar, share_captured, stage_body
 
 
 def _branch(
-    name: str, index: Raw, funs: Sequence[Callable[..., Any]], titles: Sequence[str], operands: Any
+    name: str,
+    index: Raw,
+    taken: int | None,
+    funs: Sequence[Callable[..., Any]],
+    titles: Sequence[str],
+    operands: Any,
 ) -> Any:
+    """`taken` is the index, if that is known already."""
     args, outs = Flat(operands, is_array), []
 
     def read(out: Any) -> list[Raw]:
         outs.append(Flat(out))
         return outs[-1].values
 
-    parts = [stage_body(label(name, fun), fun, args, read) for fun in funs]
+    parts = []
+    for number, fun in enumerate(funs):
+        try:
+            parts.append(stage_body(label(name, fun), fun, args, read))
+        except (ArithmeticError, LookupError):  # what `cond(n != 0, lambda: 1 / n, ...)` guards
+            if taken is None or taken == number:
+                raise
+            return _branch(name, np.int64(0), 0, [funs[taken]], [titles[taken]], operands)
     first = outs[0]
     rows = [
         first.treedef.flatten_up_to(
@@ -83,8 +98,10 @@ def cond(
 
     Both branches are traced, and must return the same structure, shapes and dtypes.
     """
-    index = p.as_dtype(p.as_dtype(as_scalar("cond", "pred", pred), DType.bool), DType.int64)
-    return _branch("cond", index, [false_fn, true_fn], ["false_fn", "true_fn"], operands)
+    value = as_scalar("cond", "pred", pred)
+    taken = int(bool(value)) if type(value) in HOST else None
+    index = p.as_dtype(p.as_dtype(value, DType.bool), DType.int64)
+    return _branch("cond", index, taken, [false_fn, true_fn], ["false_fn", "true_fn"], operands)
 
 
 @entry_point
@@ -95,8 +112,8 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
         raise TypeError(
             f"switch needs an integer index and a branch, but got {value.dtype} and {len(branches)}"
         )
+    taken = min(max(int(value), 0), len(branches) - 1) if type(value) in HOST else None
     value = p.as_dtype(value, DType.int64)
     value = p.minimum(p.maximum(value, p.like(value, 0)), p.like(value, len(branches) - 1))
-    return _branch(
-        "switch", value, branches, [f"branch {i}" for i in range(len(branches))], operands
-    )
+    titles = [f"branch {i}" for i in range(len(branches))]
+    return _branch("switch", value, taken, branches, titles, operands)

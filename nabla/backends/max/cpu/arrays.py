@@ -13,7 +13,7 @@ from nabla.backends.max.cpu import formulas
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.catalogue import CUMSUM_LANES, combining
 from nabla.backends.max.cpu.formulas import accumulated, constant, convert, stored_dtype, unsigned
-from nabla.backends.max.cpu.loops import Loop, Reduction
+from nabla.backends.max.cpu.loops import LANES, Loop, Reduction
 from nabla.backends.max.cpu.schedule import Argument, Call
 from nabla.backends.max.cpu.views import Shape, Value, View, dense, rearrange, views_in
 from nabla.backends.max.sizes import Quotient, Size, typical
@@ -21,6 +21,7 @@ from nabla.ir import ArrayType, is_float
 from nabla.primitives.shape import INDEX
 
 Axes = tuple[int, ...]
+_RUN = 1024  # terms that one running total may take; with more it would drift
 _COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "set": "set"}
 
 
@@ -108,10 +109,15 @@ def _parts(x: Value, axes: Axes) -> int:
     kept = math.prod(map(typical, x.shape)) // depth
     largest = max(views_in(x), key=lambda view: view.footprint, default=None)
     along_rows = kept >= 16 and largest and any(largest.strides[i] == 1 for i in axes)
-    if (along_rows and depth <= 1 << 16) or (kept >= 2048 and depth <= 4096):
+    if depth <= (LANES * _RUN if along_rows else _RUN if kept >= 2048 else 0):
         return 1
-    parts = max(min(256, depth // 128, depth * kept // 8192), 1)
+    parts = max(min(256, depth // 128, depth * kept // 8192), 2 * depth // _RUN, 1)
     return 1 << parts.bit_length() - 1
+
+
+def _outermost(x: Value, axes: Axes) -> int:
+    largest = max(views_in(x), key=lambda view: view.footprint, default=None)
+    return max(axes, key=lambda i: (x.shape[i] != 1, largest and abs(typical(largest.strides[i]))))
 
 
 def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
@@ -123,7 +129,12 @@ def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
         return identity
     if all(x.shape[i] == 1 for i in axes):
         return reshape(b, ArrayType(shape, x.dtype), x, shape)
-    parts = _parts(x, axes)
+    parts, outermost = _parts(x, axes), _outermost(x, axes)
+    depth = math.prod(typical(x.shape[i]) for i in axes if i != outermost)
+    if depth > LANES * _RUN and is_float(x.dtype):  # parts may cut the outermost axis alone
+        rest = tuple(i for i in axes if i != outermost)
+        inner = reduce(b, x, operation, rest)
+        return reduce(b, inner, operation, (outermost - sum(i < outermost for i in rest),))
     partial = b.allocate((parts, *shape), x.dtype)
     result = dense(partial.buffer, x.dtype, shape)
     spread = result.broadcast(x.shape, kept)
@@ -179,6 +190,12 @@ def _scatter(
     combine = "maximum" if out.dtype.kind == "b" and op == "add" else _COMBINE[op]
     arguments = [index.shape[axis], result, b.dense(index), b.dense(updates)]
     kernel, size = f"scatter[{combining(x.dtype, combine)}]", math.prod(updates.shape)
+    if op == "add" and is_float(x.dtype) and typical(m := index.shape[axis]) > _RUN:
+        lead, room = x.shape[:axis], typical(m) // 255 + 1
+        arguments.append(_zeros(b, x.shape[: axis + 1], formulas.UINT8))
+        arguments.append(b.allocate((*lead, room), INDEX))
+        arguments.append(b.allocate((*lead, room, *x.shape[axis + 1 :]), x.dtype))
+        kernel = f"scatter_sum[{stored_dtype(x.dtype)}]"
     _along(b, kernel, x.shape, axis, arguments, x.shape[:axis], size, 1)
     return convert(result, out.dtype)
 

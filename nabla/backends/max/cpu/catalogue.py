@@ -72,6 +72,7 @@ def copy(dtype: np.dtype) -> str:
 def _kernels() -> Iterator[str]:
     yield from ("interpret", "clear")
     for dtype in _FLOATS:
+        yield f"scatter_sum[{mojo_dtype(dtype)}]"
         for lanes in product_lanes(dtype):
             for rows, vectors in product_tiles(dtype, lanes):
                 yield f"contract[{mojo_dtype(dtype)}, {lanes}, {rows}, {vectors}]"
@@ -167,6 +168,7 @@ def source() -> str:
             IMPORTS.format(package=""),
             "from .contract import contract",
             "from .indexing import argsort, clear, cumsum, gather, position, scatter",
+            "from .indexing import scatter_sum",
             "from .interpreter import *\n",
             *map(_definition, functions, steps),
             "def publish(table: Int):",

@@ -131,6 +131,7 @@ def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
 
     # A small result of a long sum is cut along the sum, or one thread would do all of it.
     splits = max(min(depth // 512, (1 << 16) // (count * rows * columns), 16), 1)
+    splits = max(splits, depth >> 16)  # nor may a running total grow so long that it drifts
     splits -= splits % 2 if splits > 1 else 0
     shape, split = tuple(groups.sizes[label] for label in result), -1
     labels = [split, *result]

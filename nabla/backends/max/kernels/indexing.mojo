@@ -56,17 +56,57 @@ def scatter[d: DType, op: StaticString](args: Int, low: Int, high: Int, scratch:
                     store_first(row + i * size, combine[op](old, new), inner - i)
 
 
+def scatter_sum[d: DType](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
+    """Like `scatter`, for so many floats that a row's running total could drift.
+
+    After every 256 updates, a row's total is set aside as one more update, and the row starts
+    again. `hits` has a zeroed byte for each row, and there is room to set aside m / 255 totals.
+    """
+    comptime size = size_of[d]()
+    var (n, inner, m) = (word(args, 1), word(args, 2), word(args, 3))
+    var width = inner * size
+    for outer in range(low, high if n else low):
+        var (x, hits) = (word(args, 4) + outer * n * width, word(args, 7) + outer * n)
+        var (indices, updates) = (word(args, 5) + outer * m * 8, word(args, 6) + outer * m * width)
+        var room = outer * (m // 255 + 1)
+        var (places, totals) = (word(args, 8) + room * 8, word(args, 9) + room * width)
+        var count = m
+        while count:
+            var aside = 0
+            for j in range(count):
+                var at = max(min(word(indices, j), n - 1), 0)
+                var row = x + at * width
+                if inner == 1:
+                    store(row, load[d, 1](row) + load[d, 1](updates + j * size))
+                else:
+                    for i in range(0, inner, LANES):
+                        var old = load_first[d, LANES](row + i * size, inner - i)
+                        var new = load_first[d, LANES](updates + j * width + i * size, inner - i)
+                        store_first(row + i * size, old + new, inner - i)
+                var hit = load[DType.uint8, 1](hits + at) + 1
+                store(hits + at, hit)
+                if hit == 0:
+                    set_word(places, aside, at)
+                    for i in range(0, width, size):
+                        store(totals + aside * width + i, load[d, 1](row + i))
+                        store(row + i, -Scalar[d](0))
+                    aside += 1
+            (indices, updates, count) = (places, totals, aside)
+            (places, totals) = (places + aside * 8, totals + aside * width)
+
+
 def cumsum[d: DType, w: Int](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
-    """One task for each `w` columns."""
+    """One task for each `w` columns. Floats add up in float64, so as not to drift."""
+    comptime wide = DType.float64 if d.is_floating_point() else d
     var (n, inner, reverse) = (word(args, 1), word(args, 2), word(args, 3))
     var (x, result) = (word(args, 4), word(args, 5))
     for task in range(low, high):
         var (outer, block) = divmod(task, ceildiv(inner, w))
-        var total = -SIMD[d, w](0)
+        var total = -SIMD[wide, w](0)
         for j in range(n):
             var at = ((outer * n + (n - 1 - j if reverse else j)) * inner + block * w) * size_of[d]()
-            total += load_first[d, w](x + at, inner - block * w)
-            store_first(result + at, total, inner - block * w)
+            total += load_first[d, w](x + at, inner - block * w).cast[wide]()
+            store_first(result + at, total.cast[d](), inner - block * w)
 
 
 def position[d: DType, largest: Bool](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
