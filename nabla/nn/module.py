@@ -8,7 +8,7 @@ import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .. import primitives as p
 from ..errors import warn
@@ -27,6 +27,13 @@ from .layout import RESERVED, Layout, Rebuildable, flatten, flattened, members
 from .ties import under_own_names
 
 M = TypeVar("M", bound="Module")
+
+
+class Unmatched(NamedTuple):
+    """The names that `load_state_dict` found on one side only."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 def _modules_in(function: Any) -> Iterator[Module]:
@@ -300,21 +307,29 @@ class Module(Rebuildable):
         """The present values of the parameters and then the buffers, by dotted name."""
         return OrderedDict((name, wrap(plain(unwrap(x)))) for name, x in self._state().items())
 
-    def load_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
-        """Takes these values in place, in this module's dtypes; on any mismatch, none of them."""
+    def load_state_dict(
+        self, state_dict: Mapping[str, ArrayLike], strict: bool = True
+    ) -> Unmatched:
+        """Takes these values in place, in this module's dtypes; on any mismatch, none of them.
+
+        Without `strict`, names that only one side has are passed over, and are returned.
+        """
         own, name = self._state(), f"{type(self).__name__}.load_state_dict"
         state_dict = under_own_names(name, self, own, state_dict)
-        missing, extra = own.keys() - state_dict.keys(), state_dict.keys() - own.keys()
-        if missing or extra:
+        missing = [key for key in own if key not in state_dict]
+        extra = [key for key in state_dict if key not in own]
+        if strict and (missing or extra):
             raise ValueError(
                 f"{name}: missing {sorted(missing)}, and unexpected {sorted(map(str, extra))}"
             )
+        own = {key: x for key, x in own.items() if key in state_dict}
         values = [place(plain(unwrap(state_dict[k], x.dtype)), x.device) for k, x in own.items()]
         for (key, x), value in zip(own.items(), values):
             if value.shape != x._shape:
                 raise ValueError(f"{name}: {key} has shape {x.shape}, but was given {value.shape}")
         for x, value in zip(own.values(), values):
             assign(x, value)
+        return Unmatched(missing, extra)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[Any, str]]:
         found = ((at, x, self._roles.get(at)) for at, _, x in self._members())

@@ -10,11 +10,11 @@ from ..ir import Raw
 from ..pytrees.flat import Flat
 from ..tensors.handle import is_array
 from .boundary import F, label, transformed
-from .control.bodies import stage_body
+from .control.bodies import is_operand, stage_body
 
 
 def _checkpointed(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    inputs, outs = Flat((args, kwargs), is_array), []
+    inputs, outs = Flat((args, kwargs), is_operand), []
 
     def read(out: Any) -> list[Raw]:
         outs.append(Flat(out, is_array))

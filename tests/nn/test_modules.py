@@ -352,3 +352,13 @@ def test_a_role_moves_with_its_tensor_in_a_list():
     model.items.insert(0, nb.ones(3, requires_grad=True))
     assert [p.size for p in model.parameters()] == [3, 1]
     assert [b.size for b in model.buffers()] == [2]
+
+
+def test_a_lenient_load_takes_what_matches_and_lists_the_rest():
+    layer = nn.Linear(2, 1)
+    bias = layer.bias.tolist()
+    report = layer.load_state_dict({"weight": np.ones((2, 1)), "other": 0}, strict=False)
+    assert (report.missing_keys, report.unexpected_keys) == (["bias"], ["other"])
+    assert layer.weight.tolist() == [[1], [1]] and layer.bias.tolist() == bias
+    with pytest.raises(ValueError, match="weight has shape"):
+        layer.load_state_dict({"weight": np.ones(3)}, strict=False)

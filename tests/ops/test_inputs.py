@@ -231,3 +231,8 @@ def test_pytorchs_tensors_keep_their_values_in_bfloat16():
     copied, view = nb.asarray(theirs), shared(theirs)
     theirs.detach().zero_()
     assert copied.any() and not view.any()
+
+
+def test_a_frame_keeps_its_columns_inside_a_branch_or_a_checkpoint():
+    frame, column = pd.DataFrame({"a": [1.0, 2.0]}), lambda frame: nb.asarray(frame["a"]).sum()
+    assert nb.cond(True, column, column, frame) == nb.checkpoint(column)(frame) == 3

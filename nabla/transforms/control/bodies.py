@@ -25,6 +25,11 @@ class Staged(NamedTuple):
     counts_steps: bool = False  # whether it takes the step's number as a last input
 
 
+def is_operand(leaf: Any) -> bool:
+    """Whether a body gets a leaf as a tensor. A frame goes in as it is, with its column names."""
+    return hasattr(type(leaf), "__dlpack__")
+
+
 def stage_body(
     name: str,
     fun: Callable[..., Any],

@@ -14,7 +14,7 @@ from ...tensors.dtypes import DType
 from ...tensors.handle import HOST, is_array, is_tensor, result_dtype, scalar_kind, unwrap, wrap
 from ...tracebacks import entry_point
 from ..boundary import label
-from .bodies import as_scalar, share_captured, stage_body
+from .bodies import as_scalar, is_operand, share_captured, stage_body
 
 
 def _branch(
@@ -26,7 +26,7 @@ def _branch(
     operands: Any,
 ) -> Any:
     """`taken` is the index, if that is known already."""
-    args, outs = Flat(operands, is_array), []
+    args, outs = Flat(operands, is_operand), []
 
     def read(out: Any) -> list[Raw]:
         outs.append(Flat(out))
