@@ -329,12 +329,16 @@ from .numpy import (
 from .ops.convolution import (
     avg_pool1d,
     avg_pool2d,
+    avg_pool3d,
     conv1d,
     conv1d_transpose,
     conv2d,
     conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
 from .ops.shaping import flatten
 from .pytrees.flat import block_until_ready, tensor_leaves
@@ -467,6 +471,7 @@ __all__ = [
     "broadcast_shapes", "broadcast_to", "call_custom_kernel", "can_cast", "cast", "cbrt", "ceil",
     "checkpoint", "chunk", "clip", "clipped_grad", "column_stack", "compile", "concat",
     "concatenate", "cond", "config", "conj", "conjugate", "conjugate_gradient", "constant",
+    "avg_pool3d", "conv3d", "conv3d_transpose", "max_pool3d",
     "conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "convolve", "copy", "copysign",
     "corrcoef", "correlate", "cos", "cosh", "count_nonzero", "cov", "cpu", "cross", "cumprod",
     "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "debug",

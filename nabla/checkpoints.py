@@ -17,6 +17,8 @@ import numpy as np
 from .errors import FormatError
 from .ir import ArrayType
 from .ir.serial.files import replacing
+from .ir.types import accumulator
+from .pytrees.roles import BUFFER, leaf_roles
 from .pytrees.tree import PyTreeDef, tree_flatten
 from .tensors.devices import place
 from .tensors.handle import is_array, is_tensor, tensor_of, value_of, wrap
@@ -188,6 +190,11 @@ def restore(path: Any, stored: dict[str, Any], like: Any) -> Any:
         faults = [f"lacks {_some(missing)}"] * bool(missing)
         faults += [f"holds {_some(extra)}, which `like` lacks"] * bool(extra)
         raise ValueError(f"load_checkpoint: {path} {'; and it '.join(faults)}")
+    for key, x, role in zip(keys, leaves, leaf_roles(treedef)):
+        # Earlier releases saved the statistics of a 16-bit BatchNorm in 16 bits.
+        if role == BUFFER and is_tensor(x) and type(old := stored[key]) is np.ndarray:
+            if old.dtype != x.dtype == accumulator(old.dtype):
+                stored = stored | {key: old.astype(x.dtype)}
     return treedef.unflatten(_restored(path, k, stored[k], x) for k, x in zip(keys, leaves))
 
 

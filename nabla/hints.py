@@ -25,16 +25,16 @@ _INSTEAD = {
         "save": "nb.save_checkpoint(path, tree)",
     },
     "nabla.nn": {
-        "relu gelu silu sigmoid tanh softplus softmax log_softmax logsumexp one_hot": "nb.{}",
-        "initializers init": "nb.he_normal, nb.glorot_uniform and the like, or nb.normal",
+        "init": "nn.initializers",
         "Parameter": "a tensor with requires_grad=True, or Module.register_parameter",
         "ModuleList ModuleDict ParameterList": "a plain list or dict",
         "MSELoss": "nn.functional.mse_loss",
-        "CrossEntropyLoss": "nn.functional.cross_entropy_loss",
+        "CrossEntropyLoss": "nn.functional.cross_entropy",
+        "BCEWithLogitsLoss": "nn.functional.binary_cross_entropy_with_logits",
+        "dot_product_attention": "nn.functional.scaled_dot_product_attention, heads first",
         "BatchNorm1d BatchNorm2d": "nn.BatchNorm, with channels last",
         "MultiheadAttention": "nn.MultiHeadAttention",
         "Flatten": "x.flatten(1); nn.Sequential also takes functions",
-        "MaxPool2d AvgPool2d": "nb.max_pool2d or nb.avg_pool2d; nn.Sequential also takes functions",
     },
 }
 

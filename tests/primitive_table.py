@@ -108,6 +108,7 @@ for names, operand in {
 row("round", each(round), 3 * X)
 row("round", lambda x: [0, 2, 2, -0.0], np.array([0.5, 1.5, 2.5, -0.5]), modes=())
 row("logistic", scipy.special.expit, X)
+row("ndtr", lambda x: scipy.special.erfc(-x / math.sqrt(2)) / 2, X)
 row("erf_inv", lambda x: scipy.special.ndtri((x + 1) / 2) / math.sqrt(2), SMALL)
 row("polygamma", scipy.special.digamma, POSITIVE, n=0)
 row("polygamma", lambda x: scipy.special.zeta(2, x), POSITIVE, n=1)

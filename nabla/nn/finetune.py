@@ -26,6 +26,7 @@ from ..tensors.handle import ArrayLike, as_size, is_tensor
 from ..tensors.tensor import Tensor
 from .layers import Linear
 from .module import Module
+from .noise import using_key
 from .optim import adamw_init, adamw_update
 
 __all__ = [
@@ -67,12 +68,18 @@ def _matrix(name: str, weight: ArrayLike, size: str, value: int) -> Tensor:
 
 
 def init_lora_adapter(
-    weight: ArrayLike, rank: int, init_std: float = 0.01, dtype: Any = None
+    weight: ArrayLike,
+    rank: int,
+    init_std: float = 0.01,
+    dtype: Any = None,
+    *,
+    key: ArrayLike = None,
 ) -> Adapter:
     """An adapter for a weight (in, out). B starts at zero, so at first it changes nothing."""
     weight = _matrix("init_lora_adapter", weight, "rank", rank)
     dtype = weight.dtype if dtype is None else dtype
-    a = normal((weight.shape[0], rank), 0.0, init_std, dtype=dtype, device=weight.device)
+    with using_key(key):
+        a = normal((weight.shape[0], rank), 0.0, init_std, dtype=dtype, device=weight.device)
     b = to_device(zeros((rank, weight.shape[1]), dtype), weight.device)
     return {"A": a, "B": b}
 
@@ -98,28 +105,51 @@ def _low_rank(x: ArrayLike, adapter: Adapter, alpha: float) -> Tensor:
     return (matmul(x, adapter["A"]) * (alpha / adapter["A"].shape[-1])) @ adapter["B"]
 
 
+def _adapted(name: str, weight: ArrayLike, adapter: Adapter) -> Tensor:
+    """The weight, if the adapter is one for it: a size of 1 would otherwise broadcast."""
+    weight, shape = asarray(weight), (adapter["A"].shape[-2], adapter["B"].shape[-1])
+    if weight.shape[-2:] != shape:
+        raise ValueError(f"{name}: the adapter is for a weight {shape}, not {weight.shape}")
+    return weight
+
+
 def lora_linear(
     x: ArrayLike, frozen_weight: ArrayLike, adapter: Adapter, alpha: float = 1.0
 ) -> Tensor:
     """x (W + delta), without forming the delta."""
-    return matmul(x, frozen_weight) + _low_rank(x, adapter, alpha)
+    return matmul(x, _adapted("lora_linear", frozen_weight, adapter)) + _low_rank(x, adapter, alpha)
 
 
 def merge_lora_weight(frozen_weight: ArrayLike, adapter: Adapter, alpha: float = 1.0) -> Tensor:
     """W + delta."""
-    return add(frozen_weight, lora_delta(adapter, alpha))
+    return add(_adapted("merge_lora_weight", frozen_weight, adapter), lora_delta(adapter, alpha))
 
 
 def unmerge_lora_weight(merged_weight: ArrayLike, adapter: Adapter, alpha: float = 1.0) -> Tensor:
     """W - delta."""
-    return subtract(merged_weight, lora_delta(adapter, alpha))
+    return subtract(
+        _adapted("unmerge_lora_weight", merged_weight, adapter), lora_delta(adapter, alpha)
+    )
 
 
 class LoRALinear(Module):
     """A `Linear`, which this freezes, beside a trainable `adapter`."""
 
-    def __init__(self, base: Linear, rank: int, alpha: float = 1.0, init_std: float = 0.01) -> None:
-        adapter = init_lora_adapter(base.weight, rank, init_std)
+    def __init__(
+        self,
+        base: Linear,
+        rank: int,
+        alpha: float = 1.0,
+        init_std: float = 0.01,
+        *,
+        key: ArrayLike = None,
+    ) -> None:
+        if not isinstance(base, Linear):
+            raise TypeError(
+                f"LoRALinear: the base must be a Linear, but is a {type(base).__name__}; for "
+                "another layer, use init_lora_adapter and merge_lora_weight on its weight"
+            )
+        adapter = init_lora_adapter(base.weight, rank, init_std, key=key)
         self.base, self.alpha = base.freeze(), alpha
         self.adapter = {key: x.requires_grad_() for key, x in adapter.items()}
 

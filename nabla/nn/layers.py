@@ -1,52 +1,45 @@
-"""Dense, convolutional and embedding layers, activations, and `Sequential`."""
+"""Dense and embedding layers, dropout, activations, and `Sequential`."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..ops.convolution import conv2d
 from ..ops.creation import zeros
-from ..random.keyless import normal
-from ..tensors.handle import ArrayLike, as_size, unwrap
+from ..tensors.handle import ArrayLike
 from ..tensors.tensor import Tensor
 from . import functional as F
+from .checks import check_probability, configure, positive, require_features
+from .convolution import Conv2d  # noqa: F401  # pickles name it by this path
 from .module import Module
-
-
-def positive(layer: Module, **sizes: Any) -> list[int]:
-    """The sizes as ints, each of which must be at least 1."""
-    name = type(layer).__name__
-    for key, size in sizes.items():
-        if as_size(f"{name}: {key}", size) < 1:
-            raise ValueError(f"{name}: {key} must be at least 1, but is {size}")
-    return [int(size) for size in sizes.values()]
-
-
-def require_features(layer: Module, x: ArrayLike, *sizes: int, rank: int = 0) -> None:
-    """Checks the last axes of a layer's input, and that it has at least `rank` axes."""
-    shape = unwrap(x).shape
-    if shape[max(len(shape) - len(sizes), 0) :] != sizes or len(shape) < rank:
-        expected = ", ".join(["...", *["n"] * (rank - len(sizes)), *map(str, sizes)])
-        raise ValueError(
-            f"{type(layer).__name__}: expected the shape ({expected}), but got {shape}"
-        )
+from .noise import using_key
 
 
 class Linear(Module):
-    """x @ weight + bias, with `weight` (in, out) and `bias` (1, out): a vector gives (1, out)."""
+    """x @ weight + bias, with `weight` (in, out) and `bias` (1, out): a vector gives (1, out).
+
+    With `flat_bias`, `bias` is (out,) and a vector gives (out,), which suits an example in `vmap`.
+    """
 
     weight: Tensor
     bias: Tensor | None
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, dtype: Any = None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        flat_bias: bool = False,
+        dtype: Any = None,
+        key: ArrayLike = None,
     ) -> None:
         shape = positive(self, in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = shape
-        self.register_parameter("weight", F.xavier_normal(shape, dtype=dtype))
-        self.register_parameter("bias", zeros((1, shape[1]), self.weight.dtype) if bias else None)
+        with using_key(key):
+            self.register_parameter("weight", F.xavier_normal(shape, dtype=dtype))
+        offsets = zeros(shape[1] if flat_bias else (1, shape[1]), self.weight.dtype)
+        self.register_parameter("bias", offsets if bias else None)
 
     def forward(self, x: ArrayLike) -> Tensor:
         require_features(self, x, self.weight.shape[-2])  # type: ignore[arg-type]
@@ -54,82 +47,53 @@ class Linear(Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}"
-
-
-class Conv2d(Module):
-    """`nb.conv2d` over (..., H, W, in_channels), with `weight` (KH, KW, in / groups, out)."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: int | tuple[int, int],
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-        bias: bool = True,
-        *,
-        dtype: Any = None,
-    ) -> None:
-        window = kernel_size if isinstance(kernel_size, (tuple, list)) else (kernel_size,) * 2
-        if len(window) != 2:
-            raise ValueError(f"Conv2d: kernel_size must be one size or two, but is {kernel_size}")
-        self.kernel_size = tuple(positive(self, height=window[0], width=window[1]))
-        self.in_channels, self.out_channels, self.groups = positive(
-            self, in_channels=in_channels, out_channels=out_channels, groups=groups
-        )
-        if in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"Conv2d: {in_channels} and {out_channels} channels do not make {groups} groups"
-            )
-        self.stride, self.padding, self.dilation = stride, padding, dilation
-        shape = (*self.kernel_size, in_channels // groups, out_channels)
-        std = math.sqrt(2 / math.prod(shape[:3]))
-        self.register_parameter("weight", normal(shape, 0.0, std, dtype=dtype))
-        self.register_parameter("bias", zeros(shape[3:], self.weight.dtype) if bias else None)
-
-    def forward(self, x: ArrayLike) -> Tensor:
-        require_features(self, x, self.in_channels, rank=3)
-        steps = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
-        return conv2d(x, self.weight, bias=self.bias, groups=self.groups, **steps)
-
-    def extra_repr(self) -> str:
-        return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
-            f"stride={self.stride}, padding={self.padding}"
-        )
+        flat = len(getattr(self.bias, "shape", ())) == 1
+        return f"{sizes}, bias={self.bias is not None}{', flat_bias=True' * flat}"
 
 
 class Embedding(Module):
-    """A table `weight` (num_embeddings, embedding_dim), whose rows integers look up."""
+    """A table `weight` (num_embeddings, embedding_dim), whose rows integers look up.
+
+    Row `padding_idx` starts as zeros, and gets no gradient from a look-up.
+    """
 
     weight: Tensor
+    padding_idx: int | None = None
 
-    def __init__(self, num_embeddings: int, embedding_dim: int, *, dtype: Any = None) -> None:
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        dtype: Any = None,
+        key: ArrayLike = None,
+    ) -> None:
         shape = positive(self, num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         self.num_embeddings, self.embedding_dim = shape
-        self.register_parameter("weight", F.xavier_normal(shape, dtype=dtype))
+        with using_key(key):
+            weight = F.xavier_normal(shape, dtype=dtype)
+        if padding_idx is not None:
+            self.padding_idx = F.padding_row("Embedding", padding_idx, shape[0])
+            weight = weight.at[self.padding_idx].set(0)
+        self.register_parameter("weight", weight)
 
     def forward(self, indices: ArrayLike) -> Tensor:
-        return F.embedding(indices, self.weight)
+        return F.embedding(indices, self.weight, self.padding_idx)
 
     def extra_repr(self) -> str:
-        return f"num_embeddings={self.num_embeddings}, embedding_dim={self.embedding_dim}"
+        padding = f", padding_idx={self.padding_idx}" * (self.padding_idx is not None)
+        return f"num_embeddings={self.num_embeddings}, embedding_dim={self.embedding_dim}{padding}"
 
 
 class Dropout(Module):
     """`functional.dropout` while training, and the identity after `eval()`."""
 
     def __init__(self, p: float = 0.5) -> None:
-        self.p = F.check_probability("Dropout", p)
+        self.p = check_probability("Dropout", p)
 
-    def forward(self, x: ArrayLike) -> Tensor:
-        return F.dropout(x, self.p, self.training)
+    def forward(self, x: ArrayLike, *, key: ArrayLike = None) -> Tensor:
+        return F.dropout(x, self.p, self.training, key=key)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
@@ -145,6 +109,16 @@ class Softmax(Module):
         return F.softmax(x, axis=self.axis)
 
 
+class LogSoftmax(Module):
+    """log(softmax(x)) along an axis."""
+
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.log_softmax(x, axis=self.axis)
+
+
 class ReLU(Module):
     """max(x, 0)."""
 
@@ -152,11 +126,50 @@ class ReLU(Module):
         return F.relu(x)
 
 
-class GELU(Module):
-    """x Φ(x), in its exact form."""
+class LeakyReLU(Module):
+    """x from zero up, and negative_slope x below."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        self.negative_slope = negative_slope
 
     def forward(self, x: ArrayLike) -> Tensor:
-        return F.gelu(x)
+        return F.leaky_relu(x, self.negative_slope)
+
+
+class ELU(Module):
+    """x above zero, and alpha (exp(x) - 1) elsewhere."""
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.elu(x, self.alpha)
+
+
+class GELU(Module):
+    """x Φ(x): exact, or with `approximate="tanh"` in its tanh form."""
+
+    approximate: bool | str = "none"
+
+    def __init__(self, approximate: bool | str = "none") -> None:
+        configure(self, approximate=approximate)
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.gelu(x, self.approximate)
+
+
+class Softplus(Module):
+    """log(1 + exp(x))."""
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.softplus(x)
+
+
+class Mish(Module):
+    """x tanh(softplus(x))."""
+
+    def forward(self, x: ArrayLike) -> Tensor:
+        return F.mish(x)
 
 
 class Sigmoid(Module):
@@ -181,7 +194,10 @@ class SiLU(Module):
 
 
 class Sequential(Module):
-    """Applies modules or functions in turn. They are named "0", "1", ..., or by one dict's keys."""
+    """Applies modules or functions in turn. They are named "0", "1", ..., or by one dict's keys.
+
+    A call's `key` serves every dropout inside, however deep.
+    """
 
     def __init__(self, *layers: Any) -> None:
         named = len(layers) == 1 and isinstance(layers[0], Mapping)
@@ -196,9 +212,10 @@ class Sequential(Module):
                 raise ValueError(f"Sequential: a layer cannot be named {name!r}")
             setattr(self, name, layer)
 
-    def forward(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
+    def forward(self, x: Any, *, key: ArrayLike = None) -> Any:
+        with using_key(key):
+            for layer in self:
+                x = layer(x)
         return x
 
     def __iter__(self) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from .. import primitives as p
 from ..errors import warn
 from ..interpreters.record import leaf_of, mode, plain
 from ..ir import is_float
+from ..ir.types import accumulator
 from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, role_of
 from ..pytrees.tree import register_pytree_node, tree_map
 from ..tensors.devices import as_device, is_device, place
@@ -81,6 +82,7 @@ class Module(Rebuildable):
 
     __slots__ = ()
     training: bool
+    _wide_buffers: tuple[str, ...] = ()  # the buffers that `to` leaves with at least 32 bits
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -281,11 +283,14 @@ class Module(Rebuildable):
         device, dtype = (as_device(target), None) if is_device(target) else (None, as_dtype(target))
         if dtype is not None and not is_float(dtype):
             raise TypeError(f"{type(self).__name__}.to: parameters must stay floats, not {dtype}")
+        wide = {id(getattr(m, name, None)) for m in self.modules() for name in m._wide_buffers}
         for x in filter(is_tensor, flattened(self).leaves):
             if dtype is None:
                 assign(x, place(plain(unwrap(x)), device))
             elif is_float(x.dtype):
-                assign(x, p.as_dtype(plain(unwrap(x)), dtype))
+                assign(
+                    x, p.as_dtype(plain(unwrap(x)), accumulator(dtype) if id(x) in wide else dtype)
+                )
             if leaf := leaf_of(x._value):
                 leaf.grad = None
         return self

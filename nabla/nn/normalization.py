@@ -16,8 +16,9 @@ from ..tensors.number import size_behind
 from ..tensors.scope import scopes
 from ..tensors.tensor import Tensor
 from . import functional as F
-from .layers import positive, require_features
+from .checks import configure, positive, require_features
 from .module import Module
+from .moments import affine, excess
 
 
 class _Norm(Module):
@@ -73,7 +74,9 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """`functional.group_norm` of (batch, ..., num_channels)."""
+    """`functional.group_norm` of (batch, ..., num_channels). For `vmap`, give `spatial_dims`."""
+
+    spatial_dims: int | None = None
 
     def __init__(
         self,
@@ -82,16 +85,20 @@ class GroupNorm(_Norm):
         eps: float = 1e-5,
         affine: bool = True,
         *,
+        spatial_dims: int | None = None,
         dtype: Any = None,
     ) -> None:
         self.num_groups, _ = positive(self, num_groups=num_groups, num_channels=num_channels)
         if num_channels % num_groups:
             raise ValueError(f"GroupNorm: {num_channels} channels do not make {num_groups} groups")
         super().__init__(num_channels, eps, affine, affine, dtype)
+        configure(self, spatial_dims=spatial_dims)
 
     def forward(self, x: ArrayLike) -> Tensor:
-        require_features(self, x, *self.normalized_shape, rank=2)
-        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+        require_features(self, x, *self.normalized_shape)
+        return F.group_norm(
+            x, self.num_groups, self.weight, self.bias, self.eps, spatial_dims=self.spatial_dims
+        )
 
 
 class BatchNorm(_Norm):
@@ -105,6 +112,8 @@ class BatchNorm(_Norm):
 
     running_mean: Tensor
     running_var: Tensor
+    # In bfloat16, a tenth of the way from 98 to 100 is 98.
+    _wide_buffers = "running_mean", "running_var"
 
     def __init__(
         self,
@@ -131,15 +140,18 @@ class BatchNorm(_Norm):
         require_features(self, x, *self.normalized_shape)
         x, dtype = accumulating("BatchNorm", x)
         if self.training or not self.track_running_stats:
-            mean, variance = self._statistics(x)
+            centred, variance = self._statistics(x)
         else:
-            mean, variance = self.running_mean.detach(), self.running_var.detach()
-        return F.affine((x - mean) * (1 / sqrt(variance + self.eps)), dtype, self.weight, self.bias)
+            centred = x - self.running_mean.detach()
+            variance, _ = accumulating("BatchNorm", self.running_var.detach())
+        return affine(centred * (1 / sqrt(variance + self.eps)), dtype, self.weight, self.bias)
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        def average(y: Tensor) -> Tensor:
-            local = y.mean(tuple(range(x.ndim - 1)))
-            return local if self.axis_name is None else pmean(local, self.axis_name)
+        """x - mean and the variance, both of x without its `excess`."""
+        axes = tuple(range(x.ndim - 1))
+
+        def shared(y: Tensor) -> Tensor:
+            return y if self.axis_name is None else pmean(y, self.axis_name)
 
         count: Any = math.prod(x._shape[:-1])
         if self.axis_name is not None:
@@ -153,12 +165,15 @@ class BatchNorm(_Norm):
             p.check(unwrap(wrap(size) > 1), size, error="ValueError", message=message)
         elif type(count) is int and count < 2:
             raise ValueError(message)
-        mean = average(x)
-        variance = average((x - mean) ** 2)
+        factor = shared(excess(x, axes).reshape(x._shape[-1]))
+        x = x * (1 / factor)
+        mean = shared(x.mean(axes))
+        centred = x - mean
+        variance = shared((centred**2).mean(axes))
         if self.training and self.track_running_stats:
-            self._track(self.running_mean, mean)
-            self._track(self.running_var, variance * count / (count - 1))
-        return mean, variance
+            self._track(self.running_mean, mean * factor)
+            self._track(self.running_var, variance * count / (count - 1) * factor * factor)
+        return centred, variance
 
     def _track(self, buffer: Tensor, value: Tensor) -> None:
         scope = scopes.innermost
@@ -168,5 +183,6 @@ class BatchNorm(_Norm):
                 "`out, model = model.apply(x)` and return that model too (for grad, with "
                 "has_aux=True), or call model.eval()."
             )
-        moved = (1 - self.momentum) * buffer + self.momentum * value
-        assign(buffer, unwrap(moved.detach(), buffer.dtype))
+        old, _ = accumulating("BatchNorm", buffer)
+        moved = (1 - self.momentum) * old + self.momentum * value
+        assign(buffer, unwrap(moved.detach(), old.dtype))

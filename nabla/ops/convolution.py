@@ -1,100 +1,24 @@
 """Convolution (as cross-correlation) and pooling: sliding windows, then a contraction or reduction.
 
-Channels come last, after one or two spatial axes; any axes before those, or none, are the batch.
+Channels come last, after one to three spatial axes; any axes before those, or none, are the batch.
 `padding` is an int, one int for each spatial axis, a (before, after) for each, flat or nested,
-"VALID" or "SAME". A negative amount crops.
+"VALID" or "SAME". A negative amount crops. Windows overlap, so 16-bit floats are widened first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from .. import primitives as p
-from ..ir import Raw, Shape, Size
+from ..ir import Raw
+from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, extremes
-from ..tensors.handle import ArrayLike, as_size, broadcast_raw, promote, unwrap, wrap
+from ..tensors.handle import ArrayLike, broadcast_raw, promote, unwrap, wrap
 from ..tensors.tensor import Tensor
 from . import reduction
+from .windows import batch_rank, padded, padding_pairs, per_axis, windows
 
-Pairs = list[tuple[Size, Size]]
 _LAYOUTS = {"input_layout": ("NHWC",), "filter_layout": ("RSCF", "HWIO")}
-
-
-def _per_axis(name: str, what: str, value: Any, rank: int, least: int = 1) -> list[int]:
-    items = value if isinstance(value, (tuple, list)) else [value] * rank
-    sizes = [int(as_size(name, n)) for n in items]
-    if len(sizes) != rank or min(sizes) < least:
-        raise ValueError(f"{name}: {what} must be {rank} integer(s) from {least} up, not {value}")
-    return sizes
-
-
-def _padding(name: str, padding: Any, same: Sequence[Size]) -> Pairs:
-    """(before, after) for each axis; `same` is the total that "SAME" stands for on each."""
-    rank = len(same)
-    if isinstance(padding, str):
-        if padding.upper() in ("SAME", "VALID"):
-            return [(n // 2, n - n // 2) if padding.upper() == "SAME" else (0, 0) for n in same]
-    else:
-        items = padding if isinstance(padding, (tuple, list)) else [padding] * rank
-        if len(items) == 2 * rank:
-            items = list(zip(items[::2], items[1::2]))
-        pairs = [pair if isinstance(pair, (tuple, list)) else (pair, pair) for pair in items]
-        if [len(pair) for pair in pairs] == [2] * rank:
-            return [(as_size(name, a), as_size(name, b)) for a, b in pairs]
-    raise ValueError(
-        f'{name}: padding must be "SAME", "VALID", an int, {rank} int(s) or {rank} '
-        f"(before, after) pair(s), not {padding!r}"
-    )
-
-
-def _padded(name: str, x: Raw, pairs: Pairs, fill: Any = 0) -> Raw:
-    first = len(x.shape) - 1 - len(pairs)
-    start = (*[0] * first, *(max(a, 0) for a, _ in pairs), 0)
-    sizes = [n + max(a, 0) + max(b, 0) for n, (a, b) in zip(x.shape[first:], pairs)]
-    if (shape := (*x.shape[:first], *sizes, x.shape[-1])) != x.shape:
-        region = {"start": start, "shape": shape, "step": (1,) * len(shape)}
-        padded = p.pad(x, **region)
-        if fill != 0:
-            inside = p.pad(p.full(x.shape, True, DType.bool), **region)
-            padded = p.select(inside, padded, p.like(padded, fill))
-        x = padded
-    for axis, (a, b) in enumerate(pairs, first):
-        if a < 0 or b < 0:
-            if (left := x.shape[axis] + min(a, 0) + min(b, 0)) < 0:
-                raise ValueError(f"{name}: the padding crops more than all of the shape {x.shape}")
-            x = p.slice_axis(x, axis, max(-a, 0), left)
-    return x
-
-
-def _batch_rank(name: str, x: Raw, rank: int) -> int:
-    if len(x.shape) <= rank:
-        axes = ("length", "height, width")[rank - 1]
-        raise ValueError(f"{name}: x must have shape (..., {axes}, channels), but has {x.shape}")
-    return len(x.shape) - rank - 1
-
-
-def _windows(
-    name: str, x: Raw, kernel: Shape, stride: Any, dilation: Any, padding: Any, fill: Any = 0
-) -> Raw:
-    """Each spatial axis becomes two: the window's position, and the place within it."""
-    rank, shape = len(kernel), x.shape
-    first = _batch_rank(name, x, rank)
-    strides = _per_axis(name, "stride", stride, rank)
-    dilations = _per_axis(name, "dilation", dilation, rank)
-    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
-    same: list[Size] = [0] * rank
-    if isinstance(padding, str):
-        same = [max(k - 1 - (n - 1) % s, 0) for n, k, s in zip(shape[first:], spans, strides)]
-    x = _padded(name, x, _padding(name, padding, same), fill)
-    if any(n < span for n, span in zip(x.shape[first:], spans)):
-        raise ValueError(
-            f"{name}: a window of {tuple(spans)} does not fit into x, whose shape {shape} is "
-            f"{x.shape[first:-1]} after padding; channels come last"
-        )
-    for i, (size, step, gap) in enumerate(zip(kernel, strides, dilations)):
-        x = p.windows(x, axis=first + 2 * i, size=int(size), stride=step, dilation=gap)
-    return x
 
 
 def _operands(name: str, rank: int, x: Any, filter: Any, bias: Any, **layouts: Any) -> list[Raw]:
@@ -107,7 +31,7 @@ def _operands(name: str, rank: int, x: Any, filter: Any, bias: Any, **layouts: A
     x, w, *b = promote(x, filter, *([] if bias is None else [bias]))
     if x.dtype == DType.bool:
         raise TypeError(f"{name} does not take bool; convert it with .astype(...)")
-    _batch_rank(name, x, rank)
+    batch_rank(name, x, rank)
     if len(w.shape) != rank + 2 or 0 in w.shape[:rank]:
         raise ValueError(
             f"{name}: the filter must have {rank} non-empty spatial axes and then 2 of channels, "
@@ -133,27 +57,32 @@ def _labels(first: int, rank: int, groups: int) -> tuple[tuple[int, ...], ...]:
     )
 
 
-def _with_bias(name: str, y: Raw, bias: Raw) -> Tensor:
+def _wide(x: Raw) -> Raw:
+    return p.as_dtype(x, accumulator(x.dtype))
+
+
+def _with_bias(name: str, y: Raw, bias: Raw, dtype: Any) -> Tensor:
     if bias is not None and bias.shape != y.shape[-1:]:
         raise ValueError(f"{name}: the bias must have shape {y.shape[-1:]}, but has {bias.shape}")
-    return wrap(y if bias is None else p.add(y, broadcast_raw(bias, y.shape)))
+    y = y if bias is None else p.add(y, broadcast_raw(_wide(bias), y.shape))
+    return wrap(p.as_dtype(y, dtype))
 
 
 def _conv(
     name: str, operands: list[Raw], stride: Any, dilation: Any, padding: Any, groups: Any
 ) -> Tensor:
-    x, w, bias = operands
-    rank, (groups,) = len(w.shape) - 2, _per_axis(name, "groups", groups, 1)
+    (x, w), bias, dtype = map(_wide, operands[:2]), operands[2], operands[0].dtype
+    rank, (groups,) = len(w.shape) - 2, per_axis(name, "groups", groups, 1)
     if x.shape[-1] != w.shape[-2] * groups or w.shape[-1] % groups != 0:
         raise ValueError(
             f"{name}: x of shape {x.shape} in {groups} group(s) needs a filter of shape (..., "
             f"{x.shape[-1]} / {groups}, a multiple of {groups}), but got {w.shape}; "
             "channels come last"
         )
-    patches = _windows(name, x, w.shape[:rank], stride, dilation, padding)
+    patches = windows(name, x, w.shape[:rank], stride, dilation, padding)
     labels = _labels(len(x.shape) - rank - 1, rank, groups)
     y = p.dot(_grouped(patches, groups), _grouped(w, groups), labels=labels)
-    return _with_bias(name, p.reshaped(y, (*y.shape[: len(x.shape) - 1], w.shape[-1])), bias)
+    return _with_bias(name, p.reshaped(y, (*y.shape[: len(x.shape) - 1], w.shape[-1])), bias, dtype)
 
 
 def _conv_transpose(
@@ -165,28 +94,30 @@ def _conv_transpose(
     output_paddings: Any,
     groups: Any,
 ) -> Tensor:
-    x, w, bias = operands
-    rank, (groups,) = len(w.shape) - 2, _per_axis(name, "groups", groups, 1)
+    (x, w), bias, dtype = map(_wide, operands[:2]), operands[2], operands[0].dtype
+    rank, (groups,) = len(w.shape) - 2, per_axis(name, "groups", groups, 1)
     first = len(x.shape) - rank - 1
     if x.shape[-1] != w.shape[-1] or w.shape[-1] % groups != 0 or 0 in x.shape[first:-1]:
         raise ValueError(
             f"{name}: x must not be empty, and it and the filter must end with the same multiple "
             f"of {groups} channel(s), but their shapes are {x.shape} and {w.shape}"
         )
-    strides = _per_axis(name, "stride", stride, rank)
-    dilations = _per_axis(name, "dilation", dilation, rank)
-    extra = _per_axis(name, "output_paddings", output_paddings, rank, least=0)
+    strides = per_axis(name, "stride", stride, rank)
+    dilations = per_axis(name, "dilation", dilation, rank)
+    extra = per_axis(name, "output_paddings", output_paddings, rank, least=0)
     spans = [(k - 1) * d + 1 for k, d in zip(w.shape, dilations)]
     y = p.dot(_grouped(x, groups), _grouped(w, groups), labels=_labels(first, rank, groups)[::-1])
     y = p.reshaped(y, (*y.shape[: first + 2 * rank], groups * w.shape[-2]))
     for axis, (span, step, gap) in enumerate(zip(spans, strides, dilations), first):
         length = (x.shape[axis] - 1) * step + span
         y = p.overlap_add(y, axis=axis, length=length, stride=step, dilation=gap)
-    pairs = _padding(name, padding, [max(span - step, 0) for span, step in zip(spans, strides)])
+    pairs = padding_pairs(
+        name, padding, [max(span - step, 0) for span, step in zip(spans, strides)]
+    )
     if isinstance(padding, str) and padding.upper() == "SAME":
         extra = [n + max(step - span, 0) for n, span, step in zip(extra, spans, strides)]
-    y = _padded(name, y, [(-a, n - b) for (a, b), n in zip(pairs, extra)])
-    return _with_bias(name, y, bias)
+    y = padded(name, y, [(-a, n - b) for (a, b), n in zip(pairs, extra)])
+    return _with_bias(name, y, bias, dtype)
 
 
 def conv1d(
@@ -223,6 +154,21 @@ def conv2d(
     layouts = {"input_layout": input_layout, "filter_layout": filter_layout}
     operands = _operands("conv2d", 2, x, filter, bias, **layouts)
     return _conv("conv2d", operands, stride, dilation, padding, groups)
+
+
+def conv3d(
+    x: ArrayLike,
+    filter: ArrayLike,
+    *,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: Any = 0,
+    groups: int = 1,
+    bias: ArrayLike = None,
+) -> Tensor:
+    """Slides a filter (KD, KH, KW, Cin / groups, Cout) over x (..., D, H, W, Cin)."""
+    operands = _operands("conv3d", 3, x, filter, bias)
+    return _conv("conv3d", operands, stride, dilation, padding, groups)
 
 
 def conv1d_transpose(
@@ -265,16 +211,34 @@ def conv2d_transpose(
     return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
+def conv3d_transpose(
+    x: ArrayLike,
+    filter: ArrayLike,
+    *,
+    stride: Any = 1,
+    dilation: Any = 1,
+    padding: Any = 0,
+    output_paddings: Any = 0,
+    groups: int = 1,
+    bias: ArrayLike = None,
+) -> Tensor:
+    """The transpose of `conv3d` as a linear map; the filter is (KD, KH, KW, Cout / groups, Cin)."""
+    name = "conv3d_transpose"
+    operands = _operands(name, 3, x, filter, bias)
+    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+
+
 def _pool(
     name: str, rank: int, x: ArrayLike, size: Any, stride: Any, dilation: Any, padding: Any
 ) -> Tensor:
-    value, kernel = unwrap(x), tuple(_per_axis(name, "kernel_size", size, rank))
+    value, kernel = unwrap(x), tuple(per_axis(name, "kernel_size", size, rank))
     largest = name.startswith("max")
     fill = extremes(value.dtype)[0] if largest else 0
     stride = kernel if stride is None else stride
-    patches = _windows(name, value, kernel, stride, dilation, padding, fill)
+    patches = windows(name, _wide(value), kernel, stride, dilation, padding, fill)
     taps = tuple(range(-2 * rank, 0, 2))
-    return (reduction.max if largest else reduction.mean)(wrap(patches), axis=taps)
+    out = (reduction.max if largest else reduction.mean)(wrap(patches), axis=taps)
+    return out if patches.dtype == value.dtype else out.astype(value.dtype)
 
 
 def avg_pool1d(
@@ -291,6 +255,13 @@ def avg_pool2d(
     return _pool("avg_pool2d", 2, x, kernel_size, stride, dilation, padding)
 
 
+def avg_pool3d(
+    x: ArrayLike, *, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
+) -> Tensor:
+    """The mean of each window of x (..., D, H, W, C), padding included. By default they abut."""
+    return _pool("avg_pool3d", 3, x, kernel_size, stride, dilation, padding)
+
+
 def max_pool1d(
     x: ArrayLike, *, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
 ) -> Tensor:
@@ -303,3 +274,10 @@ def max_pool2d(
 ) -> Tensor:
     """The largest of each window of x (..., H, W, C), padding ignored. Ties share the gradient."""
     return _pool("max_pool2d", 2, x, kernel_size, stride, dilation, padding)
+
+
+def max_pool3d(
+    x: ArrayLike, *, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1
+) -> Tensor:
+    """The largest of each window of x (..., D, H, W, C), padding ignored."""
+    return _pool("max_pool3d", 3, x, kernel_size, stride, dilation, padding)

@@ -190,7 +190,8 @@ def log_sigmoid(x: ArrayLike, /) -> Tensor:
 
 def silu(x: ArrayLike, /) -> Tensor:
     """x * sigmoid(x)."""
-    return e.sigmoid(x) * x
+    x, dtype = r.accumulating("silu", x)
+    return (e.sigmoid(x) * x).astype(dtype)
 
 
 def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
@@ -199,10 +200,12 @@ def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
         raise ValueError(f"gelu: approximate must be a bool, 'none' or 'tanh', not {approximate!r}")
     x, dtype = r.accumulating("gelu", x)
     if approximate in (True, "tanh"):
-        step = e.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel. Past 30 it is 0 or 1.
+        t = where(abs(x) < 30, x, 30 * e.sign(x))
+        step = e.sigmoid(math.sqrt(8 / math.pi) * (t + 0.044715 * t**3))
     else:
-        step = e.erf(x * math.sqrt(0.5))
-    return (x * (0.5 * step + 0.5)).astype(dtype)
+        step = wrap(p.ndtr(unwrap(x)))
+    return (x * step).astype(dtype)
 
 
 def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -253,6 +256,15 @@ def softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tens
     weights = e.exp(shifted)
     out = weights / r.sum(weights, axes, keepdims=True)
     return (out if where is None else e.where(where, out, 0)).astype(dtype)
+
+
+def precise_log_softmax(x: Tensor) -> Tensor:
+    peak = r.max(x, -1, keepdims=True)
+    shifted = x - peak
+    top = (shifted == 0).astype(x.dtype)
+    return shifted - e.log1p(
+        r.sum(e.exp(shifted) - top, -1, keepdims=True) + (r.sum(top, -1, keepdims=True) - 1)
+    )
 
 
 def log_softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:

@@ -22,6 +22,6 @@ from .shape import (
 from .threefry import threefry
 from .transcendental import (
     acos, acosh, asin, asinh, atan2, atanh, cos, cosh, erf, erf_inv, erfc, exp, expm1, integer_pow,
-    lgamma, log, log1p, logaddexp, logistic, polygamma, pow, sin, sinh, sqrt, tan, tanh,
+    lgamma, log, log1p, logaddexp, logistic, ndtr, polygamma, pow, sin, sinh, sqrt, tan, tanh,
 )  # fmt: skip
 from .while_loop import while_

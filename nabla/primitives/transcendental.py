@@ -133,6 +133,37 @@ erfc = _unary("erfc", _scipy("erfc"), lambda out, x: _times(-_ERF_SLOPE, exp(neg
 erf_inv = _unary(
     "erf_inv", _scipy("erfinv"), lambda out, x: _times(1 / _ERF_SLOPE, exp(mul(out, out)))
 )
+
+
+# Fitted for the least relative error, 1.7e-7, up to t = 14.5, where float32 underflows.
+_TAIL = [0.0354252582, -0.156164933, 0.204568171, -0.0520446649]
+_TAIL += [0.127697476, 0.100174204, 0.120712417, 0.119631989]
+
+
+def _bell(x: Raw) -> Raw:
+    return exp(mul(_times(-0.5, x), x))
+
+
+def _ndtr_expanded(x: Raw) -> Raw:
+    """Φ(-t) is exp(-t²/2) u P(u), with u = 1 / (1 + 0.3 t). MAX has no vector form of `erfc`."""
+    if x.dtype == np.float64:
+        return _times(0.5, erfc(_times(-math.sqrt(0.5), x)))
+    wide = e.as_dtype(x, accumulator(x.dtype))
+    u = _over(1, _plus(1, _times(0.3, e.abs(wide))))
+    tail = _times(_TAIL[0], u)
+    for coefficient in _TAIL[1:]:
+        tail = mul(_plus(coefficient, tail), u)
+    tail = mul(tail, _bell(wide))
+    return e.as_dtype(select(e.lt(wide, like(wide, 0)), tail, sub(like(wide, 1), tail)), x.dtype)
+
+
+# The normal distribution function Φ. Below zero, (1 + erf(x / √2)) / 2 would cancel.
+ndtr = _unary(
+    "ndtr",
+    _scipy("ndtr"),
+    lambda out, x: _times((2 * math.pi) ** -0.5, _bell(x)),
+    expand=_ndtr_expanded,
+)
 lgamma = _unary("lgamma", _scipy("gammaln"), lambda out, x: polygamma(x, n=0))
 polygamma: Op = _unary(
     "polygamma",

@@ -13,7 +13,7 @@ from nabla import hints
     "code, message",
     [
         ("nb.lax.scan", "no attribute 'lax'; use nb.scan"),
-        ("nb.nn.softmax", "; use nb.softmax$"),
+        ("nb.nn.init", "; use nn.initializers$"),
         ("nb.nn.nothing", "^module 'nabla.nn' has no attribute 'nothing'$"),
         ("nb.zeros(2, 3)", "give the shape as one tuple"),
         ("nb.ones(2).sum(dim=0)", "axis= and keepdims="),
