@@ -1,7 +1,7 @@
 """Modules, layers, optimizers and fine-tuning, and the activations and initializers of `jax.nn`."""
 
 from .. import hints as _hints
-from ..ops.elementwise import relu, sigmoid, tanh
+from ..ops.elementwise import relu
 from ..ops.indexing.gathering import one_hot
 from ..ops.special import log_sigmoid, logsumexp, silu, softplus
 from . import finetune, functional, initializers, optim
@@ -22,6 +22,7 @@ from .activations import (
     mish,
     relu6,
     selu,
+    sigmoid,
     soft_sign,
     softmax,
     sparse_plus,
@@ -29,6 +30,7 @@ from .activations import (
     squareplus,
     standardize,
     swish,
+    tanh,
 )
 from .attention import (
     MultiHeadAttention,

@@ -1,4 +1,8 @@
-"""The activations of `jax.nn`, with its defaults. 16-bit inputs are computed in float32."""
+"""The activations of `jax.nn`, with its defaults. 16-bit inputs are computed in float32.
+
+Values and slopes keep their digits in the tails. `nb.sigmoid`, `nb.tanh`, `nb.softmax` and
+`nb.log_softmax` are quicker, but take their slopes from 1 - y, which is 0 once y rounds to 1.
+"""
 
 from __future__ import annotations
 
@@ -37,14 +41,35 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Tensor:
     return special.gelu(x, approximate)
 
 
+@_in_32_bits
+def sigmoid(x: ArrayLike) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    small = e.sigmoid(-abs(x))
+    return e.where(x < 0, small, 1 - small)
+
+
+@_in_32_bits
+def tanh(x: ArrayLike) -> Tensor:
+    """The hyperbolic tangent."""
+    far = e.sign(x) * (1 - 2 * e.sigmoid(-2 * abs(x)))
+    return e.where(abs(x) < 1, e.tanh(x), far)
+
+
 def softmax(x: ArrayLike, axis: Any = -1, where: ArrayLike = None) -> Tensor:
     """exp(x) / sum(exp(x)). Elements that are -inf, or outside `where`, give 0."""
-    return special.softmax(x, axis, where=where)
+    # With a sloped peak, the largest element's derivative is minus the sum of the others'.
+    shifted, axes, dtype = special.below_peak("softmax", x, axis, where, sloped=True)
+    return special.softmax(shifted, axes, where=where).astype(dtype)
 
 
 def log_softmax(x: ArrayLike, axis: Any = -1, where: ArrayLike = None) -> Tensor:
     """log(softmax(x)). Elements outside `where` give -inf."""
-    return special.log_softmax(x, axis, where=where)
+    shifted, axes, dtype = special.below_peak("log_softmax", x, axis, where, sloped=True)
+    # The peak's own 1 is kept out of the sum, or [20, 0] would give log(1 + 2e-9) = 0.
+    tops = (shifted == 0).astype(shifted.dtype)
+    rest = (e.exp(shifted) - tops).sum(axes, keepdims=True) + (tops.sum(axes, keepdims=True) - 1)
+    out = shifted - e.log1p(rest)
+    return (out if where is None else e.where(where, out, -math.inf)).astype(dtype)
 
 
 @_in_32_bits
@@ -149,7 +174,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Tensor:
     if (size := x._shape[axis]) % 2 != 0:
         raise ValueError(f"glu: axis {axis} of the shape {x.shape} cannot be halved")
     before = (slice(None),) * axis
-    return x[(*before, slice(size // 2))] * e.sigmoid(x[(*before, slice(size // 2, None))])
+    return x[(*before, slice(size // 2))] * sigmoid(x[(*before, slice(size // 2, None))])
 
 
 @_in_32_bits

@@ -8,14 +8,27 @@ from typing import Any
 from ..errors import warn
 from ..ops.contraction import matmul
 from ..ops.creation import asarray
-from ..ops.elementwise import relu, sigmoid, tanh, where
+from ..ops.elementwise import relu, where
 from ..ops.reduction import accumulating
-from ..ops.special import constant, gelu, log_softmax, silu, softmax, softplus
+from ..ops.special import constant, gelu, silu, softplus
 from ..random import keyless
 from ..tensors.handle import ArrayLike, as_shape, as_size
 from ..tensors.scope import scopes
 from ..tensors.tensor import Tensor
-from .activations import celu, elu, glu, leaky_relu, mish, relu6, selu, standardize
+from .activations import (
+    celu,
+    elu,
+    glu,
+    leaky_relu,
+    log_softmax,
+    mish,
+    relu6,
+    selu,
+    sigmoid,
+    softmax,
+    standardize,
+    tanh,
+)
 from .checks import in_range
 from .heads import rotary_embedding, scaled_dot_product_attention
 from .losses import (

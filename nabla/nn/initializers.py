@@ -55,10 +55,10 @@ _MODES: dict[str, Callable[[int, int], float]] = {
 }
 # The deviation of a standard normal that is cut off at ±2.
 _CUT = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
-_UNIT_VARIANCE: dict[str, Initializer] = {
+_UNIT_VARIANCE: dict[str, Callable[[ArrayLike, Any, Any], Tensor]] = {
     "normal": random.normal,
     "truncated_normal": lambda key, *rest: random.truncated_normal(key, -2, 2, *rest) / _CUT,
-    "uniform": lambda key, *rest: random.uniform(key, *rest, -1, 1) * math.sqrt(3),
+    "uniform": lambda key, shape, dtype: random.uniform(key, shape, dtype, -1, 1) * math.sqrt(3),
 }
 
 

@@ -10,13 +10,16 @@ import math
 from typing import Any
 
 from ..ir import is_float
+from ..ir.types import accumulator
 from ..ops.creation import asarray, iota
-from ..ops.elementwise import exp, isfinite, log, sign, where
+from ..ops.elementwise import exp, isfinite, log, log1p, sign, where
 from ..ops.reduction import accumulating
 from ..ops.shaping import moveaxis
-from ..ops.special import precise_log_softmax, softplus
-from ..tensors.handle import ArrayLike, as_axis, broadcast_shapes, promote, same_shape, wrap
+from ..ops.special import below_peak, softplus
+from ..tensors.dtypes import DType
+from ..tensors.handle import ArrayLike, as_axis, broadcast_shapes, result_dtype, same_shape
 from ..tensors.tensor import Tensor
+from .activations import log_softmax
 from .checks import broadcasts_to, check_probability, in_range, integers
 
 
@@ -47,7 +50,8 @@ def _times(weight: Tensor, terms: Tensor) -> Tensor:
 
 def _pair(name: str, input: ArrayLike, target: ArrayLike, spread: bool = False) -> Any:
     """Both in one wide dtype, and the result's. With `spread`, one may broadcast to the other."""
-    a, b = map(wrap, promote(input, target, inexact=True))
+    dtype = dtype if is_float(dtype := result_dtype([input, target])) else DType.float32
+    a, b = (asarray(x, dtype=accumulator(dtype)) for x in (input, target))
     size = math.prod(broadcast_shapes(name, a._shape, b._shape))
     if size not in (a._size, b._size):
         raise ValueError(
@@ -59,7 +63,7 @@ def _pair(name: str, input: ArrayLike, target: ArrayLike, spread: bool = False) 
             f"{name}: the input has shape {a.shape}, but the target has {b.shape}; broadcast it "
             "yourself if that is meant"
         )
-    return accumulating(name, a)[0], accumulating(name, b)[0], a.dtype
+    return a, b, dtype
 
 
 def _factor(name: str, what: str, factor: ArrayLike, terms: Tensor) -> Tensor:
@@ -147,6 +151,17 @@ def kl_div(
     return _reduced("kl_div", _times(chance, log_p - log_q), reduction).astype(dtype)
 
 
+def _surprise(logits: Tensor, chosen: Tensor) -> Tensor:
+    """-log_softmax at the chosen class, as accurate and in fewer passes over the logits.
+
+    If that class leads, the others are summed apart from it: [20, 0] gives log1p(2e-9), and not 0.
+    """
+    shifted, _, _ = below_peak("cross_entropy", logits, -1, None)
+    own, rest = where(chosen, shifted, 0).sum(-1), where(chosen, 0, exp(shifted)).sum(-1)
+    leading = log1p(rest * exp(-where(own == 0, own, 0)))
+    return where(own == 0, leading, log(rest + exp(own)) - own)
+
+
 def _class_loss(
     name: str,
     input: ArrayLike,
@@ -195,13 +210,13 @@ def _class_loss(
             f"shape {positions}{f' or probabilities of shape {shape}' * logits}, but the targets "
             f"have shape {target.shape}"
         )
-    costs = -(precise_log_softmax(x) if logits else x)
-    costs = costs if weight is None else _times(weight, costs)
     if soft or smoothing != 0:
+        costs = -log_softmax(x) if weight is None else _times(weight, -log_softmax(x))
         shares = shares.astype(x.dtype) * (1 - smoothing) + smoothing / asarray(classes, x.dtype)
         terms = _times(shares, costs).sum(-1)
     else:
-        terms = where(shares, costs, 0).sum(-1)
+        terms = _surprise(x, shares) if logits else -where(shares, x, 0).sum(-1)
+        terms = terms if counts is None else _times(counts, terms)
     if kept is not None:
         terms = where(kept, terms, 0)
         counts = kept.astype(x.dtype) if counts is None else where(kept, counts, 0)

@@ -123,7 +123,8 @@ class _Recurrent(Module):
             lengths = in_range(name, "length", lengths, steps + 1)
             live = moveaxis(iota(steps) < lengths[..., None], -1, 0)[..., None]
             x = where(live, x, 0)
-        starts, ends = zip(*(self._starts(part, x, count) for part in state)), []
+        starts = zip(*(self._starts(part, x, count) for part in state))
+        ends: list[Any] = []
         with using_key(key):
             for layer in range(self.num_layers):
                 x = F.dropout(x, self.dropout, self.training) if layer else x

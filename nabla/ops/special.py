@@ -208,9 +208,10 @@ def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
     return (x * step).astype(dtype)
 
 
-def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """What to subtract before `exp`. The result does not depend on it, so it has no slope."""
-    return r.max(constant(x), axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
+def _peak(x: Tensor, axes: tuple[int, ...], sloped: bool = False) -> Tensor:
+    """What to subtract before `exp`. The result does not depend on it, so it needs no slope."""
+    x = x if sloped else constant(x)
+    return r.max(x, axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
 
 
 def logsumexp(
@@ -239,36 +240,27 @@ def logsumexp(
     return e.where(empty, -math.inf, out).astype(dtype)
 
 
-def _shifted(name: str, x: ArrayLike, axis: Any, mask: ArrayLike) -> Any:
+def below_peak(name: str, x: ArrayLike, axis: Any, mask: ArrayLike, sloped: bool = False) -> Any:
+    """x less its largest element, with -inf outside the mask; the axes; the result's dtype."""
     x, dtype = r.accumulating(name, x)
     axes = as_axes(name, axis, x.ndim)
-    if mask is None:
-        return x - _peak(x, axes), axes, dtype
-    mask = r.mask_for(name, x, mask)
-    # A row with nothing left in it is all zeros here, so that no NaN is made.
-    x = where(mask, x, where(r.any(mask, axes, keepdims=True), -math.inf, 0.0))
-    return x - _peak(x, axes), axes, dtype
+    if mask is not None:
+        mask = r.mask_for(name, x, mask)
+        # A row with nothing left in it is all zeros here, so that no NaN is made.
+        x = where(mask, x, where(r.any(mask, axes, keepdims=True), -math.inf, 0.0))
+    return x - _peak(x, axes, sloped), axes, dtype
 
 
 def softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:
     """exp(x) / sum(exp(x)). Elements that are -inf, or outside `where`, give 0."""
-    shifted, axes, dtype = _shifted("softmax", x, axis, where)
+    shifted, axes, dtype = below_peak("softmax", x, axis, where)
     weights = e.exp(shifted)
     out = weights / r.sum(weights, axes, keepdims=True)
     return (out if where is None else e.where(where, out, 0)).astype(dtype)
 
 
-def precise_log_softmax(x: Tensor) -> Tensor:
-    peak = r.max(x, -1, keepdims=True)
-    shifted = x - peak
-    top = (shifted == 0).astype(x.dtype)
-    return shifted - e.log1p(
-        r.sum(e.exp(shifted) - top, -1, keepdims=True) + (r.sum(top, -1, keepdims=True) - 1)
-    )
-
-
 def log_softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:
     """log(softmax(x)), without underflow."""
-    shifted, axes, dtype = _shifted("log_softmax", x, axis, where)
+    shifted, axes, dtype = below_peak("log_softmax", x, axis, where)
     out = shifted - e.log(r.sum(e.exp(shifted), axes, keepdims=True))
     return (out if where is None else e.where(where, out, -math.inf)).astype(dtype)

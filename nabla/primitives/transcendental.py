@@ -17,6 +17,18 @@ def _unary(name: str, eval: Callable[..., Any], slope: Callable[..., Raw], **rul
     return elementwise(name, eval, lambda dx, out, x, **p: mul(dx, slope(out, x, **p)), **rules)
 
 
+def _saturating(name: str, eval: Callable[..., Any], slope_at: Callable[[Raw], Raw]) -> Op:
+    """Its slope comes from its value, and in bfloat16 tanh(3.5) has already rounded to 1."""
+
+    def slope(out: Raw, x: Raw) -> Raw:
+        if (wide := accumulator(x.dtype)) == x.dtype:
+            return slope_at(out)
+        return e.as_dtype(slope_at(op(e.as_dtype(x, wide))), x.dtype)
+
+    op = _unary(name, eval, slope)
+    return op
+
+
 def _scipy(name: str) -> Callable[..., Raw]:
     def eval(x: Raw, **params: Any) -> Raw:
         import scipy.special  # takes longer than the rest of `import nabla`
@@ -100,7 +112,7 @@ atan2 = elementwise(
 )
 sinh: Op = _unary("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Op = _unary("cosh", np.cosh, lambda out, x: sinh(x))
-tanh = _unary("tanh", np.tanh, lambda out, x: sub(like(out, 1), integer_pow(out, n=2)))
+tanh = _saturating("tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)))
 asinh = _unary("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
 acosh = _unary("acosh", np.arccosh, lambda out, x: _over(1, sqrt(neg(_one_minus_square(x)))))
 atanh = _unary("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))
@@ -117,7 +129,7 @@ def _gap(x: Raw, y: Raw) -> Raw:
     return select(tied, like(x, 0), sub(x, y))
 
 
-logistic: Op = _unary("logistic", _logistic_eval, lambda out, x: mul(out, sub(like(out, 1), out)))
+logistic: Op = _saturating("logistic", _logistic_eval, lambda out: mul(out, sub(like(out, 1), out)))
 # Its expansion is built from kinks, and so must not be what is differentiated.
 logaddexp = elementwise(
     "logaddexp",

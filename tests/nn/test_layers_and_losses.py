@@ -1,5 +1,7 @@
 """Layers, losses and fine-tuning against their formulas in NumPy, in float64."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -170,6 +172,99 @@ def test_cross_entropy():
         assert value == 0 and slope.tolist() == [0, 0]
 
 
+def test_a_batch_of_padding_has_no_loss_and_no_gradient():
+    value, slope = nb.value_and_grad(F.cross_entropy)(X, np.full((2, 5), -100))
+    assert value == 0 and not slope.any()
+
+
+def test_the_token_mean_takes_any_size_of_batch_without_tracing_again():
+    layer, labels = nn.LSTM(4, 4, bidirectional=True), RNG.integers(4, size=(2, 5))
+
+    def loss(x, labels, lengths):
+        y = nn.RotaryEmbedding()(layer(x, lengths=lengths)[0])
+        y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True))
+        return F.cross_entropy(y, labels, ignore_index=0, label_smoothing=0.1)
+
+    sizes = {0: {0: "n", 1: "t"}, 1: {0: "n", 1: "t"}, 2: {0: "n"}}
+    compiled = nb.compile(loss, dynamic_dims=sizes)
+    for n, t in (2, 5), (3, 4):
+        args = np.resize(X, (n, t, 4)), np.resize(labels, (n, t)), np.arange(n) + 2
+        assert_allclose(compiled(*args), loss(*args))
+    assert compiled.stats.misses == 1
+
+
+def test_a_flat_bias_keeps_a_vector_a_vector():
+    assert nb.vmap(nn.Linear(4, 3, flat_bias=True))(X[0]).shape == (5, 3)
+    assert nb.vmap(nn.Linear(4, 3))(X[0]).shape == (5, 1, 3)
+
+
+def test_group_norm_under_vmap_is_right_or_warns():
+    loss = lambda layer, image: (layer(image) ** 3).sum()
+    vague, told = nn.GroupNorm(2, 4), nn.GroupNorm(2, 4, spatial_dims=2)
+    for layer, images in (told, IMAGES), (vague, IMAGES[:, None]):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            total = nb.clipped_grad(loss, 1e9)(layer, images)
+            assert_allclose(total.weight, nb.grad(loss)(vague, IMAGES).weight, rtol=1e-5)
+    for call in nb.vmap(vague), lambda x: nb.compile(nb.clipped_grad(loss, 1.0))(vague, x):
+        with pytest.warns(nb.errors.NablaWarning, match="spatial_dims=2 if this is one example"):
+            call(IMAGES)
+
+
+def assert_decided_by_the_key(draw):
+    state, keys = nb.random.get_state(), nb.random.split(nb.random.key(0))
+    flat = lambda key: nb.concatenate([x.ravel() for x in nb.tree_leaves(draw(key))])
+    first, second = flat(keys[0]), flat(keys[1])
+    assert (first != second).any()
+    assert_allclose(nb.compile(nb.vmap(flat))(keys), nb.stack([first, second]), atol=1e-5)
+    assert_array_equal(nb.random.get_state(), state)
+
+
+@pytest.mark.parametrize(
+    "cls, sizes",
+    [(nn.Linear, (4, 3)), (nn.Embedding, (4, 3)), (nn.Conv1d, (2, 2, 3)), (nn.LSTM, (2, 2, 2))]
+    + [(nn.ConvTranspose2d, (2, 2, 3)), (nn.MultiHeadAttention, (4, 2))]
+    + [(nn.TransformerDecoderLayer, (4, 2, 3)), (finetune.init_lora_adapter, (X[0], 2))],
+)
+def test_a_key_decides_the_initial_weights(cls, sizes):
+    assert_decided_by_the_key(lambda key: cls(*sizes, key=key))
+
+
+def test_a_key_decides_the_dropout():
+    net = nn.Sequential(nn.Dropout(), nb.compile(nn.Dropout()))
+    encoder, gru = nn.TransformerEncoderLayer(4, 2, 3), nn.GRU(4, 3, 2, dropout=0.5)
+    assert_decided_by_the_key(lambda key: net(X, key=key))
+    assert_decided_by_the_key(lambda key: encoder(X, dropout_key=key))
+    assert_decided_by_the_key(lambda key: encoder.self_attn(X, X, X, dropout_key=key))
+    assert_decided_by_the_key(lambda key: gru(X, dropout_key=key))
+    kept = net(nb.ones(10_000), key=nb.random.key(1)) != 0  # the two masks are independent
+    assert_allclose(kept.mean(), 0.25, atol=0.02)
+
+
+def test_new_options_leave_no_trace_in_a_layer_that_does_not_use_them():
+    """So one that an earlier release pickled has the same attributes as a new one."""
+    released = {
+        nn.GRU(2, 2): "input_size hidden_size reverse weight_ih weight_hh bias_ih bias_hh",
+        nn.Embedding(2, 2): "num_embeddings embedding_dim weight",
+        nn.GroupNorm(2, 2): "num_groups normalized_shape eps weight bias",
+        nn.GELU(): "",
+        nn.Conv2d(2, 2, 1): """kernel_size in_channels out_channels groups stride padding dilation
+            weight bias""",
+        nn.MultiHeadAttention(2, 2): """d_model num_heads head_dim dropout q_proj k_proj v_proj
+            out_proj""",
+    }
+    for layer, names in released.items():
+        assert list(vars(layer)) == ["training", *names.split()]
+
+
+def attend(heads, *mask, **options):
+    return nn.MultiHeadAttention(4, heads)(X, X, X, *mask, **options)
+
+
+def adapter_for(weight):
+    return finetune.init_lora_adapter(weight, 2)
+
+
 @pytest.mark.parametrize(
     "call, error, text",
     [
@@ -183,6 +278,33 @@ def test_cross_entropy():
         (lambda: F.cross_entropy_loss(X[0], [0, 1, 2, 3, 4]), IndexError, "class 4"),
         (lambda: F.cross_entropy_loss(X[0], np.zeros((5, 1), int)), ValueError, "targets have"),
         (lambda: F.mse_loss(np.zeros((3, 1)), np.zeros(3)), ValueError, "every prediction"),
+        (lambda: F.l1_loss(np.eye(3), np.zeros(3)), ValueError, r"target has \(3,\)"),
+        (lambda: F.l1_loss(X, X, weight=np.ones(5)), ValueError, r"weight has shape \(5,\)"),
+        (lambda: F.huber_loss(X, X, "avg"), ValueError, "reduction must be"),
+        (lambda: F.huber_loss(X, X, delta=0), ValueError, "delta must be positive"),
+        (lambda: F.kl_div(X[0, 0], X[0, 0], reduction="batchmean"), ValueError, "one example"),
+        (lambda: F.cross_entropy(X[0], [0, 1, 2, 3, -1]), IndexError, "class -1 .* 0 to 3"),
+        (lambda: F.cross_entropy(X[0], np.zeros(5)), TypeError, "must be an integer"),
+        (lambda: F.cross_entropy(X, X, np.ones(5)), ValueError, "each of the 4 classes"),
+        (lambda: F.cross_entropy(X, X, ignore_index=0), ValueError, "not probabilities"),
+        (lambda: F.cross_entropy(X, X, label_smoothing=2), ValueError, "label_smoothing must"),
+        (lambda: F.nll_loss(X, X), ValueError, r"class numbers of shape \(2, 5\), but"),
+        (lambda: attend(2, np.ones((2, 5), bool)), ValueError, r"mask of shape \(2, 5\)"),
+        (lambda: attend(1, np.ones((2, 5, 5), bool)), ValueError, "is the heads'"),
+        (lambda: attend(2, positions=np.arange(5)), ValueError, "built with rotary="),
+        (lambda: nn.MultiHeadAttention(4, 4, num_kv_heads=3), ValueError, "do not divide 4"),
+        (lambda: F.rotary_embedding(IMAGES, np.ones((5, 5))), ValueError, "positions must have"),
+        (lambda: nn.LSTM(4, 3)(X, lengths=[6, 1]), IndexError, "length 6 .* 0 to 5"),
+        (lambda: nn.LSTM(4, 3)(X, lengths=[1]), ValueError, "one number for each sequence"),
+        (lambda: nn.GRU(4, 3, 2)(X, np.zeros((2, 3))), ValueError, r"must be \(2, 2, 3\)"),
+        (lambda: nn.GRU(4, 3, dropout=0.5), ValueError, "between layers"),
+        (lambda: nn.GRU(4, 3, reverse=True, bidirectional=True), ValueError, "not both"),
+        (lambda: nn.Embedding(3, 2, 3), ValueError, "padding_idx 3"),
+        (lambda: nn.Conv1d(3, 2, 3, padding="full"), ValueError, "Conv1d: padding must"),
+        (lambda: nn.Linear(3, 2, key=0), TypeError, "key= must be a key"),
+        (lambda: nn.glu(X, 1), ValueError, "cannot be halved"),
+        (lambda: finetune.LoRALinear(nn.Embedding(4, 4), 2), TypeError, "must be a Linear"),
+        (lambda: finetune.merge_lora_weight(X[0], adapter_for(X[0, :1])), ValueError, r"\(1, 4\)"),
     ],
 )
 def test_mistakes_are_named(call, error, text):
@@ -208,7 +330,7 @@ def test_lora():
 
 
 def test_nf4_takes_the_nearest_code():
-    w = RNG.normal(size=(4, 5)).astype(np.float32)
+    w = np.random.default_rng(2).normal(size=(4, 5)).astype(np.float32)
     w.flat[:8] = 0
     blocks = np.append(w, np.zeros(4)).reshape(3, 8)
     scales = np.array([1, *abs(blocks[1:]).max(1)])[:, None]

@@ -12,8 +12,8 @@ import pytest
 import nabla as nb
 
 ROOT = Path(__file__).parents[2]
-MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
-    testing transforms"""
+MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.initializers nn.optim numpy
+    parallel random testing transforms"""
 CLASSES = (
     nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,
     nb.SparseMatrix, nb.Tape, nb.Tensor, nb.custom_jvp, nb.custom_vjp, nb.nn.Module,
