@@ -41,6 +41,7 @@ nav:
       - control-flow.md
       - training.md
       - pytrees.md
+      - layers.md
       - checkpoints.md
       - per-example.md
       - hessians.md

@@ -197,7 +197,8 @@ def log_sigmoid(x: ArrayLike, /) -> Tensor:
 
 def silu(x: ArrayLike, /) -> Tensor:
     """x * sigmoid(x)."""
-    return e.sigmoid(x) * x
+    x, dtype = r.accumulating("silu", x)
+    return (e.sigmoid(x) * x).astype(dtype)
 
 
 def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
@@ -206,15 +207,18 @@ def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
         raise ValueError(f"gelu: approximate must be a bool, 'none' or 'tanh', not {approximate!r}")
     x, dtype = r.accumulating("gelu", x)
     if approximate in (True, "tanh"):
-        step = e.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel. Past 30 it is 0 or 1.
+        t = where(abs(x) < 30, x, 30 * e.sign(x))
+        step = e.sigmoid(math.sqrt(8 / math.pi) * (t + 0.044715 * t**3))
     else:
-        step = e.erf(x * math.sqrt(0.5))
-    return (x * (0.5 * step + 0.5)).astype(dtype)
+        step = wrap(p.ndtr(unwrap(x)))
+    return (x * step).astype(dtype)
 
 
-def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """What to subtract before `exp`. The result does not depend on it, so it has no slope."""
-    return r.max(constant(x), axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
+def _peak(x: Tensor, axes: tuple[int, ...], sloped: bool = False) -> Tensor:
+    """What to subtract before `exp`. The result does not depend on it, so it needs no slope."""
+    x = x if sloped else constant(x)
+    return r.max(x, axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
 
 
 def logsumexp(
@@ -243,20 +247,20 @@ def logsumexp(
     return e.where(empty, -math.inf, out).astype(dtype)
 
 
-def _shifted(name: str, x: ArrayLike, axis: Any, mask: ArrayLike) -> Any:
+def below_peak(name: str, x: ArrayLike, axis: Any, mask: ArrayLike, sloped: bool = False) -> Any:
+    """x less its largest element, with -inf outside the mask; the axes; the result's dtype."""
     x, dtype = r.accumulating(name, x)
     axes = as_axes(name, axis, x.ndim)
-    if mask is None:
-        return x - _peak(x, axes), axes, dtype
-    mask = r.mask_for(name, x, mask)
-    # A row with nothing left in it is all zeros here, so that no NaN is made.
-    x = where(mask, x, where(r.any(mask, axes, keepdims=True), -math.inf, 0.0))
-    return x - _peak(x, axes), axes, dtype
+    if mask is not None:
+        mask = r.mask_for(name, x, mask)
+        # A row with nothing left in it is all zeros here, so that no NaN is made.
+        x = where(mask, x, where(r.any(mask, axes, keepdims=True), -math.inf, 0.0))
+    return x - _peak(x, axes, sloped), axes, dtype
 
 
 def softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:
     """exp(x) / sum(exp(x)). Elements that are -inf, or outside `where`, give 0."""
-    shifted, axes, dtype = _shifted("softmax", x, axis, where)
+    shifted, axes, dtype = below_peak("softmax", x, axis, where)
     weights = e.exp(shifted)
     out = weights / r.sum(weights, axes, keepdims=True)
     return (out if where is None else e.where(where, out, 0)).astype(dtype)
@@ -264,6 +268,6 @@ def softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tens
 
 def log_softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:
     """log(softmax(x)), without underflow."""
-    shifted, axes, dtype = _shifted("log_softmax", x, axis, where)
+    shifted, axes, dtype = below_peak("log_softmax", x, axis, where)
     out = shifted - e.log(r.sum(e.exp(shifted), axes, keepdims=True))
     return (out if where is None else e.where(where, out, -math.inf)).astype(dtype)

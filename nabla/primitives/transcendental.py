@@ -17,6 +17,18 @@ def _unary(name: str, eval: Callable[..., Any], slope: Callable[..., Raw], **rul
     return elementwise(name, eval, lambda dx, out, x, **p: mul(dx, slope(out, x, **p)), **rules)
 
 
+def _saturating(name: str, eval: Callable[..., Any], slope_at: Callable[[Raw], Raw]) -> Op:
+    """Its slope comes from its value, and in bfloat16 tanh(3.5) has already rounded to 1."""
+
+    def slope(out: Raw, x: Raw) -> Raw:
+        if (wide := accumulator(x.dtype)) == x.dtype:
+            return slope_at(out)
+        return e.as_dtype(slope_at(op(e.as_dtype(x, wide))), x.dtype)
+
+    op = _unary(name, eval, slope)
+    return op
+
+
 def _scipy(name: str) -> Callable[..., Raw]:
     def eval(x: Raw, **params: Any) -> Raw:
         import scipy.special  # takes longer than the rest of `import nabla`
@@ -100,7 +112,7 @@ atan2 = elementwise(
 )
 sinh: Op = _unary("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Op = _unary("cosh", np.cosh, lambda out, x: sinh(x))
-tanh = _unary("tanh", np.tanh, lambda out, x: sub(like(out, 1), integer_pow(out, n=2)))
+tanh = _saturating("tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)))
 asinh = _unary("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
 acosh = _unary("acosh", np.arccosh, lambda out, x: _over(1, sqrt(neg(_one_minus_square(x)))))
 atanh = _unary("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))
@@ -117,7 +129,7 @@ def _gap(x: Raw, y: Raw) -> Raw:
     return select(tied, like(x, 0), sub(x, y))
 
 
-logistic: Op = _unary("logistic", _logistic_eval, lambda out, x: mul(out, sub(like(out, 1), out)))
+logistic: Op = _saturating("logistic", _logistic_eval, lambda out: mul(out, sub(like(out, 1), out)))
 # Its expansion is built from kinks, and so must not be what is differentiated.
 logaddexp = elementwise(
     "logaddexp",
@@ -132,6 +144,37 @@ erf = _unary("erf", _scipy("erf"), lambda out, x: _times(_ERF_SLOPE, exp(neg(mul
 erfc = _unary("erfc", _scipy("erfc"), lambda out, x: _times(-_ERF_SLOPE, exp(neg(mul(x, x)))))
 erf_inv = _unary(
     "erf_inv", _scipy("erfinv"), lambda out, x: _times(1 / _ERF_SLOPE, exp(mul(out, out)))
+)
+
+
+# Fitted for the least relative error, 1.7e-7, up to t = 14.5, where float32 underflows.
+_TAIL = [0.0354252582, -0.156164933, 0.204568171, -0.0520446649]
+_TAIL += [0.127697476, 0.100174204, 0.120712417, 0.119631989]
+
+
+def _bell(x: Raw) -> Raw:
+    return exp(mul(_times(-0.5, x), x))
+
+
+def _ndtr_expanded(x: Raw) -> Raw:
+    """Φ(-t) is exp(-t²/2) u P(u), with u = 1 / (1 + 0.3 t). MAX has no vector form of `erfc`."""
+    if x.dtype == np.float64:
+        return _times(0.5, erfc(_times(-math.sqrt(0.5), x)))
+    wide = e.as_dtype(x, accumulator(x.dtype))
+    u = _over(1, _plus(1, _times(0.3, e.abs(wide))))
+    tail = _times(_TAIL[0], u)
+    for coefficient in _TAIL[1:]:
+        tail = mul(_plus(coefficient, tail), u)
+    tail = mul(tail, _bell(wide))
+    return e.as_dtype(select(e.lt(wide, like(wide, 0)), tail, sub(like(wide, 1), tail)), x.dtype)
+
+
+# The normal distribution function Φ. Below zero, (1 + erf(x / √2)) / 2 would cancel.
+ndtr = _unary(
+    "ndtr",
+    _scipy("ndtr"),
+    lambda out, x: _times((2 * math.pi) ** -0.5, _bell(x)),
+    expand=_ndtr_expanded,
 )
 lgamma = _unary("lgamma", _scipy("gammaln"), lambda out, x: polygamma(x, n=0))
 polygamma: Op = _unary(
