@@ -11,7 +11,7 @@ import numpy as np
 
 from . import primitives as p
 from .interpreters.core import QUIET, Op, concrete, state, user_line
-from .ir import Raw, is_float
+from .ir import Raw, is_inexact
 from .pytrees.tree import tree_flatten
 from .tensors.handle import is_array, unwrap
 from .tensors.number import Number
@@ -58,7 +58,7 @@ def print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _has_nan(values: Sequence[Raw]) -> bool:
-    return any(is_float(x.dtype) and np.isnan(concrete(x, "debug.nans")).any() for x in values)
+    return any(is_inexact(x.dtype) and np.isnan(concrete(x, "debug.nans")).any() for x in values)
 
 
 def _watch(primitive: Op, args: Sequence[Raw], out: Any) -> None:

@@ -126,6 +126,16 @@ SMOOTH = [
         xp.take(a, indices=j, axis=1); xp.take(a, i, mode='wrap'); xp.take(v, i, mode='clip')
         xp.take_along_axis(a, j[:, :2], 1); xp.take_along_axis(a, k[None, :1], 0)
         updated(t, S[k[:2] % 2, :, 1], a[:2, :3], 'add'); updated(t, S[:, q], v[:2, None], 'set')
+        xp.real(a); xp.imag(a); xp.conj(a); a.conj() + a.real + a.imag; xp.angle(a, True)
+        xp.gradient(a); xp.gradient(a, xp.cumsum(u[0]), axis=1, edge_order=2); xp.r_[v, 0:2, s]
+        xp.polyfit(v, a.T, 2); xp.polyfit(v, w, 1, w=u[0], cov=True); xp.add.reduce(t)
+        xp.multiply.outer(v, a); xp.maximum.accumulate(a, 1); xp.add.accumulate(a)
+        updated(u, S[k], b[0], 'power'); xp.piecewise(a, [q, a > 0], [xp.sin, 2, xp.exp])
+        xp.vectorize(xp.dot, signature='(m,n),(n)->(m)')(t[:, None], a)
+        xp.vectorize(lambda x, y: (x * y, x))(a[:, :1], v); xp.linalg.multi_dot([v, m, a.T, b])
+        xp.linalg.cond(a); xp.linalg.cond(m, 1); xp.histogram(u, 3, (0, 1), a)[0]
+        xp.fft.irfft(a, 5, 0); xp.fft.hfft(a, norm='ortho'); xp.fft.irfft2(t); xp.fft.fftshift(t)
+        xp.fft.irfftn(t, (3, 2), (2, 0), 'forward'); xp.fft.ifftshift(a, 0)
     """),
 ]
 
@@ -150,6 +160,12 @@ ROUGH = [
         updated(i, S[k, k], 2, 'multiply'); xp.full_like(i, 3); xp.clip(i, 0, 3); xp.median(n)
         xp.arange(5); xp.arange(7, -3, -4); xp.arange(0.5, 2, 0.25); xp.arange(3, 1); xp.ones(2)
         xp.linspace(0, 1, 7); xp.eye(3, 4, k=1); xp.identity(2); xp.tri(3, k=-1); xp.zeros((0, 2))
+        xp.bitwise_count(i * 999); xp.array_equiv(a[:1], a[0]); xp.array_equiv(a, a.T); xp.isreal(a)
+        xp.lexsort([i, j]); xp.lexsort((a, j), 0); xp.nanargmax(n); xp.nanargmin(n); xp.iscomplex(a)
+        xp.ravel_multi_index((j, j[0]), (4, 5)); xp.ravel_multi_index((i, i), (4, 5), 'wrap', 'F')
+        xp.histogram(a, 4); xp.histogram(a, xp.sort(v * 3), density=True); xp.mgrid[:2, 1:7:2]
+        xp.mgrid[0:1:3j, -1:1]; xp.ogrid[:2, :3]; xp.fft.fftfreq(5, 0.1); xp.fft.rfftfreq(6)
+        xp.fft.fftfreq(4); xp.logical_or.reduce(q, 1); xp.minimum.accumulate(n)
         xp.indices((2, 3)); xp.tril_indices(3); xp.triu_indices(3, 1); xp.diag_indices(2)
     """),
 ]
@@ -165,10 +181,36 @@ CONCRETE = [
 ]
 
 
+# These give complex results, also for real inputs, or are worth a second look on complex ones.
+COMPLEX = [
+    *_each("xp.fft.@@(t)", "fft ifft fft2 ifft2 fftn ifftn"),
+    *_each("xp.fft.@@(t.real)", "rfft ihfft rfft2 rfftn"),
+    *_each("xp.fft.@@(a.real, 5, 0, 'ortho')", "fft ifft rfft ihfft"),
+    *_each("xp.fft.@@(t.real, (3, 4), (2, 0), 'forward')", "fftn ifftn rfftn"),
+    *_each("xp.linalg.@@(m)", "inv det slogdet eig eigvals qr svdvals pinv norm"),
+    *_each("xp.linalg.@@(a)", "qr pinv"),
+    *_each("xp.linalg.@@(a.T)", "qr pinv"),
+    *_each("xp.linalg.norm(a, @@)", "1 -2 np.inf 'nuc'"),
+    *_each("xp.linalg.norm(v, @@)", "1 3 -np.inf"),
+    *_each("xp.@@(-a)", "sqrt log log1p asin acos atanh acosh sign"),
+    *_listed("""
+        a * 1j + 2; 1j ** a.real; xp.exp(1j * a.real); xp.asarray([s, 1j]); xp.linspace(s, 1j, 3)
+        xp.linalg.solve(m, a.T); xp.linalg.lstsq(a.T, v)[:2]; xp.linalg.matrix_power(m, -2)
+        xp.linalg.cholesky(a @ a.conj().T, upper=True); xp.linalg.eigvalsh(m + m.conj().T)
+        xp.linalg.eigvalsh(m, 'U'); projected(*xp.linalg.eigh(m + m.conj().T)[::-1], v)
+        xp.linalg.eig(m.real); polar(*xp.linalg.svd(a, False)); polar(*xp.linalg.svd(a.T, False))
+        xp.linalg.det(xp.concatenate([a, a[:1] * 2]) + 1e-4 * m); xp.correlate(v[:2], w, 'full')
+    """),
+]
+
+
 def function(case, xp):
     """The names of the inputs that a case uses, and it as a function of them that gives a list."""
     names = [name for name in compile(case, case, "eval").co_names if name in _NAMES]
     scope = {"xp": xp, "np": np, "S": np.s_, "updated": updated}
+    # The phases of eigenvectors and singular vectors are arbitrary, and cancel in these.
+    scope["projected"] = lambda vectors, _, weights: (vectors * weights) @ vectors.conj().T
+    scope["polar"] = lambda u, s, vh: (u * s**2) @ vh
     plain = eval(f"lambda {', '.join(names)}: {case}", scope)
 
     def listed(*args):

@@ -27,8 +27,9 @@ from .files import array_in, opened, read_shards, read_weights, weights_in
 from .outline import NeedsLike, from_outline, from_paths, outline_of
 
 VERSION = 1
+COMPLEX_VERSION = 2  # only for a file with complex leaves, which a reader of 1 would take for pairs
 _ENTRY = "nabla.checkpoint"
-_PYTHON = (bool, int, float, str)
+_PYTHON = (bool, int, float, complex, str)
 
 
 def _paths(name: str, treedef: PyTreeDef) -> list[str]:
@@ -78,15 +79,22 @@ def save_checkpoint(path: str | os.PathLike[str], tree: Any) -> None:
     name = "save_checkpoint"
     refuse_under_transforms(name)
     leaves, treedef = tree_flatten(tree)
-    arrays, values = {}, {}
+    arrays, values, pairs = {}, {}, {}
     for key, leaf in zip(_paths(name, treedef), leaves):
         if _is_stored_as_array(name, key, leaf):
             arrays[key] = _host(name, key, leaf)
+        elif type(leaf) is complex:
+            arrays[key] = np.array(leaf)
         else:
             values[key] = leaf
+        if key in arrays and (z := arrays[key]).dtype.kind == "c":  # safetensors lacks complex128
+            arrays[key] = z[..., None].view(z.real.dtype)
+            pairs[key] = "number" if type(leaf) is complex else "array"
     contents: Any = {"arrays": {key: _array_crc(x) for key, x in arrays.items()}, "values": values}
     contents["outline"] = outline_of(treedef, iter(leaves))
-    entry = json.dumps({"version": VERSION, "crc32": _json_crc(contents), "contents": contents})
+    contents |= {"complex": pairs} if pairs else {}
+    version = COMPLEX_VERSION if pairs else VERSION
+    entry = json.dumps({"version": version, "crc32": _json_crc(contents), "contents": contents})
 
     try:
         with replacing(path) as partial:
@@ -104,12 +112,13 @@ def _contents(path: Any, metadata: dict[str, str] | None) -> dict[str, Any]:
     try:
         entry = json.loads((metadata or {})[_ENTRY])
         version = entry["version"]
-        if type(version) is not int or version == VERSION:
+        if type(version) is not int or version in (VERSION, COMPLEX_VERSION):
             contents = entry["contents"]
             intact = (
                 type(version) is int
                 and entry["crc32"] == _json_crc(contents)
                 and type(contents["arrays"]) is dict
+                and contents.get("complex", {}).keys() <= contents["arrays"].keys()
                 and all(type(value) in _PYTHON for value in contents["values"].values())
             )
             if intact:
@@ -118,8 +127,8 @@ def _contents(path: Any, metadata: dict[str, str] | None) -> dict[str, Any]:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise FormatError(f"load_checkpoint: the metadata of {path} is damaged") from None
     raise FormatError(
-        f"load_checkpoint: {path} has format version {version}, but this Nabla reads version "
-        f"{VERSION}; load it with the release that wrote it"
+        f"load_checkpoint: {path} has format version {version}, but this Nabla reads up to "
+        f"{COMPLEX_VERSION}; load it with the release that wrote it"
     )
 
 
@@ -131,6 +140,12 @@ def _checked(path: Any, file: Any, contents: dict[str, Any]) -> dict[str, Any]:
         stored[key] = array = array_in(file, key)
         if array is None or _array_crc(array) != crc:
             raise FormatError(f"load_checkpoint: {key} in {path} is damaged")
+    for key, kind in contents.get("complex", {}).items():
+        pair = stored[key]
+        if pair is None or pair.shape[-1:] != (2,) or pair.dtype not in (np.float32, np.float64):
+            raise FormatError(f"load_checkpoint: {key} in {path} is damaged")
+        z = pair.view(f"c{2 * pair.itemsize}")[..., 0]
+        stored[key] = z.item() if kind == "number" and not z.shape else z
     return stored | contents["values"]
 
 
@@ -153,7 +168,7 @@ def _restored(path: Any, key: str, stored: Any, like: Any) -> Any:
         fits = type(stored) is np.ndarray and _describe(stored) == _describe(expected)
     else:
         expected = like
-        if type(like) in (int, float) and type(stored) is np.ndarray and not stored.shape:
+        if type(like) in (int, float, complex) and type(stored) is np.ndarray and not stored.shape:
             return wrap(stored)  # a counter that a loop such as `scan` has turned into a tensor
         fits = type(stored) is type(like) or {type(stored), type(like)} == {int, float}
     if not fits:

@@ -14,7 +14,7 @@ _GONE = {
     "krylov": "derivatives.krylov",
     "notebook": "display.notebook",
     "ops.compat_methods": "compat.methods",
-    "ops.gathering": "ops.indexing.gathering",
+    "ops.gathering": "ops.indexing.gathering ops.distinct",
     "ops.imperative": "tensors.tape",
     "ops.operators": "ops.methods.operators",
     "ops.selection": "ops.indexing.keys",

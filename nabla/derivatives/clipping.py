@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ops.elementwise import maximum, sqrt, where
+from ..primitives import squared_magnitude
 from ..primitives.shape import accumulator
 from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.dtypes import DType
@@ -51,7 +52,7 @@ def clipped_grad(
         def example(mask: Any, *batch: Any) -> Any:
             kept = lambda x: x if mask is None else where(mask, x, 0)
             grads = tree_map(lambda g: g.astype(accumulator(g.dtype)), gradient(params, *batch))
-            square = sum((g * g).sum() for g in tree_leaves(grads))
+            square = sum(wrap(squared_magnitude(unwrap(g))).sum() for g in tree_leaves(grads))
             # The root is of a number that is at least 1, so it and its derivative are safe at zero.
             scale = 1 / sqrt(maximum(square / max_norm / max_norm, 1))
             return tree_map(lambda g: kept(g * scale.astype(g.dtype)), grads), kept(sqrt(square))

@@ -12,6 +12,7 @@ from .. import primitives as p
 from ..interpreters.batch import Axis
 from ..interpreters.laplacian import LaplacianTrace
 from ..ir import Raw
+from ..ir.types import refuse_complex
 from ..primitives.shape import accumulator
 from ..pytrees.flat import Flat, is_differentiable
 from ..pytrees.ravel import common, pieces, starts_of
@@ -61,6 +62,7 @@ def laplacian(
     @transformed(fun)
     def evaluate(*args: P.args, **kwargs: P.kwargs) -> Any:
         flat = Differentiated(name, fun, args, kwargs, argnums, has_aux)
+        refuse_complex(name, *(t.dtype for t in flat.inputs.types))
         axis = Axis(starts_of(flat.inputs.types)[-1])
         slopes, _ = over_range(lambda i: seed(i, flat.inputs.types), axis.size, None, name)
         slopes = [None if axis.size == 0 else x for x in slopes]
@@ -96,6 +98,7 @@ class Curvature:
         self._name, self._product, self._point = name, product, point
         self._flat = Flat(point, is_differentiable)
         vector = common(self._flat.values)
+        refuse_complex(name, vector.dtype)
         self.shape, self.dtype = vector.shape * 2, vector.dtype
 
     @entry_point
@@ -154,6 +157,7 @@ def _gauss_newton(
     @entry_point
     def at(x: Any, /, *args: Any, **kwargs: Any) -> Curvature:
         out, push = linearize(lambda x: model(x, *args, **kwargs), x)
+        refuse_complex(f"{name}: the model's output", *(t.dtype for t in Flat(out).types))
         flat = Flat(x, is_differentiable)
         # The derivative of a linear map is that map, so the model and its random draws run once.
         _, pull = vjp(push, flat.fill(wrap(p.like(v, 0)) for v in flat.values))

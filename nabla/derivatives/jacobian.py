@@ -21,7 +21,7 @@ from ..interpreters.transpose import pull_back
 from ..ir import ArrayType, Raw
 from ..pytrees.ravel import starts_of
 from ..tensors.handle import wrap
-from ..transforms.autodiff import Argnums, Differentiated
+from ..transforms.autodiff import Argnums, Differentiated, require_holomorphic
 from ..transforms.boundary import label, transformed
 from .matrix import LinearMap, dense_block, over_range, seed
 
@@ -44,7 +44,8 @@ def _blocks(
     size = starts_of(types)[-1]
     if isinstance(state.dynamic, StageTrace) and type(size) is int and size >= MIN_PASSES:
         fun = linear = LinearMap(*stage(fun, types, name), count(), name)
-        if plan := linear.cheaper_plan():
+        is_real = all(t.dtype.kind != "c" for t in (*types, *linear.out_types))
+        if is_real and (plan := linear.cheaper_plan()):
             entries, rest = plan.evaluate(chunk_size)
             return [
                 [
@@ -94,6 +95,8 @@ def jacfwd(
     fun: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
@@ -101,15 +104,19 @@ def jacfwd(
 
     For each output and each input leaf, the block has the shape `output.shape + input.shape`.
     With `chunk_size`, only that many passes are in memory at a time. Under `compile`, a sparse
-    Jacobian takes only as many passes as its pattern needs.
+    Jacobian takes only as many passes as its pattern needs. Complex inputs need `holomorphic=True`.
     """
     name = label("jacfwd", fun)
 
     @transformed(fun)
     def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
-        flat = Differentiated(name, fun, args, kwargs, argnums, has_aux)
+        flat = Differentiated(name, fun, args, kwargs, argnums, has_aux, allow_int)
         column, types = push_forward(flat, flat.inputs.values), flat.inputs.types
-        return _assemble(flat, *_blocks(column, types, lambda: flat.count, True, chunk_size, name))
+        require_holomorphic(name, "input", types, holomorphic)
+        blocks = _blocks(column, types, lambda: flat.count, True, chunk_size, name)
+        if holomorphic:
+            require_holomorphic(name, "output", flat.outputs.values, True)
+        return _assemble(flat, *blocks)
 
     return jacobian
 
@@ -118,20 +125,25 @@ def jacrev(
     fun: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
     """The Jacobian by reverse mode, one pass for each output element; best when it is wide.
 
-    The result and `chunk_size` are as for `jacfwd`.
+    The result and `chunk_size` are as for `jacfwd`. Complex outputs need `holomorphic=True`.
     """
     name = label("jacrev", fun)
 
     @transformed(fun)
     def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
-        flat = Differentiated(name, fun, args, kwargs, argnums, has_aux)
+        flat = Differentiated(name, fun, args, kwargs, argnums, has_aux, allow_int)
         linear = linearize(flat, flat.inputs.values, name)
         types, aux = flat.outputs.types, linear.outs[flat.count :]
+        if holomorphic:
+            require_holomorphic(name, "input", flat.inputs.values, True)
+        require_holomorphic(name, "output", types, holomorphic)
         row = lambda *cotangents: pull_back(linear, [*cotangents, *[None] * len(aux)])
         by_input, _ = _blocks(row, types, lambda: len(flat.inputs.values), False, chunk_size, name)
         return _assemble(flat, [[own[i] for own in by_input] for i in range(len(types))], aux)
@@ -143,6 +155,8 @@ def hessian(
     fun: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     *,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
@@ -150,4 +164,5 @@ def hessian(
 
     For a pytree argument, `hessian(f)(params)["a"]["b"]` is the block of shape `a.shape + b.shape`.
     """
-    return jacfwd(jacrev(fun, argnums, has_aux), argnums, has_aux, chunk_size=chunk_size)
+    options = argnums, has_aux, holomorphic, allow_int
+    return jacfwd(jacrev(fun, *options), *options, chunk_size=chunk_size)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..interpreters.eval import eval_program
 from ..interpreters.stage import stage
+from ..ir.types import refuse_complex
 from ..ops.contraction import matmul
 from ..ops.creation import arange, asarray, zeros, zeros_like
 from ..ops.elementwise import maximum, sqrt, where
@@ -56,6 +57,7 @@ class _Space:
                 f"{name} needs a vector with floating-point leaves, but got {tree!r:.60}"
             )
         vector = wrap(common(self.flat.values))
+        refuse_complex(name, vector.dtype)
         self.vector = vector.astype(accumulator(vector.dtype))
 
     def tree(self, vector: Tensor) -> Any:

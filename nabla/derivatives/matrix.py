@@ -18,7 +18,7 @@ from ..interpreters.flags import cut
 from ..interpreters.partial_eval import split_program
 from ..interpreters.stage import FlatFunction, stage_closed
 from ..interpreters.transpose import transpose
-from ..ir import CPU, ArrayType, Program, Raw, is_float
+from ..ir import CPU, ArrayType, Program, Raw, is_inexact
 from ..ir.effects import has_collective
 from ..passes import cost, sparsity
 from ..passes.sparsity import Pattern
@@ -164,7 +164,7 @@ class LinearMap:
         made = [
             v.type for e in split_program(self.linear, unknown).unknown.walk() for v in e.outputs
         ]
-        if not all(is_float(t.dtype) for t in self.in_types + self.out_types + made):
+        if not all(is_inexact(t.dtype) for t in self.in_types + self.out_types + made):
             return None  # a custom rule that compares its tangents is not linear
 
         def backwards(*args: Raw) -> list[Raw]:

@@ -12,6 +12,7 @@ from ..interpreters.batch import Axis
 from ..interpreters.flags import cut
 from ..interpreters.stage import stage
 from ..ir import Raw
+from ..ir.types import refuse_complex
 from ..passes.sparsity import Pattern
 from ..pytrees.ravel import common, join, starts_of
 from ..pytrees.tree import register_pytree_node
@@ -137,6 +138,7 @@ def _derivative(flat: Differentiated) -> LinearMap:
     primals, n = flat.inputs.values, len(flat.inputs.values)
     column = lambda *args: push_forward(flat, args[:n])(*args[n:])
     program, captured = stage(column, flat.inputs.types * 2, flat.name)
+    refuse_complex(flat.name, *(t.dtype for t in flat.inputs.types + flat.outputs.types))
     return LinearMap(program, captured, flat.count, flat.name, primals)
 
 

@@ -35,6 +35,8 @@ def values_of(x: Any) -> np.ndarray | None:
 
 
 def number(x: np.generic) -> str:
+    if x.dtype.kind == "c":
+        return f"{x.item():.4g}"
     return str(x) if x.dtype.kind in "biu" else f"{float(x):.4g}"
 
 
@@ -116,6 +118,9 @@ def _heat_map(array: np.ndarray) -> str:
 
 def array_view(array: np.ndarray) -> str:
     """Heat maps of the first matrices along the last two axes, each on a scale of its own."""
+    if array.dtype.kind == "c":
+        halves = {"real part": array.real, "imaginary part": array.imag}
+        return "".join(line(faint(name)) + array_view(x) for name, x in halves.items())
     if array.ndim <= 2:
         return _heat_map(array)
     parts, count = [], math.prod(array.shape[:-2])

@@ -21,7 +21,7 @@ from .markup import counted, faint, fold, row, text
 
 MAX_ROWS, MAX_CHILDREN, MAX_DEPTH = 400, 50, 20
 MAX_BYTES, MAX_ELEMENTS = 200_000, 1 << 24  # past either, further leaves do not open
-PLAIN = frozenset([bool, int, float, str])
+PLAIN = frozenset([bool, int, float, complex, str])
 OPEN_ROWS = 30  # containers start unfolded until this many rows are in sight
 
 

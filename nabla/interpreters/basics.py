@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir import ArrayType, Raw, Shape, Size, kinds
 from ..ir.effects import Collective
-from ..ir.types import BITS, BOOL, FLOATS, INTEGERS, Axes
+from ..ir.types import BITS, BOOL, COMPLEXES, FLOATS, INTEGERS, Axes, real_dtype
 from .core import Op
 from .cotangents import Masked, is_linear
 from .families import are_axes, elementwise, linear, require, without
@@ -115,8 +115,45 @@ select: Op = elementwise(
 )
 
 
+def _real_type(z: ArrayType) -> ArrayType:
+    require(z.dtype in COMPLEXES, "a part of a complex value", z)
+    return ArrayType(z.shape, real_dtype(z.dtype))
+
+
+real: Op = elementwise(
+    "real",
+    lambda z: z.real,
+    lambda dz, out, z: real(dz),
+    type_rule=_real_type,
+    transpose=lambda ct, z: [convert(ct, dtype=z.dtype)],
+    masking="keep",
+)
+
+
+def keep_imaginary(source: np.dtype, target: np.dtype) -> None:
+    """Every conversion passes here, so that code which assumes real values cannot drop a part."""
+    if source in COMPLEXES and target not in COMPLEXES and target != BOOL:
+        raise TypeError(
+            f"a {source} value cannot become {target}, which has no imaginary part; take its "
+            ".real, its .imag or its abs() first, or make the other operand complex"
+        )
+
+
+def _convert_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
+    keep_imaginary(x.dtype, dtype)
+    return ArrayType(x.shape, dtype)
+
+
+def _convert_transpose(ct: Raw, x: Any, dtype: np.dtype) -> list[Raw]:
+    if dtype in COMPLEXES and x.dtype not in COMPLEXES:
+        return [as_dtype(real(ct), x.dtype)]
+    return [convert(ct, dtype=x.dtype)]
+
+
 def _convert_eval(x: Raw, dtype: np.dtype) -> Raw:
-    if x.dtype in FLOATS and dtype in INTEGERS:
+    if x.dtype in COMPLEXES:
+        keep_imaginary(x.dtype, dtype)
+    elif x.dtype in FLOATS and dtype in INTEGERS:
         # NumPy leaves NaN and overflow to the processor; as in JAX, they give 0 and saturate.
         wide, info = np.asarray(x, np.float64), np.iinfo(dtype)
         inside = np.where(wide >= info.min, wide, np.where(wide == wide, info.min, 0))
@@ -128,8 +165,8 @@ convert: Op = elementwise(
     "convert",
     _convert_eval,
     lambda dx, out, x, dtype: convert(dx, dtype=dtype),
-    type_rule=lambda x, dtype: ArrayType(x.shape, dtype),
-    transpose=lambda ct, x, dtype: [convert(ct, dtype=x.dtype)],
+    type_rule=_convert_type,
+    transpose=_convert_transpose,
     masking="keep",
     params={"dtype": kinds.DTYPE},
     allocates=True,

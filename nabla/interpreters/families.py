@@ -7,7 +7,7 @@ import numpy as np
 
 from ..ir import ArrayType, Raw
 from ..ir.primitive import Rule
-from ..ir.types import FLOATS, NUMBERS
+from ..ir.types import ARITHMETIC, FLOATS
 from .core import Op
 
 
@@ -66,7 +66,13 @@ def same(dx: Raw, *_: Raw) -> Raw:
 
 
 add: Op = elementwise(
-    "add", np.add, same, same, dtypes=NUMBERS, transpose=lambda ct, x, y: [ct, ct], masking="keep"
+    "add",
+    np.add,
+    same,
+    same,
+    dtypes=ARITHMETIC,
+    transpose=lambda ct, x, y: [ct, ct],
+    masking="keep",
 )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import NotDifferentiableError
-from ..ir import ArrayType, Program, Raw, is_float, type_of
+from ..ir import ArrayType, Program, Raw, is_inexact, type_of
 from .basics import instantiate
 from .core import Op, Trace, Tracer, state
 from .eval import eval_program
@@ -37,7 +37,7 @@ def no_rule(primitive: Op) -> NotDifferentiableError:
 
 class JVPTrace(Trace):
     def pack(self, primal: Raw, tangent: Raw | None) -> Raw:
-        if tangent is None or not is_float(primal.dtype):
+        if tangent is None or not is_inexact(primal.dtype):
             return primal
         return JVPTracer(self, primal, tangent)
 
@@ -57,7 +57,7 @@ class JVPTrace(Trace):
         if primitive.multiple_results:
             return list(map(self.pack, *primitive.jvp(primals, tangents, **params)))
         out = primitive(*primals, **params)
-        if not is_float(out.dtype):
+        if not is_inexact(out.dtype):
             return out
         outer, state.derivative = state.derivative, True
         try:

@@ -14,7 +14,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from ..ir import ArrayType, Raw, is_float, type_of
+from ..ir import ArrayType, Raw, is_inexact, type_of
 from .batch import Axis, batch
 from .core import Op, Trace, Tracer
 from .families import add
@@ -122,7 +122,7 @@ class LaplacianTrace(Trace):
         if primitive.multiple_results:
             return self.nested(lambda *xs: primitive(*xs, **params), xs, slopes, laplacians)
         out = primitive(*xs, **params)
-        if not is_float(out.dtype):
+        if not is_inexact(out.dtype):
             return out
         first = lambda tangents: primitive.jvp(out, xs, tangents, **params)
         (new_slopes,) = self.along_each(lambda vs: [first(vs)], slopes)
@@ -140,7 +140,7 @@ class LaplacianTrace(Trace):
         varying = tuple(x is not None for x in slopes)
         if not _is_curved(primitive, types, varying, varying, key):
             return None
-        if not primitive.elementwise:
+        if not primitive.elementwise or xs[0].dtype.kind == "c":  # |z| has no one number for f''
             (each,) = self.along_each(lambda vs: [_second(fun, xs, vs, vs)], slopes)
             return self.directions.total(each)
         # Element by element f'' is a number for each pair of operands, so the sum can go first.

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..ir import Program, Raw, is_float, type_of
+from ..ir import Program, Raw, is_inexact, type_of
 from .core import Op
 from .eval import eval_program
 from .flags import Flags, chosen, merge, others, union
@@ -36,7 +36,7 @@ class Linearized(NamedTuple):
 def linearize(fun: FlatFunction, primals: Sequence[Raw], name: str = "linearize") -> Linearized:
     with PartialTrace(name) as trace:
         unknowns = [trace.new_input(type_of(x)) for x in primals]
-        tangents = [t if is_float(t.dtype) else None for t in unknowns]
+        tangents = [t if is_inexact(t.dtype) else None for t in unknowns]
         outs, douts = jvp(fun, primals, tangents, name)
         # A tangent that is known without the input tangents is a linear function of nothing.
         nonzero = [trace.owns(t) for t in douts]

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import NotDifferentiableError
-from ..ir import ArrayType, Program, Raw, is_float, type_of
+from ..ir import ArrayType, Program, Raw, is_inexact, type_of
 from .core import Op, Trace, Tracer, state, user_line
 from .partial_eval import Linearized, PartialTrace
 from .transpose import pull_back
@@ -102,7 +102,7 @@ def overwritten(old: Recorded, new: Raw, owner: Any) -> Raw:
     if leaf is None or (type(new) is Recorded and not leaf.parameter):
         return new
     new = plain(new)
-    return new if isinstance(new, Tracer) or not is_float(new.dtype) else Recorded(new, leaf)
+    return new if isinstance(new, Tracer) or not is_inexact(new.dtype) else Recorded(new, leaf)
 
 
 class Mode(threading.local):
@@ -127,7 +127,7 @@ def _reached(program: Program, flags: Sequence[bool]) -> list[bool]:
     live = {v for v, flag in zip(program.inputs, flags) if flag}
     for primitive, inputs, outputs, _, _ in program.equations:
         if not primitive.stops_gradient and not live.isdisjoint(inputs):
-            live.update(v for v in outputs if is_float(v.type.dtype))
+            live.update(v for v in outputs if is_inexact(v.type.dtype))
     return [v in live for v in program.outputs]
 
 
@@ -142,7 +142,7 @@ class RecordTrace(Trace):
         if not primitive.multiple_results:
             return (
                 Recorded(out, Application(primitive, args, params, out))
-                if is_float(out.dtype)
+                if is_inexact(out.dtype)
                 else out
             )
         if callee := params.get("callee"):  # state that it only updates must gather no history
@@ -151,7 +151,7 @@ class RecordTrace(Trace):
                 callee.derived[key] = _reached(callee.program, key[1])
             flags = callee.derived[key]
         else:
-            flags = [is_float(x.dtype) for x in out]
+            flags = [is_inexact(x.dtype) for x in out]
         step = Application(primitive, args, params, None)
         return [Recorded(x, step, i) if flags[i] else x for i, x in enumerate(out)]
 

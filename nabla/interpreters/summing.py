@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.types import FLOATS, Axes, accumulator
+from ..ir.types import FLOATS, INEXACT, Axes, accumulator
 
 RUN = 256  # so many terms may go into one running total
 SHORT_PRODUCT = 2048  # and so many into an entry of a product, which BLAS spreads over a few
@@ -23,7 +23,7 @@ _CACHED = 1 << 15  # elements
 def total(x: np.ndarray, axes: Axes) -> Any:
     """The sum over increasing `axes`, in the accumulator's dtype."""
     dtype = accumulator(x.dtype)
-    if x.size <= RUN or x.dtype not in FLOATS or math.prod([x.shape[a] for a in axes]) <= RUN:
+    if x.size <= RUN or x.dtype not in INEXACT or math.prod([x.shape[a] for a in axes]) <= RUN:
         return np.add.reduce(x, axes, dtype)
     if x.flags.c_contiguous and math.prod(x.shape[axes[0] :]) == math.prod(
         [x.shape[a] for a in axes]
@@ -53,6 +53,8 @@ def _total_along(x: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
 def running_totals(x: np.ndarray, axis: int) -> np.ndarray:
     """Long ones are kept in float64, and each is rounded as it is stored."""
     n = x.shape[axis]
+    if n > RUN and x.dtype == np.complex64:
+        return np.cumsum(x, axis, np.complex128).astype(x.dtype)
     if n <= RUN or x.dtype not in FLOATS or x.dtype == np.float64:
         return np.cumsum(x, axis, accumulator(x.dtype)).astype(x.dtype, copy=False)
     moved = x.swapaxes(axis, -1)
@@ -81,14 +83,14 @@ def _fill_running(out: np.ndarray, rows: np.ndarray) -> None:
 
 def add_at(out: np.ndarray, index: np.ndarray, terms: np.ndarray) -> None:
     """`np.add.at` for flat arrays. If terms crowd into some place, they are added in float64."""
-    if out.dtype != np.float32 or not _is_crowded(index):
+    if out.dtype.char not in "fF" or not _is_crowded(index):
         return np.add.at(out, index, terms)
     used: Any = slice(None)
     if len(out) > 4 * index.size:  # so that the memory is in proportion to the terms
         used, index = np.unique(index, return_inverse=True)
-    wide = out[used].astype(np.float64)
+    wide = out[used].astype(np.promote_types(out.dtype, np.float64))
     for i in range(0, index.size, _CACHED):
-        np.add.at(wide, index[i : i + _CACHED], terms[i : i + _CACHED].astype(np.float64))
+        np.add.at(wide, index[i : i + _CACHED], terms[i : i + _CACHED].astype(wide.dtype))
     out[used] = wide
 
 
@@ -108,7 +110,7 @@ def long_product(a: np.ndarray, b: np.ndarray, multiply: Callable[..., Any]) -> 
     is_thin = m * n > 1 and (min(m, n) == 1 or m * n <= 256)
     piece = SHORT_PRODUCT if is_thin else 16 * SHORT_PRODUCT
     count, left = divmod(depth, piece)
-    if count < 2 or a.dtype not in FLOATS:
+    if count < 2 or a.dtype not in INEXACT:
         return multiply(a, b)
     rows = a[..., left:].reshape(*a.shape[:-1], count, piece).swapaxes(-2, -3)
     columns = b[..., left:, :].reshape(*b.shape[:-2], count, piece, n)

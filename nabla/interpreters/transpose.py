@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Equation, Literal, Program, Raw, Var, is_float
+from ..ir import Equation, Literal, Program, Raw, Var, is_inexact
 from ..ir.effects import Collective
 from ..ir.program import sub_programs
 from .basics import and_, as_dtype, count_once, full, instantiate, like, or_, select
@@ -157,7 +157,7 @@ def _pull_back_once(linearized: Linearized, cts: Sequence[Any], axes: list[str])
     ends = [x for out, ct in zip(outs, cts) if ct is not None for x in (out, ct)]
 
     def marked(step: str, x: Raw, *witnesses: Raw) -> Raw:
-        for name in axes if x is not None and is_float(x.dtype) else ():
+        for name in axes if x is not None and is_inexact(x.dtype) else ():
             (x,) = count_once(x, *witnesses, over=name, step=step)
         return x
 

@@ -4,7 +4,7 @@ from .checker import check_program
 from .dims import Dim, Size, Specialize, symbol
 from .primitive import Primitive
 from .program import Atom, Equation, Line, Literal, Program, Var, sub_programs
-from .types import CPU, ArrayType, Device, DeviceArray, Raw, Shape, is_float, type_of
+from .types import CPU, ArrayType, Device, DeviceArray, Raw, Shape, is_float, is_inexact, type_of
 
 __all__ = [
     "CPU",
@@ -25,6 +25,7 @@ __all__ = [
     "Var",
     "check_program",
     "is_float",
+    "is_inexact",
     "sub_programs",
     "symbol",
     "type_of",

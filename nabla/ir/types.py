@@ -17,13 +17,36 @@ Raw = Any  # an ndarray, a NumPy scalar, a DeviceArray or a tracer; all have sha
 BFLOAT16, BOOL = np.dtype(ml_dtypes.bfloat16), np.dtype(bool)
 FLOATS = frozenset([BFLOAT16, *map(np.dtype, ("float16", "float32", "float64"))])
 INTEGERS = frozenset(np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64))
+COMPLEXES = frozenset(map(np.dtype, ("complex64", "complex128")))
+# FLOATS, NUMBERS and REALS hold no complex dtype, so code that asks for them refuses one.
 NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | {BOOL}
-DTYPES = NUMBERS | {BOOL}
+REALS, INEXACT, ARITHMETIC = NUMBERS | {BOOL}, FLOATS | COMPLEXES, NUMBERS | COMPLEXES
+DTYPES = REALS | COMPLEXES
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype in FLOATS
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    """Whether it is a float or complex, and so can carry a derivative."""
+    return dtype in INEXACT
+
+
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a value's real part."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype in COMPLEXES else dtype
+
+
+def complex_dtype(dtype: np.dtype) -> np.dtype:
+    """The narrowest complex dtype that holds this float or complex one."""
+    return np.dtype("complex128" if real_dtype(dtype).itemsize == 8 else "complex64")
+
+
+def refuse_complex(name: str, *dtypes: np.dtype) -> None:
+    for dtype in COMPLEXES.intersection(dtypes):
+        raise TypeError(f"{name} does not take {dtype}; pass the .real, the .imag or the abs()")
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -61,7 +84,7 @@ class ArrayType(NamedTuple):
         return self.shape == other.shape and self.dtype == other.dtype
 
     def __repr__(self) -> str:
-        tag = self.dtype.name.replace("float", "f").replace("int", "i")
+        tag = self.dtype.name.replace("float", "f").replace("int", "i").replace("complex", "c")
         place = "" if self.device == CPU else f"@{self.device.kind}:{self.device.id}"
         return f"{tag}[{','.join(map(str, self.shape))}]{place}"
 

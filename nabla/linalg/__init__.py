@@ -3,16 +3,31 @@
 from ..ops.contraction import cross, matmul, outer, tensordot, vecdot
 from ..ops.shaping import matrix_transpose
 from .diagonals import diagonal, trace
-from .factorizations import cholesky, det, eigh, eigvalsh, matrix_rank, qr, slogdet, svd, svdvals
-from .norms import matrix_norm, norm, vector_norm
-from .solvers import inv, lstsq, matrix_power, pinv, solve, solve_triangular
+from .factorizations import (
+    cholesky,
+    det,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    matrix_rank,
+    qr,
+    slogdet,
+    svd,
+    svdvals,
+)
+from .norms import cond, matrix_norm, norm, vector_norm
+from .solvers import inv, lstsq, matrix_power, multi_dot, pinv, solve, solve_triangular
 
 __all__ = [
     "cholesky",
+    "cond",
     "cross",
     "det",
     "diagonal",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "inv",
     "lstsq",
@@ -21,6 +36,7 @@ __all__ = [
     "matrix_power",
     "matrix_rank",
     "matrix_transpose",
+    "multi_dot",
     "norm",
     "outer",
     "pinv",

@@ -18,6 +18,11 @@ class EighResult(NamedTuple):
     eigenvectors: Tensor
 
 
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
 class QRResult(NamedTuple):
     Q: Tensor
     R: Tensor
@@ -45,9 +50,9 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
 
 
 def cholesky(a: ArrayLike, *, upper: bool = False) -> Tensor:
-    """The lower triangular L with L @ L.T = (a + a.T) / 2; NaN unless that is positive definite."""
+    """The lower triangular L with L @ Lᴴ = (a + aᴴ) / 2; NaN unless that is positive definite."""
     low = la.cholesky(as_matrices("cholesky", a, square=True))
-    return wrap(la.mt(low) if upper else low)
+    return wrap(la.mh(low) if upper else low)
 
 
 def _mirrored(name: str, a: ArrayLike, side: str | None) -> Raw:
@@ -56,12 +61,12 @@ def _mirrored(name: str, a: ArrayLike, side: str | None) -> Raw:
         return value
     if side not in ("L", "U"):
         raise ValueError(f'{name}: UPLO must be "L", "U" or None, not {side!r}')
-    sides = [value, la.mt(value)]
+    sides = [value, la.mh(value)]
     return p.select(p.le(*la.positions(value.shape)), *(sides if side == "U" else sides[::-1]))
 
 
 def eigh(a: ArrayLike, UPLO: str | None = None) -> EighResult:
-    """The rising eigenvalues of (a + a.T) / 2, and its eigenvectors as columns.
+    """The rising eigenvalues of (a + aᴴ) / 2, and its eigenvectors as columns.
 
     `UPLO` reads one triangle instead. Eigenvectors have no derivative at equal eigenvalues.
     """
@@ -71,6 +76,20 @@ def eigh(a: ArrayLike, UPLO: str | None = None) -> EighResult:
 def eigvalsh(a: ArrayLike, UPLO: str | None = None) -> Tensor:
     """The eigenvalues that `eigh` gives."""
     return wrap(*la.eigh(_mirrored("eigvalsh", a, UPLO), vectors=False))
+
+
+def eig(a: ArrayLike) -> EigResult:
+    """The eigenvalues of any square matrix, in no order, and its right eigenvectors as columns.
+
+    Both are always complex. Each vector has length 1 and a real largest element, and has no
+    derivative at equal eigenvalues.
+    """
+    return EigResult(*map(wrap, p.eig.eig(as_matrices("eig", a, square=True), vectors=True)))
+
+
+def eigvals(a: ArrayLike) -> Tensor:
+    """The eigenvalues that `eig` gives."""
+    return wrap(*p.eig.eig(as_matrices("eigvals", a, square=True), vectors=False))
 
 
 def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Tensor:

@@ -7,13 +7,17 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
+from ..ir.types import real_dtype
+from ..ops.elementwise import isnan, where
 from ..ops.reduction import rescaled
 from ..primitives import linalg as la
 from ..primitives.rules import without
 from ..primitives.shape import Axes, accumulator
 from ..tensors.handle import ArrayLike, as_axes, promote, scalar_kind, wrap
 from ..tensors.tensor import Tensor
+from .factorizations import svdvals
 from .operands import as_matrices
+from .solvers import inv
 
 
 def _extreme(name: str, x: Raw, axes: Axes, largest: bool) -> Raw:
@@ -30,7 +34,8 @@ def _of_vectors(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
     axes, order = tuple(sorted(axes)), 2.0 if order is None else float(order)
     if order == 2:
         x, scale = rescaled(x, axes)
-        return p.div(la.root(p.reduce_sum(p.mul(x, x), axes=axes), order=2.0), scale)
+        return p.div(la.root(p.reduce_sum(p.squared_magnitude(x), axes=axes), order=2.0), scale)
+    x = p.magnitude(x) if x.dtype.kind == "c" else x
     if order == 0:
         return p.reduce_sum(p.as_dtype(p.ne(x, p.like(x, 0)), x.dtype), axes=axes)
     if math.isinf(order):
@@ -54,7 +59,7 @@ def _of_matrices(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
     if order in ("nuc", 2, -2):
         (sizes,) = la.svd(x, vectors="none")
     elif order in (1, -1, math.inf, -math.inf):
-        sizes = p.reduce_sum(p.abs(x), axes=(last if abs(order) == 1 else last + 1,))
+        sizes = p.reduce_sum(p.absolute(x), axes=(last if abs(order) == 1 else last + 1,))
     else:
         raise ValueError(
             f'{name}: a matrix has norms of order "fro", "nuc", ±1, ±2 and ±inf, not {order!r}; '
@@ -66,7 +71,9 @@ def _of_matrices(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
 
 
 def _norm(name: str, kind: Any, x: Raw, axes: Axes, order: Any, keepdims: bool) -> Tensor:
-    out = p.as_dtype(kind(name, p.as_dtype(x, accumulator(x.dtype)), axes, order), x.dtype)
+    out = p.as_dtype(
+        kind(name, p.as_dtype(x, accumulator(x.dtype)), axes, order), real_dtype(x.dtype)
+    )
     kept = [1 if a in axes else n for a, n in enumerate(x.shape)]
     return wrap(p.reshaped(out, kept) if keepdims else out)
 
@@ -86,7 +93,7 @@ def matrix_norm(x: ArrayLike, *, keepdims: bool = False, ord: Any = "fro") -> Te
 
 
 def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
-    """A vector's norm over one axis or a matrix's over two; by default sqrt(sum(x * x)) over all.
+    """A vector's norm over one axis or a matrix's over two; by default sqrt(sum(|x|²)) over all.
 
     At zero the gradient of that is zero, and its second derivative is NaN.
     """
@@ -99,3 +106,19 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
     return _norm(
         "norm", _of_matrices if len(axes) == 2 else _of_vectors, value, axes, ord, keepdims
     )
+
+
+def cond(x: ArrayLike, p: Any = None) -> Tensor:
+    """The condition number: the norm of order `p`, by default 2, times that of the inverse.
+
+    It is infinite for a singular matrix. Only the orders ±2 take one that is not square.
+    """
+    a = wrap(as_matrices("cond", x, square=p not in (None, 2, -2)))
+    if 0 in a._shape[-2:]:
+        raise ValueError(f"cond: a matrix of shape {a.shape} has no condition number")
+    if p in (None, 2, -2):
+        values = svdvals(a)
+        out = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    else:
+        out = matrix_norm(a, ord=p) * matrix_norm(inv(a), ord=p)
+    return where(isnan(out) & ~isnan(a).any((-2, -1)), math.inf, out)

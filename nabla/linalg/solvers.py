@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
 from ..ops import reduction
+from ..ops.einsum import einsum
 from ..primitives import linalg as la
 from ..tensors.handle import (
     ArrayLike,
@@ -15,6 +17,8 @@ from ..tensors.handle import (
     broadcast_raw,
     broadcast_shapes,
     promote,
+    same_size,
+    tensor_of,
     unwrap,
     wrap,
 )
@@ -57,14 +61,15 @@ def solve_triangular(
 ) -> Tensor:
     """`solve` that reads only the upper triangle of `a`, or the lower, with SciPy's options.
 
-    `trans=1` or "T" solves a.T @ x = b, and `unit_diagonal` takes the diagonal to be ones.
+    `trans=1` or "T" solves a.T @ x = b, and 2 or "C" conjugates `a` too. `unit_diagonal` takes the
+    diagonal to be ones.
     """
     name = "solve_triangular"
     if trans not in (0, 1, 2, "N", "T", "C"):
-        raise ValueError(f'{name}: trans must be 0, 1, "N" or "T", not {trans!r}')
+        raise ValueError(f'{name}: trans must be 0, 1, 2, "N", "T" or "C", not {trans!r}')
     a, b = _system(name, a, b)
     if trans not in (0, "N"):
-        a, lower = la.mt(a), not lower
+        a, lower = (la.mh if trans in (2, "C") else la.mt)(a), not lower
     if unit_diagonal:
         a = p.select(p.eq(*la.positions(a.shape)), p.like(a, 1), a)
     return _solve(name, a, b, "lower" if lower else "upper")
@@ -97,7 +102,7 @@ def lstsq(
     matrix, target = wrap(a), wrap(b if len(b.shape) > 1 else p.reshape(b, shape=(*b.shape, 1)))
     broadcast_shapes("lstsq", a.shape[:-2], b.shape[:-2])
     x, values = pinv(matrix, rtol) @ target, svdvals(matrix)
-    residuals = reduction.sum((matrix @ x - target) ** 2, axis=-2)
+    residuals = reduction.sum(reduction.squares(matrix @ x - target), axis=-2)
     x = x if len(b.shape) > 1 else x.reshape(x._shape[:-1])
     return x, residuals, count_above(values, rtol), values
 
@@ -113,3 +118,22 @@ def matrix_power(a: ArrayLike, n: int) -> Tensor:
         result = result @ result
         result = result @ base if bit == "1" else result
     return result
+
+
+def multi_dot(arrays: Sequence[ArrayLike], *, precision: Any = None) -> Tensor:
+    """The product of matrices, in a cheap order. The first and the last may be vectors.
+
+    `precision` is a hint to JAX's compiler, and changes nothing here.
+    """
+    xs = [tensor_of(x) for x in arrays]
+    fits = (
+        len(xs) > 1 and all(x.ndim == 2 for x in xs[1:-1]) and {xs[0].ndim, xs[-1].ndim} <= {1, 2}
+    )
+    if not (fits and all(same_size(a._shape[-1], b._shape[0]) for a, b in zip(xs, xs[1:]))):
+        raise ValueError(
+            f"multi_dot: needs two or more matrices that chain, but got {[x.shape for x in xs]}"
+        )
+    labels = [[k, k + 1] for k in range(len(xs))]
+    labels[0], labels[-1] = labels[0][-xs[0].ndim :], labels[-1][: xs[-1].ndim]
+    ends = labels[0][:-1] + labels[-1][1:]
+    return einsum(*(item for pair in zip(xs, labels) for item in pair), ends)

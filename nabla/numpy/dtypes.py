@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ..ir import CPU, Device
-from ..ir.types import DTYPES, FLOATS, INTEGERS
+from ..ir.types import ARITHMETIC, COMPLEXES, DTYPES, FLOATS, INTEGERS, real_dtype
 from ..ops.creation import asarray
 from ..tensors import dtypes as d
 from ..tensors.devices import accelerator_count, as_device, current_device
@@ -21,8 +21,8 @@ _KINDS = {
     "unsigned integer": {t for t in INTEGERS if t.kind == "u"},
     "integral": INTEGERS,
     "real floating": FLOATS,
-    "complex floating": set(),
-    "numeric": FLOATS | INTEGERS,
+    "complex floating": COMPLEXES,
+    "numeric": ARITHMETIC,
 }
 
 
@@ -47,6 +47,7 @@ class ScalarType:
 
 bool_, bfloat16 = ScalarType("bool"), ScalarType("bfloat16")
 float16, float32, float64 = (ScalarType(f"float{bits}") for bits in (16, 32, 64))
+complex64, complex128 = ScalarType("complex64"), ScalarType("complex128")
 int8, int16, int32, int64 = (ScalarType(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (ScalarType(f"uint{bits}") for bits in (8, 16, 32, 64))
 
@@ -68,8 +69,8 @@ def _dtype_of(name: str, x: Any) -> np.dtype:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """The limits of a float dtype, or of a tensor's."""
-    if (dtype := _dtype_of("finfo", type)) not in FLOATS:
+    """The limits of a float dtype, of the parts of a complex one, or of a tensor's."""
+    if (dtype := real_dtype(_dtype_of("finfo", type))) not in FLOATS:
         raise ValueError(f"finfo: {dtype} is not a float dtype")
     info = ml_dtypes.finfo(dtype)
     return FloatInfo._make(
@@ -134,7 +135,12 @@ class NamespaceInfo:
         """They are the same on every device."""
         as_device(CPU if device is None else device)
         integer = d.DType.int64
-        return {"real floating": d.default_float(), "integral": integer, "indexing": integer}
+        return {
+            "real floating": d.default_float(),
+            "complex floating": d.python_dtype(complex),
+            "integral": integer,
+            "indexing": integer,
+        }
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, np.dtype]:
         """They are the same on every device."""

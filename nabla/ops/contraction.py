@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from .. import primitives as p
 from ..interpreters.core import EVAL, QUIET, state
 from ..interpreters.summing import SHORT_PRODUCT
 from ..ir import Raw
-from ..ir.types import DTYPES
+from ..ir.types import ARITHMETIC, DTYPES
 from ..tensors import handle as h
-from ..tensors.dtypes import DType
+from ..tensors.dtypes import DType, as_dtype, promote_types
 from ..tensors.handle import ArrayLike, as_axes, as_axis, broadcast_shapes, tensor_of, wrap
 from ..tensors.tensor import Tensor
 from . import elementwise as e
+from .complex import conj
 from .elementwise import operands
 from .shaping import moveaxis, ravel, stack, unstack
 
@@ -24,8 +25,23 @@ _BLAS = (DType.float32, DType.float64)
 _MATRICES = ((0, 1), (1, 2), (0, 2))
 
 
-def matmul(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """x @ y. A vector counts as a row on the left and a column on the right; batches broadcast."""
+def preferring(name: str, dtype: Any, product: Callable[..., Tensor], *xs: ArrayLike) -> Tensor:
+    """A product of that dtype, computed in one that holds both it and the operands."""
+    dtype = as_dtype(dtype, name)
+    wide = promote_types(h.result_dtype(xs), dtype)
+    return product(*(wrap(h.unwrap(x, wide)) for x in xs)).astype(dtype)
+
+
+def matmul(
+    x: ArrayLike, y: ArrayLike, /, *, precision: Any = None, preferred_element_type: Any = None
+) -> Tensor:
+    """x @ y. A vector counts as a row on the left and a column on the right; batches broadcast.
+
+    The result is summed in `preferred_element_type` if that is wider, and has that dtype.
+    `precision` is a hint to JAX's compiler, and changes nothing here.
+    """
+    if preferred_element_type is not None:
+        return preferring("matmul", preferred_element_type, matmul, x, y)
     if type(x) is Tensor and type(y) is Tensor and state.dynamic is EVAL:
         a, b = x._value, y._value
         if a.dtype == b.dtype and a.dtype in _BLAS:
@@ -85,8 +101,12 @@ def tensordot(x: ArrayLike, y: ArrayLike, /, axes: Any = 2) -> Tensor:
     return _contract("tensordot", x, y, *axes)
 
 
-def dot(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """Sums over the last axis of x and the second last (or only) axis of y."""
+def dot(
+    x: ArrayLike, y: ArrayLike, /, *, precision: Any = None, preferred_element_type: Any = None
+) -> Tensor:
+    """Sums over the last axis of x and the second last (or only) axis of y; see `matmul`."""
+    if preferred_element_type is not None:
+        return preferring("dot", preferred_element_type, dot, x, y)
     m, n = tensor_of(x).ndim, tensor_of(y).ndim
     if not m or not n:
         return e.multiply(x, y)
@@ -103,8 +123,8 @@ def inner(x: ArrayLike, y: ArrayLike, /) -> Tensor:
 
 
 def vdot(x: ArrayLike, y: ArrayLike, /) -> Tensor:
-    """The dot product of the flattened tensors."""
-    return _contract("vdot", ravel(x), ravel(y), [0], [0])
+    """The dot product of the flattened tensors, of which the first is conjugated."""
+    return _contract("vdot", conj(ravel(x)), ravel(y), [0], [0])
 
 
 def outer(x: ArrayLike, y: ArrayLike, /) -> Tensor:
@@ -113,12 +133,12 @@ def outer(x: ArrayLike, y: ArrayLike, /) -> Tensor:
 
 
 def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Tensor:
-    """Dot products along one axis; the other axes broadcast."""
+    """Dot products along one axis, with x conjugated; the other axes broadcast."""
     a, b = (moveaxis(v, as_axis("vecdot", axis, v.ndim), -1) for v in map(tensor_of, (x, y)))
     if not h.same_size(a._shape[-1], b._shape[-1]):
         raise ValueError(f"vecdot: axis {axis} has the sizes {a.shape[-1]} and {b.shape[-1]}")
     broadcast_shapes("vecdot", a._shape, b._shape)
-    return matmul(a[..., None, :], b[..., None])[..., 0, 0]
+    return matmul(conj(a)[..., None, :], b[..., None])[..., 0, 0]
 
 
 def kron(x: ArrayLike, y: ArrayLike, /) -> Tensor:
@@ -142,7 +162,7 @@ def cross(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Tensor:
 
 
 def _correlate(name: str, x: ArrayLike, y: ArrayLike, mode: str) -> Tensor:
-    a, b = (p.reshaped(v, v.shape or (1,)) for v in operands(name, e.NUMBERS, x, y))
+    a, b = (p.reshaped(v, v.shape or (1,)) for v in operands(name, ARITHMETIC, x, y))
     if len(a.shape) != 1 or len(b.shape) != 1 or 0 in a.shape + b.shape:
         raise ValueError(f"{name}: takes two vectors, but got shapes {a.shape} and {b.shape}")
     if swapped := a.shape[0] < b.shape[0]:
@@ -165,4 +185,4 @@ def convolve(x: ArrayLike, y: ArrayLike, /, mode: str = "full") -> Tensor:
 
 def correlate(x: ArrayLike, y: ArrayLike, /, mode: str = "valid") -> Tensor:
     """The cross-correlation of two vectors. `mode` is "full", "same" or "valid"."""
-    return _correlate("correlate", x, y, mode)
+    return _correlate("correlate", x, conj(y), mode)

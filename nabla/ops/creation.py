@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Dim, Raw
-from ..ir.types import FLOATS
+from ..ir.types import FLOATS, INEXACT, refuse_complex
 from ..tensors import handle as h
 from ..tensors.devices import place
 from ..tensors.dtypes import DType, as_dtype, default_float, dtype_or_default
@@ -143,6 +143,7 @@ def arange(
     bounds = [*map(size_behind, (start, stop, 1 if step is None else step))]
     if any(type(b) is not Dim and scalar_kind(b) is None and np.ndim(b) for b in bounds):
         raise TypeError(f"arange: start, stop and step must be scalars, but got {bounds}")
+    refuse_complex("arange", h.result_dtype(bounds))
     kinds = [scalar_kind(b) or (float if unwrap(b).dtype in FLOATS else int) for b in bounds]
     whole = float not in kinds
     start, stop, step = (b if whole and type(b) is Dim else k(b) for k, b in zip(kinds, bounds))
@@ -169,7 +170,7 @@ def linspace(
 ) -> Any:
     """`num` evenly spaced values. The ends may be tensors, and are then differentiable."""
     (num,) = map(int, as_shape("linspace", num))
-    plain = h.is_python_data([start, stop])
+    plain = h.is_python_data([start, stop]) and h.result_dtype([start, stop]).kind != "c"
     natural = default_float() if plain else h.promote(start, stop, inexact=True)[0].dtype
     dtype = natural if dtype is None else as_dtype(dtype, "linspace")
     intervals = num - 1 if endpoint else num
@@ -178,6 +179,8 @@ def linspace(
         out, step = wrap(host), wrap(unwrap(gap, natural))
     else:
         wide = DType.float64 if DType.float64 == dtype or dtype not in FLOATS else natural
+        if "c" in (dtype.kind, natural.kind):
+            wide = np.promote_types(dtype, natural)
         wide = np.promote_types(wide if wide.itemsize > 2 else DType.float32, DType.float32)
         ends = h.broadcast_together("linspace", [unwrap(start, wide), unwrap(stop, wide)])
         first, last = map(wrap, ends)
@@ -185,7 +188,7 @@ def linspace(
         index = iota(num).reshape(num, *[1] * first.ndim)
         out = first + index * ((last - first) / max(intervals, 1))
         out = e.where(index == intervals, last, out) if endpoint and num > 1 else out
-    value = unwrap(out if dtype in FLOATS else e.floor(out), dtype)
+    value = unwrap(out if dtype in INEXACT else e.floor(out), dtype)
     out = wrap(place(p.move_axis(value, 0, as_axis("linspace", axis, out.ndim)), device))
     return (out, step) if retstep else out
 
@@ -199,7 +202,7 @@ def logspace(
     dtype: Any = None,
 ) -> Tensor:
     """base ** linspace(start, stop)."""
-    exact = dtype is not None and as_dtype(dtype, "logspace") == DType.float64
+    exact = dtype is not None and as_dtype(dtype, "logspace") in (DType.float64, DType.complex128)
     out = e.power(base, linspace(start, stop, num, endpoint, dtype=dtype if exact else None))
     return out if dtype is None else out.astype(dtype)
 

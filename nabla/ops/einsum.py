@@ -16,6 +16,7 @@ from ..tensors import handle as h
 from ..tensors.dtypes import DType, as_dtype
 from ..tensors.handle import unwrap, wrap
 from ..tensors.tensor import Tensor
+from .contraction import preferring
 from .elementwise import operands
 from .shaping import permuted
 
@@ -158,11 +159,18 @@ def _given_order(path: Any, count: int) -> list[tuple[int, ...]]:
     )
 
 
-def einsum(*arguments: Any, optimize: Any = True, dtype: Any = None) -> Tensor:
+def einsum(
+    *arguments: Any,
+    optimize: Any = True,
+    dtype: Any = None,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Tensor:
     """A sum of products, as in `einsum("bij,bjk->bik", a, b)`, of up to 128 operands.
 
     The cheapest order of the products is sought, whichever search `optimize` names. With False it
-    goes left to right, and with a path, as from `np.einsum_path`, in that order.
+    goes left to right, and with a path, as from `np.einsum_path`, in that order. `precision` and
+    `preferred_element_type` are as for `matmul`.
     """
     if arguments and issubclass(type(arguments[0]), str):
         subscripts, tensors = arguments[0], arguments[1:]
@@ -170,6 +178,9 @@ def einsum(*arguments: Any, optimize: Any = True, dtype: Any = None) -> Tensor:
         subscripts, tensors = _from_lists(arguments)  # type: ignore[assignment]
     if not 1 <= len(tensors) <= MAX_OPERANDS:
         raise ValueError(f"einsum: takes 1 to {MAX_OPERANDS} operands, but got {len(tensors)}")
+    if preferred_element_type is not None:
+        product = lambda *xs: einsum(subscripts, *xs, optimize=optimize, dtype=dtype)
+        return preferring("einsum", preferred_element_type, product, *tensors)
     if dtype is None:
         values = operands("einsum", DTYPES, *tensors)
     else:

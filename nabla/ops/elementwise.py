@@ -12,12 +12,20 @@ import numpy as np
 from .. import primitives as p
 from ..interpreters.core import EVAL, QUIET, Op, state
 from ..ir import Raw
-from ..ir.types import DTYPES, FLOATS, INTEGERS
+from ..ir.types import (
+    ARITHMETIC,
+    DTYPES,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    REALS,
+    refuse_complex,
+)
 from ..primitives.elementwise import BITS, NUMBERS
-from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, inexact_dtype, promote_types
 from ..tensors.handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
 from ..tensors.tensor import Tensor
+from . import formulas
 from .ranges import LIMITS, compared, saturated
 
 Unary = Callable[[ArrayLike], Tensor]
@@ -28,14 +36,15 @@ _REALS = _INTS | {float, *(d.type for d in FLOATS)}
 
 
 def operands(name: str, dtypes: Collection[np.dtype], *xs: ArrayLike) -> list[Raw]:
-    """Raw values of one of these dtypes; if those are the floats, integers are converted."""
+    """Raw values of one of these dtypes; if those are the inexact ones, integers are converted."""
     try:
-        values = promote(*xs, inexact=dtypes is FLOATS)
+        values = promote(*xs, inexact=dtypes is FLOATS or dtypes is INEXACT)
     except (TypeError, OverflowError) as error:
         if type(error) not in (TypeError, OverflowError):
             raise
         raise type(error)(f"{name}: {error}") from None
     if values[0].dtype not in dtypes:
+        refuse_complex(name, values[0].dtype)
         raise TypeError(f"{name} does not take {values[0].dtype}; convert it with .astype(...)")
     return values
 
@@ -59,13 +68,13 @@ def unary(
 
 def _weak(scalar: Any, dtype: np.dtype) -> Raw | None:
     """A plain scalar as it meets a tensor of this dtype, if it fits; otherwise None."""
-    if type(scalar) in _INTS and dtype not in FLOATS:
+    if type(scalar) in _INTS and dtype not in INEXACT:
         dtype = DType.int64 if dtype == DType.bool else dtype
         fits = 0 <= scalar < 128 or int(scalar) in LIMITS[dtype]
         return dtype.type(scalar) if fits else None
     if type(scalar) not in _REALS:
         return None
-    dtype, value = dtype if dtype in FLOATS else inexact_dtype(), float(scalar)
+    dtype, value = dtype if dtype in INEXACT else inexact_dtype(), float(scalar)
     return dtype.type(value) if -6e4 < value < 6e4 else QUIET.copy().run(dtype.type, value)
 
 
@@ -81,6 +90,7 @@ def binary(
     """`unbounded` answers where one operand is an int that the other's dtype may not hold."""
     ufunc = primitive.eval
     accepted = dtypes if on_bools is None else DTYPES
+    inexact = dtypes is FLOATS or dtypes is INEXACT
 
     def function(x: ArrayLike, y: ArrayLike, /) -> Tensor:
         # Operands that need no promotion, outside any staging, skip the general path.
@@ -94,7 +104,7 @@ def binary(
                 a = _weak(x, b.dtype)
         if a is not None and b is not None and (a.dtype != b.dtype or a.dtype not in dtypes):
             dtype = promote_types(a.dtype, b.dtype)
-            dtype = inexact_dtype() if dtypes is FLOATS and dtype not in FLOATS else dtype
+            dtype = inexact_dtype() if inexact and dtype not in INEXACT else dtype
             quick = dtype in dtypes and type(a) in HOST and type(b) in HOST and dtype.itemsize != 2
             a, b = (
                 (a.astype(dtype, copy=False), b.astype(dtype, copy=False))
@@ -121,19 +131,20 @@ def binary(
 
 def _comparison(name: str, primitive: Op, doc: str, swapped: bool = False) -> Binary:
     exact = functools.partial(compared, getattr(operator, primitive.name), swapped)
-    return binary(name, primitive, doc, DTYPES, swapped=swapped, unbounded=exact)
+    dtypes = DTYPES if primitive in (p.eq, p.ne) else REALS
+    return binary(name, primitive, doc, dtypes, swapped=swapped, unbounded=exact)
 
 
 def _extreme(name: str, primitive: Op, which: str) -> Binary:
     doc = f"The {which}; NaN wins, and a tie shares the slope."
     exact = functools.partial(saturated, which == "larger")
-    return binary(name, primitive, doc, DTYPES, unbounded=exact)
+    return binary(name, primitive, doc, REALS, unbounded=exact)
 
 
-add: Binary = binary("add", p.add, "x + y.", on_bools=p.or_)
-subtract = binary("subtract", p.sub, "x - y.")
-multiply: Binary = binary("multiply", p.mul, "x * y.", on_bools=p.and_)
-divide = binary("divide", p.div, "x / y. Integers give float32.", FLOATS)
+add: Binary = binary("add", p.add, "x + y.", ARITHMETIC, on_bools=p.or_)
+subtract = binary("subtract", p.sub, "x - y.", ARITHMETIC)
+multiply: Binary = binary("multiply", p.mul, "x * y.", ARITHMETIC, on_bools=p.and_)
+divide = binary("divide", p.div, "x / y. Integers give float32.", INEXACT)
 floor_divide = binary("floor_divide", p.floor_div, "x // y, rounded towards minus infinity.")
 remainder = binary("remainder", p.rem, "x % y, with the sign of y.")
 maximum: Binary = _extreme("maximum", p.maximum, "larger")
@@ -152,77 +163,52 @@ bitwise_or = binary("bitwise_or", p.or_, "x | y.", BITS)
 bitwise_xor = binary("bitwise_xor", p.xor, "x ^ y.", BITS)
 left_shift = binary("left_shift", p.shift_left, "x << y.", INTEGERS)
 right_shift = binary("right_shift", p.shift_right, "x >> y, which keeps the sign.", INTEGERS)
-_float_power = binary("power", p.pow, "x ** y.", FLOATS)
+_float_power = binary("power", p.pow, "x ** y.", INEXACT)
 
 
-def _whole(primitive: Callable[[Raw], Raw]) -> Callable[[Raw], Raw]:
-    """A rounding, which leaves integers as they are."""
-    return lambda x: primitive(x) if x.dtype in FLOATS else x
-
-
-def _trunc(x: Raw) -> Raw:
-    return p.select(p.lt(x, p.like(x, 0)), p.ceil(x), p.floor(x))
-
-
-def _test(on_floats: Callable[[Raw], Raw], otherwise: bool) -> Callable[[Raw], Raw]:
-    return lambda x: (
-        on_floats(p.stop_gradient(x))
-        if x.dtype in FLOATS
-        else p.full(x.shape, otherwise, DType.bool)
-    )
-
-
-def _signbit(x: Raw) -> Raw:
-    if x.dtype in FLOATS:
-        x = p.bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}"))
-    return p.lt(x, p.like(x, 0))
-
-
-def _logarithm(base: float) -> Callable[[Raw], Raw]:
-    """log(x) / log(base), corrected at whole powers of the base so that floor(log2(8)) is 3."""
-
-    def rule(x: Raw) -> Raw:
-        wide = p.as_dtype(x, accumulator(x.dtype))
-        out = p.div(p.log(wide), p.like(wide, np.log(base)))
-        nearest = p.round(out)
-        error = p.sub(nearest, p.stop_gradient(out))
-        exact = p.and_(p.eq(p.pow(p.like(wide, base), nearest), wide), p.eq(error, error))
-        return p.as_dtype(p.add(out, p.select(exact, error, p.like(out, 0))), x.dtype)
-
-    return rule
-
-
-negative = unary("negative", p.neg, "-x.", NUMBERS)
+negative = unary("negative", p.neg, "-x.", ARITHMETIC)
 positive = unary("positive", lambda x: x, "+x.", DTYPES)
 abs = unary(
-    "abs", lambda x: x if x.dtype == bool else p.abs(x), "|x|; its slope at 0 is 1.", DTYPES
+    "abs",
+    lambda x: x if x.dtype == bool else p.absolute(x),
+    "|x|; its slope at 0 is 1, or 0 if x is complex.",
+    DTYPES,
 )
-sign = unary("sign", p.sign, "-1, 0 or 1.", NUMBERS)
+sign = unary(
+    "sign", formulas.or_complex(p.sign, formulas.direction), "x / |x|, and 0 at 0.", ARITHMETIC
+)
 invert = unary("invert", p.not_, "~x.", BITS)
 relu = unary("relu", p.relu, "max(x, 0), whose slope at 0 is 0.", NUMBERS)
-square = unary("square", lambda x: p.integer_pow(x, n=2), "x * x.", NUMBERS)
-reciprocal = unary("reciprocal", lambda x: p.integer_pow(x, n=-1), "1 / x.")
-sqrt = unary("sqrt", p.sqrt, "The square root.")
-rsqrt = unary("rsqrt", lambda x: p.integer_pow(p.sqrt(x), n=-1), "1 / sqrt(x).")
-exp = unary("exp", p.exp, "The exponential.")
-exp2 = unary("exp2", lambda x: p.pow(p.like(x, 2), x), "2 ** x.")
-expm1 = unary("expm1", p.expm1, "exp(x) - 1, accurate near 0.")
-log = unary("log", p.log, "The natural logarithm.")
-log1p = unary("log1p", p.log1p, "log(1 + x), accurate near 0.")
-log2 = unary("log2", _logarithm(2), "The logarithm to base 2.")
-log10 = unary("log10", _logarithm(10), "The logarithm to base 10.")
-sin = unary("sin", p.sin, "The sine, of radians.")
-cos = unary("cos", p.cos, "The cosine, of radians.")
-tan = unary("tan", p.tan, "The tangent, of radians.")
-asin = unary("asin", p.asin, "The inverse sine.")
-acos = unary("acos", p.acos, "The inverse cosine.")
-atan = unary("atan", lambda x: p.atan2(x, p.like(x, 1)), "The inverse tangent.")
-sinh = unary("sinh", p.sinh, "The hyperbolic sine.")
-cosh = unary("cosh", p.cosh, "The hyperbolic cosine.")
-tanh = unary("tanh", p.tanh, "The hyperbolic tangent.")
-asinh = unary("asinh", p.asinh, "The inverse hyperbolic sine.")
-acosh = unary("acosh", p.acosh, "The inverse hyperbolic cosine.")
-atanh = unary("atanh", p.atanh, "The inverse hyperbolic tangent.")
+square = unary("square", lambda x: p.integer_pow(x, n=2), "x * x.", ARITHMETIC)
+reciprocal = unary("reciprocal", lambda x: p.integer_pow(x, n=-1), "1 / x.", INEXACT)
+sqrt = unary("sqrt", p.sqrt, "The square root.", INEXACT)
+rsqrt = unary("rsqrt", lambda x: p.integer_pow(p.sqrt(x), n=-1), "1 / sqrt(x).", INEXACT)
+exp = unary("exp", p.exp, "The exponential.", INEXACT)
+exp2 = unary("exp2", lambda x: p.pow(p.like(x, 2), x), "2 ** x.", INEXACT)
+expm1 = unary("expm1", p.expm1, "exp(x) - 1, accurate near 0.", INEXACT)
+log = unary("log", p.log, "The natural logarithm.", INEXACT)
+log1p = unary(
+    "log1p", formulas.or_complex(p.log1p, formulas.log1p), "log(1 + x), accurate near 0.", INEXACT
+)
+log2 = unary("log2", formulas.logarithm(2), "The logarithm to base 2.", INEXACT)
+log10 = unary("log10", formulas.logarithm(10), "The logarithm to base 10.", INEXACT)
+sin = unary("sin", p.sin, "The sine, of radians.", INEXACT)
+cos = unary("cos", p.cos, "The cosine, of radians.", INEXACT)
+tan = unary("tan", p.tan, "The tangent, of radians.", INEXACT)
+asin = unary("asin", p.asin, "The inverse sine.", INEXACT)
+acos = unary("acos", p.acos, "The inverse cosine.", INEXACT)
+atan = unary(
+    "atan",
+    formulas.or_complex(lambda x: p.atan2(x, p.like(x, 1)), formulas.atan),
+    "The inverse tangent.",
+    INEXACT,
+)
+sinh = unary("sinh", p.sinh, "The hyperbolic sine.", INEXACT)
+cosh = unary("cosh", p.cosh, "The hyperbolic cosine.", INEXACT)
+tanh = unary("tanh", p.tanh, "The hyperbolic tangent.", INEXACT)
+asinh = unary("asinh", p.asinh, "The inverse hyperbolic sine.", INEXACT)
+acosh = unary("acosh", p.acosh, "The inverse hyperbolic cosine.", INEXACT)
+atanh = unary("atanh", p.atanh, "The inverse hyperbolic tangent.", INEXACT)
 deg2rad = unary("deg2rad", lambda x: p.mul(x, p.like(x, np.pi / 180)), "Degrees to radians.")
 rad2deg = unary("rad2deg", lambda x: p.mul(x, p.like(x, 180 / np.pi)), "Radians to degrees.")
 sigmoid = unary("sigmoid", p.logistic, "1 / (1 + exp(-x)).")
@@ -231,17 +217,23 @@ erfc = unary("erfc", p.erfc, "1 - erf(x), accurate for large x.")
 erfinv = unary("erfinv", p.erf_inv, "The inverse of erf.")
 lgamma = unary("lgamma", p.lgamma, "log|gamma(x)|.")
 digamma = unary("digamma", lambda x: p.polygamma(x, n=0), "The derivative of lgamma.")
-floor = unary("floor", _whole(p.floor), "Rounds down.", DTYPES)
-ceil = unary("ceil", _whole(p.ceil), "Rounds up.", DTYPES)
-trunc = unary("trunc", _whole(_trunc), "Rounds towards zero.", DTYPES)
-rint = unary("rint", _whole(p.round), "Rounds to the nearest; halves go to even.", DTYPES)
-signbit = unary("signbit", _signbit, "Whether the sign is minus, as it is for -0.0.", DTYPES)
-isnan = unary("isnan", _test(lambda x: p.ne(x, x), False), "Whether x is NaN.", DTYPES)
+floor = unary("floor", formulas.whole(p.floor), "Rounds down.", REALS)
+ceil = unary("ceil", formulas.whole(p.ceil), "Rounds up.", REALS)
+trunc = unary("trunc", formulas.whole(formulas.trunc), "Rounds towards zero.", REALS)
+rint = unary("rint", formulas.rint, "Rounds to the nearest; halves go to even.", DTYPES)
+signbit = unary("signbit", formulas.signbit, "Whether the sign is minus, as it is for -0.0.", REALS)
+isnan = unary("isnan", formulas.test(lambda x: p.ne(x, x), False), "Whether x is NaN.", DTYPES)
 isinf = unary(
-    "isinf", _test(lambda x: p.eq(p.abs(x), p.like(x, np.inf)), False), "|x| == inf.", DTYPES
+    "isinf",
+    formulas.test(lambda x: p.eq(p.abs(x), p.like(x, np.inf)), False),
+    "|x| == inf.",
+    DTYPES,
 )
 isfinite = unary(
-    "isfinite", _test(lambda x: p.lt(p.abs(x), p.like(x, np.inf)), True), "|x| < inf.", DTYPES
+    "isfinite",
+    formulas.test(lambda x: p.lt(p.abs(x), p.like(x, np.inf)), True),
+    "|x| < inf.",
+    DTYPES,
 )
 
 
@@ -285,8 +277,8 @@ def power(x: ArrayLike, y: ArrayLike, /) -> Tensor:
         if y == 2 and host_value(x) is not None:
             return wrap(QUIET.copy().run(np.multiply, base, base))
     else:
-        base, exponent = operands("power", NUMBERS, x, y)
-    whole = base.dtype not in FLOATS
+        base, exponent = operands("power", ARITHMETIC, x, y)
+    whole = base.dtype not in INEXACT
     if plain and whole and y < 0:
         raise ValueError(f"power: integers cannot be raised to the negative power {y}")
     if plain and (whole or (-64 <= y <= 64 and y == int(y))):
@@ -310,11 +302,23 @@ def _select(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
     return wrap(p.select(*broadcast_together("where", values)))
 
 
-def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
+def where(
+    condition: ArrayLike,
+    x: ArrayLike = None,
+    y: ArrayLike = None,
+    /,
+    *,
+    size: Any = None,
+    fill_value: Any = None,
+) -> Any:
     """x where the condition holds, else y. The branch not taken gives no NaN to the gradient.
 
-    With the condition alone, this is `nonzero`.
+    With the condition alone, this is `nonzero`, which takes the `size` and the `fill_value`.
     """
-    return (
-        wrap(unwrap(condition)).nonzero() if x is None and y is None else _select(condition, x, y)
-    )
+    if x is None and y is None:
+        return wrap(unwrap(condition)).nonzero(
+            size=size, fill_value=0 if fill_value is None else fill_value
+        )
+    if size is not None or fill_value is not None:
+        raise ValueError("where: size and fill_value go with the condition alone, not with x and y")
+    return _select(condition, x, y)

@@ -13,7 +13,7 @@ from .. import primitives as p
 from ..interpreters import summing
 from ..interpreters.core import QUIET, Op
 from ..ir import Raw
-from ..ir.types import DTYPES, FLOATS
+from ..ir.types import FLOATS, INEXACT, REALS, real_dtype, refuse_complex
 from ..primitives.rules import without
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, as_dtype, inexact_dtype
@@ -32,7 +32,7 @@ from ..tensors.tensor import Tensor
 from . import elementwise as e
 
 _HALVES = frozenset([DType.float16, DType.bfloat16])
-_NATIVE = DTYPES - _HALVES  # NumPy's rules are ours for these
+_NATIVE = REALS - _HALVES  # NumPy's rules are ours for these
 _NATIVE_FLOATS = _NATIVE & FLOATS
 
 
@@ -85,17 +85,21 @@ def widened(name: str, x: ArrayLike, dtype: Any = None) -> Raw:
             raise TypeError(f"{name}: cannot accumulate in bool; use any or all")
         return unwrap(x, dtype)
     value = unwrap(x)
-    if value.dtype in FLOATS:
+    if value.dtype in INEXACT:
         return value
     return p.as_dtype(value, DType.uint64 if value.dtype.kind == "u" else DType.int64)
 
 
-def accumulating(name: str, x: ArrayLike, dtype: Any = None) -> tuple[Tensor, np.dtype]:
+def accumulating(
+    name: str, x: ArrayLike, dtype: Any = None, allowed: Any = FLOATS
+) -> tuple[Tensor, np.dtype]:
     """x as floats of at least 32 bits, and the dtype that the result should have."""
     value = unwrap(x)
+    if value.dtype not in allowed:
+        refuse_complex(name, value.dtype)
     if dtype is None:
-        dtype = value.dtype if value.dtype in FLOATS else inexact_dtype()
-    elif (dtype := as_dtype(dtype, name)) not in FLOATS:
+        dtype = value.dtype if value.dtype in allowed else inexact_dtype()
+    elif (dtype := as_dtype(dtype, name)) not in allowed:
         raise TypeError(f"{name}: dtype must be a float, not {dtype}")
     return wrap(p.as_dtype(value, accumulator(dtype))), dtype
 
@@ -174,7 +178,7 @@ def mean(
     if dtype is None and where is None:
         if (out := _at_once(_host_mean, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
             return wrap(out)
-    x, dtype = accumulating("mean", x, dtype)
+    x, dtype = accumulating("mean", x, dtype, INEXACT)
     total = _reduce("mean", p.reduce_sum, _filled("mean", unwrap(x), where, 0), axis, keepdims)
     return (wrap(total) / _count("mean", x, axis, keepdims, where)).astype(dtype)
 
@@ -204,14 +208,19 @@ def rescaled(x: Raw, axes: tuple[int, ...]) -> tuple[Raw, Raw]:
     plain sum has failed, so it changes no other result.
     """
     fixed = p.stop_gradient(x)
-    total = p.reduce_sum(p.mul(fixed, fixed), axes=axes)
+    total = p.reduce_sum(p.squared_magnitude(fixed), axes=axes)
     step = 2.0 ** int(0.55 * np.finfo(x.dtype).maxexp)
     if type(total) in HOST and _squares_fit(np.asarray(total)):
         return x, p.like(total, 1)
     is_small = p.lt(total, p.like(total, _least_square(x.dtype)))
     scale = p.select(p.eq(total, p.like(total, np.inf)), p.like(total, 1 / step), p.like(total, 1))
     scale = p.select(is_small, p.like(total, step), scale)
-    return p.mul(x, p.unreduce(scale, x.shape, axes)), scale
+    return p.scaled(x, p.unreduce(scale, x.shape, axes)), scale
+
+
+def squares(x: Tensor) -> Tensor:
+    """|x|²."""
+    return wrap(p.squared_magnitude(unwrap(x))) if x.dtype.kind == "c" else x**2
 
 
 def _deviations(
@@ -226,7 +235,7 @@ def _deviations(
     lost = ddof if correction is None else correction
     if type(lost) is int and lost == 0:
         return centred, count
-    return centred, e.relu(wrap(unwrap(count, x.dtype)) - lost)
+    return centred, e.relu(wrap(unwrap(count, real_dtype(x.dtype))) - lost)
 
 
 def var(
@@ -244,9 +253,9 @@ def var(
     if dtype is where is correction is None and type(ddof) is int and ddof == 0:
         if (out := _at_once(_host_var, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
             return wrap(out)
-    x, dtype = accumulating("var", x, dtype)
+    x, dtype = accumulating("var", x, dtype, INEXACT)
     centred, count = _deviations("var", x, axis, ddof, correction, keepdims, where)
-    return (sum(centred**2, axis, keepdims=keepdims) / count).astype(dtype)
+    return (sum(squares(centred), axis, keepdims=keepdims) / count).astype(real_dtype(dtype))
 
 
 def std(
@@ -264,18 +273,19 @@ def std(
     if dtype is where is correction is None and type(ddof) is int and ddof == 0:
         if (out := _at_once(_host_std, x, axis, keepdims, _NATIVE_FLOATS)) is not None:
             return wrap(out)
-    x, dtype = accumulating("std", x, dtype)
+    x, dtype = accumulating("std", x, dtype, INEXACT)
     centred, count = _deviations("std", x, axis, ddof, correction, keepdims, where)
     scaled, scale = rescaled(unwrap(centred), tuple(sorted(as_axes("std", axis, x.ndim))))
-    variance = sum(wrap(scaled) ** 2, axis, keepdims=keepdims) / count
+    variance = sum(squares(wrap(scaled)), axis, keepdims=keepdims) / count
     flat = variance == 0
     root = e.where(flat, 0, e.sqrt(e.where(flat, 1, variance)))
-    return (root / wrap(p.reshaped(scale, root._shape))).astype(dtype)
+    return (root / wrap(p.reshaped(scale, root._shape))).astype(real_dtype(dtype))
 
 
 def _extremum(name: str, x: ArrayLike, axis: Any, keepdims: bool, initial: Any, where: Any) -> Raw:
     primitive, combine = (p.reduce_max, e.maximum) if name == "max" else (p.reduce_min, e.minimum)
     value = unwrap(x)
+    refuse_complex(name, value.dtype)
     axes = as_axes(name, axis, len(value.shape))
     if builtins.any(value.shape[a] == 0 for a in axes):
         if initial is None:
@@ -359,6 +369,7 @@ def _position(name: str, primitive: Op, x: ArrayLike, axis: Any, keepdims: bool)
         if axis is None or (type(axis) is int and -host.ndim <= axis < host.ndim):
             return wrap(getattr(host, name)(axis, keepdims=keepdims))
     whole = unwrap(x)
+    refuse_complex(name, whole.dtype)
     value, k = along(name, whole, axis)
     if value.shape[k] == 0:
         raise ValueError(f"{name}: axis {axis} of shape {whole.shape} is empty")

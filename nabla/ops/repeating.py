@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ir.types import FLOATS
+from ..ir.types import INEXACT
 from ..primitives.rules import replaced
 from ..tensors import handle as h
 from ..tensors.dtypes import DType
@@ -116,16 +116,16 @@ def _margin(x: Tensor, axis: int, width: Any, side: int, mode: str, value: Any) 
         fill: Raw = wrap(unwrap(value, x.dtype))
     elif mode in _STATISTICS:
         fill = _STATISTICS[mode](x, axis, keepdims=True)
-        fill = e.rint(fill) if x.dtype not in FLOATS else fill
+        fill = e.rint(fill) if x.dtype not in INEXACT else fill
     elif mode in ("edge", "linear_ramp"):
         fill = x[(*lead, slice(-1, None) if side else slice(1))]
         if mode == "linear_ramp":
             steps = iota(width).reshape(width, *[1] * (x.ndim - axis - 1))
             steps = (width - 1 - steps if side else steps).astype(
-                x.dtype if x.dtype in FLOATS else DType.float64
+                x.dtype if x.dtype in INEXACT else DType.float64
             )
             fill = value + (fill.astype(steps.dtype) - value) / width * steps
-            fill = fill if x.dtype in FLOATS else e.floor(fill)
+            fill = fill if x.dtype in INEXACT else e.floor(fill)
     elif mode == "wrap":
         return x[(*lead, slice(width) if side else slice(size - width, None))]
     else:

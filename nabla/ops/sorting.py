@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ir.types import DTYPES, FLOATS
+from ..ir.types import DTYPES, FLOATS, REALS, refuse_complex
 from ..primitives.rules import without
 from ..tensors.handle import HOST, ArrayLike, as_axes, as_size, printable, tensor_of, unwrap, wrap
 from ..tensors.tensor import Tensor
@@ -37,14 +37,27 @@ def argsort(
 def sort(
     x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True
 ) -> Tensor:
-    """The elements in order along an axis. NaN is largest."""
+    """The elements in order along an axis. NaN is largest; complex ones go by real part first."""
     value, axis = r.along("sort", unwrap(x), axis)
     return wrap(gather_along(value, _order(value, axis, descending), axis))
+
+
+def lexsort(keys: Any, axis: int = -1) -> Tensor:
+    """The indices that sort by the last key, with ties broken by the one before, and so on."""
+    columns = [unwrap(key) for key in keys]
+    if len(shapes := {key.shape for key in columns}) != 1:
+        raise ValueError(f"lexsort: needs keys of one shape, but got the shapes {[*shapes]}")
+    first, axis = r.along("lexsort", columns[0], axis)
+    order = p.argsort(first, axis=axis)
+    for key in columns[1:]:
+        order = gather_along(order, p.argsort(gather_along(key, order, axis), axis=axis), axis)
+    return wrap(order)
 
 
 def top_k(x: ArrayLike, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The k largest elements along an axis, largest first, and their indices."""
     value, axis = r.along("top_k", unwrap(x), axis)
+    refuse_complex("top_k", value.dtype)
     if not 0 <= (k := as_size("top_k", k)) <= value.shape[axis]:
         raise ValueError(f"top_k: cannot take {k} elements from axis {axis} of {value.shape}")
     index = p.slice_axis(_order(value, axis, True), axis, 0, k)
@@ -60,7 +73,7 @@ def searchsorted(
     x: ArrayLike, values: ArrayLike, /, side: str = "left", sorter: ArrayLike = None
 ) -> Tensor:
     """Where each value would go in a sorted vector: before its equals, or after for "right"."""
-    a, v = map(p.stop_gradient, e.operands("searchsorted", DTYPES, *roomy(x, values)))
+    a, v = map(p.stop_gradient, e.operands("searchsorted", REALS, *roomy(x, values)))
     if len(a.shape) != 1 or side not in ("left", "right"):
         raise ValueError(
             f"searchsorted: takes a vector and 'left' or 'right', but got {a.shape} and {side!r}"
@@ -94,6 +107,8 @@ def isin(x: ArrayLike, candidates: ArrayLike, /, *, invert: bool = False) -> Ten
     x, table = map(wrap, e.operands("isin", DTYPES, *roomy(x, candidates)))
     if table._size == 0:
         return wrap(p.full(x._shape, invert, np.dtype(bool)))
+    if x.dtype not in REALS:  # which `searchsorted` needs
+        return r.any(x[..., None] == table.ravel(), -1) != invert
     table = sort(table, None)
     found = _at(table, e.minimum(searchsorted(table, x), table._size - 1)) == x
     return ~found if invert else found

@@ -12,7 +12,7 @@ import ml_dtypes
 
 from .. import primitives as p
 from ..errors import agreed
-from ..ir.types import DTYPES, FLOATS
+from ..ir.types import BITS, COMPLEXES, DTYPES, FLOATS, INEXACT, refuse_complex
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType
 from ..tensors.handle import ArrayLike, as_axes, broadcast_together, tensor_of, unwrap, wrap
@@ -48,6 +48,8 @@ def clip(
 def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
     """Rounds to this many decimal places; halves go to even."""
     x, decimals = tensor_of(x), operator.index(decimals)
+    if x.dtype in COMPLEXES:
+        return wrap(p.by_parts(lambda part: unwrap(round(wrap(part), decimals)), unwrap(x)))
     if decimals == 0 or (decimals > 0 and x.dtype not in FLOATS):
         return e.rint(x)
     wide = x.astype(accumulator(x.dtype) if x.dtype in FLOATS else DType.float64)
@@ -111,7 +113,7 @@ def heaviside(x: ArrayLike, at_zero: ArrayLike, /) -> Tensor:
 
 def sinc(x: ArrayLike, /) -> Tensor:
     """sin(pi x) / (pi x). Near 0 it is a series, so that its derivatives are right there."""
-    t = _floats("sinc", x)[0] * math.pi
+    t = wrap(*operands("sinc", INEXACT, x)) * math.pi
     near = abs(t) < 0.5
     far, square, series = where(near, 1, t), where(near, t, 0) ** 2, 1.0
     for k in range(14, 0, -2):
@@ -127,11 +129,13 @@ def xlogy(x: ArrayLike, y: ArrayLike, /) -> Tensor:
 
 def isposinf(x: ArrayLike, /) -> Tensor:
     """x == inf."""
+    refuse_complex("isposinf", tensor_of(x).dtype)
     return e.equal(x, math.inf)
 
 
 def isneginf(x: ArrayLike, /) -> Tensor:
     """x == -inf."""
+    refuse_complex("isneginf", tensor_of(x).dtype)
     return e.equal(x, -math.inf)
 
 
@@ -142,6 +146,9 @@ def nan_to_num(
     x = tensor_of(x)
     if not copy:
         raise ValueError("nan_to_num: values never change, so copy=False cannot be honoured")
+    if x.dtype in COMPLEXES:
+        fixed = lambda part: unwrap(nan_to_num(wrap(part), copy, nan, posinf, neginf))
+        return wrap(p.by_parts(fixed, unwrap(x)))
     if x.dtype not in FLOATS:
         return +x
     largest = float(ml_dtypes.finfo(x.dtype).max)
@@ -155,7 +162,7 @@ def isclose(
 ) -> Tensor:
     """|x - y| <= atol + rtol * |y|. An infinity is close only to itself."""
     a, b = broadcast_together("isclose", operands("isclose", DTYPES, *roomy(x, y)))
-    wide = accumulator(a.dtype) if a.dtype in FLOATS else DType.float64
+    wide = accumulator(a.dtype) if a.dtype in INEXACT else DType.float64
     x, y = (constant(wrap(p.as_dtype(v, wide))) for v in (a, b))
     close = ((abs(x - y) <= atol + rtol * abs(y)) & e.isfinite(y)) | (x == y)
     return close | (e.isnan(x) & e.isnan(y)) if equal_nan else close
@@ -174,6 +181,24 @@ def array_equal(x: ArrayLike, y: ArrayLike, /, equal_nan: bool = False) -> Tenso
     if x.ndim != y.ndim or not all(m >= n >= m for m, n in zip(x._shape, y._shape)):
         return tensor_of(False)
     return r.all((x == y) | (e.isnan(x) & e.isnan(y)) if equal_nan else x == y)
+
+
+def array_equiv(x: ArrayLike, y: ArrayLike, /) -> Tensor:
+    """Whether the shapes broadcast together, and all the elements are then equal."""
+    x, y = tensor_of(x), tensor_of(y)
+    if not all(m == 1 or n == 1 or m >= n >= m for m, n in zip(x._shape[::-1], y._shape[::-1])):
+        return tensor_of(False)
+    return r.all(x == y)
+
+
+def bitwise_count(x: ArrayLike, /) -> Tensor:
+    """How many bits of |x| are ones, as uint8."""
+    n = abs(wrap(*operands("bitwise_count", BITS, x)))
+    bits = n.astype(f"u{n.itemsize}").astype(DType.uint64)
+    for width in (1, 2, 4, 8, 16, 32):  # neighbouring fields add up into fields twice as wide
+        low = (2**64 - 1) // (2**width + 1)
+        bits = (bits & low) + ((bits >> width) & low)
+    return bits.astype(DType.uint8)
 
 
 def select(conditions: Sequence[ArrayLike], choices: Sequence[Any], /, default: Any = 0) -> Tensor:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ir.types import FLOATS
+from ..ir.types import ARITHMETIC, FLOATS, INEXACT, refuse_complex
 from ..primitives.rules import replaced
 from ..primitives.shape import accumulator
 from ..tensors import handle as h
@@ -16,6 +17,7 @@ from ..tensors.handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wr
 from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
+from .complex import conj, real
 from .matrices import diagonal
 from .shaping import atleast_2d, concatenate, moveaxis, squeeze, unstack
 
@@ -26,13 +28,19 @@ def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tenso
     return wrap(p.cumsum(value, axis=axis, reverse=False))
 
 
+def running(combine: Callable[[Raw, Raw], Raw], x: Raw, axis: int) -> Raw:
+    """Each element combined with all before it, in steps that double how far back they reach."""
+    n = int(x.shape[axis])
+    for gap in (2**k for k in range(max(n - 1, 0).bit_length())):
+        late = combine(*(p.slice_axis(x, axis, start, n - gap) for start in (0, gap)))
+        x = p.concatenate(p.slice_axis(x, axis, 0, gap), late, axis=axis)
+    return x
+
+
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running products. They are formed by doubling, so that no derivative divides by a zero."""
     value, axis = r.along("cumprod", r.widened("cumprod", x, dtype), axis)
-    out, n = p.as_dtype(value, accumulator(value.dtype)), int(value.shape[axis])
-    for gap in (2**k for k in range(max(n - 1, 0).bit_length())):
-        late = p.mul(*(p.slice_axis(out, axis, start, n - gap) for start in (0, gap)))
-        out = p.concatenate(p.slice_axis(out, axis, 0, gap), late, axis=axis)
+    out = running(p.mul, p.as_dtype(value, accumulator(value.dtype)), axis)
     return wrap(p.as_dtype(out, value.dtype))
 
 
@@ -100,7 +108,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
 
 def polyval(coefficients: ArrayLike, x: ArrayLike, /) -> Tensor:
     """A polynomial at x by Horner's rule, with the highest power's coefficient first."""
-    c, x = map(wrap, e.operands("polyval", e.NUMBERS, coefficients, x))
+    c, x = map(wrap, e.operands("polyval", ARITHMETIC, coefficients, x))
     out = wrap(p.full(x._shape, 0, x.dtype))
     for k, coefficient in enumerate(unstack(c)):
         out = (out * x if k else out) + coefficient
@@ -118,7 +126,7 @@ def average(
     """The weighted mean. The weights have the shape of x, or are a vector along the axis."""
     if weights is None:
         return r.mean(x, axis, keepdims=keepdims)
-    x, w = map(wrap, e.operands("average", FLOATS, x, weights))
+    x, w = map(wrap, e.operands("average", INEXACT, x, weights))
     axes = h.as_axes("average", axis, x.ndim)
     if not h.same_shape(w._shape, x._shape):
         if len(axes) != 1 or not h.same_shape(w._shape, (x._shape[axes[0]],)):
@@ -131,7 +139,7 @@ def average(
 
 def _centred(name: str, x: ArrayLike, y: ArrayLike, rowvar: bool) -> tuple[Tensor, Any]:
     """A row for each variable, less its mean; and the dtype of the result."""
-    parts = [r.accumulating(name, v) for v in ([x] if y is None else [x, y])]
+    parts = [r.accumulating(name, v, None, INEXACT) for v in ([x] if y is None else [x, y])]
     if any(v.ndim > 2 for v, _ in parts):
         raise ValueError(f"{name}: takes vectors or matrices, not {[v.shape for v, _ in parts]}")
     data = concatenate([atleast_2d(v if rowvar else v.T) for v, _ in parts])
@@ -150,16 +158,16 @@ def cov(
         raise ValueError(f"cov: bias=True means ddof=0, but ddof is {ddof}")
     data, dtype = _centred("cov", x, y, rowvar)
     freedom = max(data._shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return squeeze(data @ data.T / freedom).astype(dtype)
+    return squeeze(data @ conj(data.T) / freedom).astype(dtype)
 
 
 def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
     """Pearson's correlations of variables that are rows, or without `rowvar` columns."""
     data, dtype = _centred("corrcoef", x, y, rowvar)
     data = wrap(r.rescaled(unwrap(data), (1,))[0])
-    if not (c := squeeze(data @ data.T)).ndim:
+    if not (c := squeeze(data @ conj(data.T))).ndim:
         return (c / c).astype(dtype)
-    spread = e.sqrt(diagonal(c))
+    spread = e.sqrt(real(diagonal(c)))
     out = c / spread[:, None] / spread
     return e.where(abs(out) > 1, e.sign(out), out).astype(dtype)
 
@@ -197,3 +205,20 @@ def nanmin(x: ArrayLike, /, axis: Any = None, *, keepdims: bool = False) -> Tens
     if (x := tensor_of(x)).dtype not in FLOATS:
         return r.min(x, axis, keepdims=keepdims)
     return -nanmax(-x, axis, keepdims=keepdims)
+
+
+def _position_among_numbers(name: str, x: ArrayLike, axis: Any, keepdims: bool) -> Tensor:
+    refuse_complex(name, (x := tensor_of(x)).dtype)
+    best = (nanmax if name == "nanargmax" else nanmin)(x, axis, keepdims=True)
+    found = r.argmax(x == best, axis, keepdims=keepdims)
+    return e.where(e.isnan(best).reshape(found._shape), -1, found)
+
+
+def nanargmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """`argmax`, leaving NaN out. As in JAX, it is -1 if there is nothing else."""
+    return _position_among_numbers("nanargmax", x, axis, keepdims)
+
+
+def nanargmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """`argmin`, leaving NaN out. As in JAX, it is -1 if there is nothing else."""
+    return _position_among_numbers("nanargmin", x, axis, keepdims)

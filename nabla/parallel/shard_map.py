@@ -16,7 +16,7 @@ from ..interpreters.core import Trace, state
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen, merge, others
 from ..interpreters.stage import FlatFunction, StageTrace, stage_closed
-from ..ir import ArrayType, Program, Raw, is_float, type_of
+from ..ir import ArrayType, Program, Raw, is_inexact, type_of
 from ..primitives import collectives as c
 from ..primitives.shape import INDEX
 from ..pytrees.flat import Flat
@@ -82,12 +82,12 @@ def _verified(x: Raw, over: dict[str, Any], message: str) -> Raw:
     x = p.reshape(p.slice_axis(rows, 0, 0, 1), shape=x.shape)
     rows, first = p.stop_gradient(rows), p.repeat(p.stop_gradient(x), rows.shape[0])
     same = p.eq(rows, first)
-    if is_float(x.dtype) and 0 not in x.shape:
-        size, axes = p.abs(first), tuple(range(len(rows.shape)))
+    if is_inexact(x.dtype) and 0 not in x.shape:
+        size, axes = p.absolute(first), tuple(range(len(rows.shape)))
         finite = p.select(p.lt(size, p.like(size, np.inf)), size, p.like(size, 0))
         scale = p.unreduce(p.reduce_max(finite, axes=axes), rows.shape, axes)
         slack = p.mul(scale, p.like(scale, _ROUNDING * float(ml_dtypes.finfo(x.dtype).eps)))
-        same = p.or_(same, p.le(p.abs(p.sub(rows, first)), slack))
+        same = p.or_(same, p.le(p.absolute(p.sub(rows, first)), slack))
         same = p.or_(same, p.and_(p.ne(rows, rows), p.ne(first, first)))
     p.check(
         same, p.leading(p.iota(size=rows.shape[0]), rows.shape), error="ValueError", message=message
@@ -167,7 +167,7 @@ def _cross(
     xs, cuts = list(xs), list(map(cutting, layouts))
     for own in dict.fromkeys(cuts):
         replicas = [name for name in mesh.axis_names if name not in own]
-        flags = [other == own and is_float(x.dtype) for other, x in zip(cuts, xs)]
+        flags = [other == own and is_inexact(x.dtype) for other, x in zip(cuts, xs)]
         if replicas and any(flags):
             crossed = edge(
                 *chosen(flags, xs), over=mesh._group(replicas), size=mesh._count(replicas)

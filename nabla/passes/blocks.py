@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..ir import CPU, Atom, Equation, Literal, Program, Var, is_float
+from ..ir import CPU, Atom, Equation, Literal, Program, Var, is_inexact
 from .builder import Builder
 
 # The largest array of a block, a few of which fit a core's own cache. It sets the order of sums, so
@@ -78,7 +78,7 @@ class _Split:
         self.checked: set[Atom] = set()
         for e in reversed(program.equations):
             if e.effects or not self.checked.isdisjoint(e.outputs):
-                self.checked.update(a for a in e.inputs if not is_float(a.type.dtype))
+                self.checked.update(a for a in e.inputs if not is_inexact(a.type.dtype))
         for equation in program.equations:
             self.assign(equation)
         # What leaves the loop by rows is stacked. What enters it comes whole, or cut into blocks.

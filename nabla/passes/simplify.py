@@ -228,7 +228,8 @@ def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
 
     def rule(b: Simplifier, x: Atom, y: Atom) -> Atom | None:
         for kept, other in [(x, y), (y, x)] if commutes else [(x, y)]:
-            if (found := b.splat(other)) is not None and found == value:
+            # A complex product with 1 is not neutral: it turns an infinite part into NaN.
+            if (found := b.splat(other)) is not None and found == value and found.dtype.kind != "c":
                 if not is_float(found.dtype) or np.signbit(float(found)) == np.signbit(value):
                     return kept
         return None
@@ -269,6 +270,9 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.div: _neutral(1.0, commutes=False),
     p.neg: _involution(p.neg),
     p.not_: _involution(p.not_),
+    p.conj: _involution(p.conj),
+    p.real: lambda b, z: made.inputs[0] if (made := b.made_by(z, p.complex)) else None,
+    p.imag: lambda b, z: made.inputs[1] if (made := b.made_by(z, p.complex)) else None,
     p.stop_gradient: lambda b, x: x,
     p.linalg.fragile: lambda b, x: x,
     p.integer_pow: lambda b, x, n: x if n == 1 else b.apply(p.mul, x, x) if n == 2 else None,

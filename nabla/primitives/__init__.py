@@ -1,7 +1,11 @@
 """The primitives, one family to a file, each with all of its rules. They apply to raw values."""
 
-from . import callback, collectives, linalg, mojo
+from . import callback, collectives, eig, fft, linalg, mojo
 from .call import barrier, call, checkpoint
+from .complex import (
+    absolute, by_parts, complex, conj, conjugated, imag, imaginary, magnitude, real, real_part,
+    scaled, squared_magnitude,
+)  # fmt: skip
 from .cond import cond
 from .contraction import dot
 from .custom import custom_jvp, custom_linear

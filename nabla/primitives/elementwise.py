@@ -12,7 +12,7 @@ from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
 from ..interpreters.families import add, elementwise, require, same  # noqa: F401
 from ..ir import ArrayType, Raw, kinds
-from ..ir.types import BITS, BOOL, DTYPES, INTEGERS, NUMBERS
+from ..ir.types import ARITHMETIC, BITS, BOOL, DTYPES, INEXACT, INTEGERS, NUMBERS, REALS
 
 
 def _sub_jvp(out: Raw, _: Sequence[Raw], tangents: Sequence[Raw]) -> Raw:
@@ -37,7 +37,7 @@ sub: Op = elementwise(
     np.subtract,
     None,
     None,
-    dtypes=NUMBERS,
+    dtypes=ARITHMETIC,
     jvp=_sub_jvp,
     transpose=lambda ct, x, y: [ct, neg(ct) if is_linear(y) else None],
     masking="keep",
@@ -46,7 +46,7 @@ neg: Op = elementwise(
     "neg",
     np.negative,
     lambda dx, out, x: neg(dx),
-    dtypes=NUMBERS,
+    dtypes=ARITHMETIC,
     transpose=lambda ct, x: [neg(ct)],
     masking="keep",
 )
@@ -55,7 +55,7 @@ mul: Op = elementwise(
     np.multiply,
     lambda dx, out, x, y: mul(dx, y),
     lambda dy, out, x, y: mul(x, dy),
-    dtypes=NUMBERS,
+    dtypes=ARITHMETIC,
     transpose=_mul_transpose,
     masking="scale",
 )
@@ -65,6 +65,7 @@ div: Op = elementwise(
     np.divide,
     lambda dx, out, x, y: div(dx, y),
     lambda dy, out, x, y: mul(dy, neg(div(out, y))),
+    dtypes=INEXACT,
     transpose=_div_transpose,
     masking="scale",
 )
@@ -75,17 +76,15 @@ rem = elementwise(
 
 eq = elementwise("eq", np.equal, None, None, dtypes=DTYPES, result=BOOL)
 ne = elementwise("ne", np.not_equal, None, None, dtypes=DTYPES, result=BOOL)
-lt = elementwise("lt", np.less, None, None, dtypes=DTYPES, result=BOOL)
-le = elementwise("le", np.less_equal, None, None, dtypes=DTYPES, result=BOOL)
+lt = elementwise("lt", np.less, None, None, dtypes=REALS, result=BOOL)
+le = elementwise("le", np.less_equal, None, None, dtypes=REALS, result=BOOL)
 xor = elementwise("xor", np.bitwise_xor, None, None, dtypes=BITS)
 shift_left = elementwise("shift_left", np.left_shift, None, None, dtypes=INTEGERS)
 shift_right = elementwise("shift_right", np.right_shift, None, None, dtypes=INTEGERS)
 
 
 def _bitcast_type(x: ArrayType, dtype: np.dtype) -> ArrayType:
-    require(
-        x.dtype.itemsize == dtype.itemsize and BOOL not in (x.dtype, dtype), "bitcast", x, dtype
-    )
+    require(x.dtype.itemsize == dtype.itemsize and {x.dtype, dtype} <= NUMBERS, "bitcast", x, dtype)
     return ArrayType(x.shape, dtype)
 
 
@@ -119,14 +118,14 @@ maximum = elementwise(
     np.maximum,
     lambda dx, out, x, y: _share(dx, lt(y, x), eq(x, y)),
     lambda dy, out, x, y: _share(dy, lt(x, y), eq(x, y)),
-    dtypes=DTYPES,
+    dtypes=REALS,
 )
 minimum = elementwise(
     "minimum",
     np.minimum,
     lambda dx, out, x, y: _share(dx, lt(x, y), eq(x, y)),
     lambda dy, out, x, y: _share(dy, lt(y, x), eq(x, y)),
-    dtypes=DTYPES,
+    dtypes=REALS,
 )
 relu = elementwise(
     "relu",

@@ -13,9 +13,11 @@ from ..interpreters.basics import any_of, masked
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..interpreters.cotangents import Masked, is_linear, not_linear, unmasked
-from ..ir import ArrayType, Raw, Shape, is_float, kinds, type_of
+from ..ir import ArrayType, Raw, Shape, is_inexact, kinds, type_of
 from ..ir.primitive import Rule
+from ..ir.types import COMPLEXES, INEXACT, real_dtype
 from . import shape as s
+from .complex import conjugated, imag, imaginary, real_part
 from .contraction import dot
 from .elementwise import (
     add,
@@ -42,6 +44,11 @@ def mt(a: Raw) -> Raw:
     return s.move_axis(a, len(a.shape) - 1, len(a.shape) - 2)
 
 
+def mh(a: Raw) -> Raw:
+    """The conjugate transpose of each matrix."""
+    return conjugated(mt(a))
+
+
 def mm(a: Raw, b: Raw) -> Raw:
     *batch, i, j, k = range(len(a.shape) + 1)
     return dot(a, b, labels=((*batch, i, j), (*batch, j, k), (*batch, i, k)))
@@ -63,29 +70,31 @@ def triangle(a: Raw, lower: bool, compare: Op = le) -> Raw:
     return select(compare(column, row) if lower else compare(row, column), a, like(a, 0))
 
 
-def _rows(v: Raw, a: Raw) -> Raw:
+def rows(v: Raw, a: Raw) -> Raw:
     """The matrix, shaped like `a`, in which every row is `v`."""
     return s.unreduce(v, a.shape, (len(a.shape) - 2,))
 
 
-def _column_sums(a: Raw) -> Raw:
+def column_sums(a: Raw) -> Raw:
     return reduce_sum(a, axes=(len(a.shape) - 2,))
+
+
+def diagonal(a: Raw) -> Raw:
+    return column_sums(select(eq(*positions(a.shape)), a, like(a, 0)))
 
 
 def _inner(a: Raw, b: Raw) -> Raw:
     return reduce_sum(mul(a, b), axes=(len(a.shape) - 2, len(a.shape) - 1))
 
 
-def _symmetric(a: Raw) -> Raw:
-    return mul(add(a, mt(a)), like(a, 0.5))
+def _hermitian(a: Raw) -> Raw:
+    return mul(add(a, mh(a)), like(a, 0.5))
 
 
-def _over_gaps(x: Raw, values: Raw) -> Raw:
+def over_gaps(x: Raw, values: Raw) -> Raw:
     """x[i, j] / (values[j] - values[i]) off the diagonal, and zero on it."""
-    diagonal, across = eq(*positions(x.shape)), _rows(values, x)
-    return select(
-        diagonal, like(x, 0), div(x, select(diagonal, like(x, 1), sub(across, mt(across))))
-    )
+    on, across = eq(*positions(x.shape)), rows(as_dtype(values, x.dtype), x)
+    return select(on, like(x, 0), div(x, select(on, like(x, 1), sub(across, mt(across)))))
 
 
 # The identity. It asks reverse mode to keep track of the results that nobody reads.
@@ -93,31 +102,37 @@ fragile: Op = elementwise(
     "fragile",
     lambda x: x,
     lambda dx, out, x: fragile(dx),
+    dtypes=INEXACT,
     transpose=lambda ct, x: [ct],
     expand=lambda x: x,
     masking="fragile",
 )
 
 
-def _lapack(
+def lapack(
     name: str,
     routine: Callable[..., Any],
     shapes: Rule,
     jvp: Rule,
     square: bool = True,
+    dtypes: Rule = lambda dtype, **_: [dtype] * 3,
     **rules: Any,
 ) -> Op:
-    """`shapes(m, n, **params)` lists the results' shapes for one m by n matrix."""
+    """`shapes(m, n, **params)` lists the results' shapes for one m by n matrix.
+
+    `dtypes(dtype, **params)` lists their dtypes, and may go on beyond the last.
+    """
     several = rules.get("multiple_results", False)
 
     def result_types(a: ArrayType, *rest: ArrayType, **params: Any) -> list[ArrayType]:
         fits = (
-            len(a.shape) >= 2 and is_float(a.dtype) and (not square or a.shape[-1] == a.shape[-2])
+            len(a.shape) >= 2 and is_inexact(a.dtype) and (not square or a.shape[-1] == a.shape[-2])
         )
         alike = all(b.shape[:-1] == a.shape[:-1] and b.dtype == a.dtype for b in rest)
         require(fits and alike, name, a, *rest)
         own = shapes(*(a, *rest)[-1].shape[-2:], **params)
-        return [ArrayType((*a.shape[:-2], *shape), a.dtype) for shape in own]
+        pairs = zip(own, dtypes(a.dtype, **params))
+        return [ArrayType((*a.shape[:-2], *shape), dtype) for shape, dtype in pairs]
 
     def attempt(xs: Sequence[Raw], params: dict[str, Any]) -> Sequence[Raw] | None:
         try:
@@ -136,7 +151,7 @@ def _lapack(
             for at in np.ndindex(xs[0].shape[:-2]) if xs[0].ndim > 2 else ():
                 for out, value in zip(outs, attempt([x[at] for x in xs], params) or ()):
                     out[at] = value
-        outs = [x.astype(args[0].dtype, copy=False) for x in outs]
+        outs = [x.astype(t, copy=False) for x, t in zip(outs, dtypes(args[0].dtype, **params))]
         return outs if several else outs[0]
 
     def batch(axis: Axis, args: Sequence[Raw], batched: Sequence[bool], **params: Any) -> Any:
@@ -180,7 +195,7 @@ def _solve_transpose(ct: Any, a: Raw, b: Raw, part: str) -> list[Any]:
         raise not_linear("solve")
     x = solve(mt(a), unmasked(ct), part={"lower": "upper", "upper": "lower"}.get(part, part))
     if type(ct) is Masked:  # each column is a system of its own
-        x = masked(x, _rows(any_of(ct.mask, (len(x.shape) - 2,)), x))
+        x = masked(x, rows(any_of(ct.mask, (len(x.shape) - 2,)), x))
     return [None, x]
 
 
@@ -195,7 +210,7 @@ def _solve_batch(axis: Axis, args: Sequence[Raw], batched: Sequence[bool], part:
 
 
 # The x of a @ x = b. `part` says what is read of a: "all", or its "lower" or "upper" triangle.
-solve: Op = _lapack(
+solve: Op = lapack(
     "solve",
     _solve_eval,
     lambda n, k, part: [(n, k)],
@@ -212,14 +227,14 @@ def inverse(a: Raw) -> Raw:
 
 
 def _cholesky_jvp(da: Raw, low: Raw, a: Raw) -> Raw:
-    x = solve(low, mt(solve(low, _symmetric(da), part="lower")), part="lower")
+    x = solve(low, mh(solve(low, _hermitian(da), part="lower")), part="lower")
     return mm(low, mul(triangle(x, True), sub(like(x, 1), mul(identity(x), like(x, 0.5)))))
 
 
-# This and `eigh` factor the symmetric part of their operand.
-cholesky: Op = _lapack(
+# This and `eigh` factor the Hermitian part of their operand.
+cholesky: Op = lapack(
     "cholesky",
-    lambda a: np.linalg.cholesky(a / 2 + a.mT / 2),
+    lambda a: np.linalg.cholesky(a / 2 + a.mT.conj() / 2),
     lambda m, n: [(n, n)],
     jvp=partials(_cholesky_jvp),
 )
@@ -227,16 +242,17 @@ cholesky: Op = _lapack(
 
 def _eigh_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: bool) -> Any:
     w, v = eigh(*primals, vectors=True)
-    moved = mm(_symmetric(tangents[0]), v)
-    dw = _column_sums(mul(v, moved))
-    return ([w, v], [dw, mm(v, _over_gaps(mm(mt(v), moved), w))]) if vectors else ([w], [dw])
+    moved = mm(_hermitian(tangents[0]), v)
+    dw = real_part(column_sums(mul(conjugated(v), moved)))
+    return ([w, v], [dw, mm(v, over_gaps(mm(mh(v), moved), w))]) if vectors else ([w], [dw])
 
 
-eigh: Op = _lapack(
+eigh: Op = lapack(
     "eigh",
-    lambda a, vectors: (np.linalg.eigh if vectors else np.linalg.eigvalsh)(a / 2 + a.mT / 2),
+    lambda a, vectors: (np.linalg.eigh if vectors else np.linalg.eigvalsh)(a / 2 + a.mT.conj() / 2),
     lambda m, n, vectors: [(n,), (n, n)] if vectors else [(n,)],
     jvp=_eigh_jvp,
+    dtypes=lambda dtype, **_: [real_dtype(dtype), dtype],
     multiple_results=True,
     params={"vectors": kinds.FLAG},
 )
@@ -257,19 +273,21 @@ def _qr_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], full: bool) -> Any:
     square, dx = (s.slice_axis(x, len(a.shape) - 1, 0, q.shape[-1]) for x in (r, da))
     # From the first zero pivot on, columns of Q and rows of R have no derivative. The rest do.
     last, eye = len(a.shape) - 2, identity(square)
-    pivots = _column_sums(mul(square, eye))
+    pivots = column_sums(mul(square, eye))
     zeros = as_dtype(eq(pivots, like(pivots, 0)), a.dtype)
     lost = as_dtype(cumsum(zeros, axis=last, reverse=False), np.dtype(bool))
     exists = select(lost, like(pivots, np.nan), like(pivots, 1))
-    y = mt(solve(mt(add(square, mul(eye, _rows(zeros, eye)))), mt(dx), part="lower"))
-    inside = mm(mt(q), y)
+    y = mt(solve(mt(add(square, mul(eye, rows(zeros, eye)))), mt(dx), part="lower"))
+    inside = mm(mh(q), y)
     below = triangle(inside, True, lt)
-    turn = sub(below, mt(below))
-    dq, dr = add(y, mm(q, sub(turn, inside))), sub(mm(mt(q), da), mm(turn, r))
-    return [q, r], [mul(dq, _rows(exists, dq)), triangle(mul(dr, mt(_rows(exists, mt(dr)))), False)]
+    turn = sub(below, mh(below))
+    if a.dtype in COMPLEXES:  # the columns also turn in phase, so that R's diagonal stays real
+        turn = add(turn, mul(eye, imaginary(imag(inside))))
+    dq, dr = add(y, mm(q, sub(turn, inside))), sub(mm(mh(q), da), mm(turn, r))
+    return [q, r], [mul(dq, rows(exists, dq)), triangle(mul(dr, mt(rows(exists, mt(dr)))), False)]
 
 
-qr: Op = _lapack(
+qr: Op = lapack(
     "qr",
     lambda a, full: np.linalg.qr(a, "complete" if full else "reduced"),
     lambda m, n, full: [(m, m), (m, n)] if full else [(m, min(m, n)), (min(m, n), n)],
@@ -285,23 +303,28 @@ def _svd_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: str) -> A
     if vectors == "full" and a.shape[-2] != a.shape[-1]:
         raise _not_unique("svd", "full_matrices=False")
     u, values, vt = svd(a, vectors="thin")
-    moved = mm(da, mt(vt))
-    dvalues = _column_sums(mul(u, moved))
+    moved = mm(da, mh(vt))
+    along = column_sums(mul(conjugated(u), moved))
+    dvalues, sizes = real_part(along), as_dtype(values, a.dtype)
     if vectors == "none":
         return [values], [dvalues]
 
     def tangent(basis: Raw, moved: Raw) -> Raw:
-        inside = mm(mt(basis), moved)
+        inside = mm(mh(basis), moved)
         # 1 / (s² - t²) is split into its two factors, since the squares may not fit.
-        across = _rows(values, inside)
+        across = rows(sizes, inside)
         both = add(across, mt(across))
         scaled = mul(inside, div(across, select(eq(both, like(both, 0)), like(both, 1), both)))
-        turned = mm(basis, _over_gaps(add(scaled, mt(scaled)), values))
+        turned = mm(basis, over_gaps(add(scaled, mh(scaled)), values))
         if basis.shape == inside.shape:
             return turned
-        return add(turned, div(sub(moved, mm(basis, inside)), _rows(values, basis)))
+        return add(turned, div(sub(moved, mm(basis, inside)), rows(sizes, basis)))
 
-    return [u, values, vt], [tangent(u, moved), dvalues, mt(tangent(mt(vt), mm(mt(da), u)))]
+    du = tangent(u, moved)
+    if a.dtype in COMPLEXES:  # either vector of a pair could take the change of phase, as u does
+        phase = div(imag(along), select(eq(values, like(values, 0)), like(values, 1), values))
+        du = add(du, mul(u, rows(imaginary(phase), u)))
+    return [u, values, vt], [du, dvalues, mh(tangent(mh(vt), mm(mh(da), u)))]
 
 
 def _svd_shapes(m: int, n: int, vectors: str) -> list[Shape]:
@@ -311,12 +334,13 @@ def _svd_shapes(m: int, n: int, vectors: str) -> list[Shape]:
     return [(m, m), (k,), (n, n)] if vectors == "full" else [(m, k), (k,), (k, n)]
 
 
-svd: Op = _lapack(
+svd: Op = lapack(
     "svd",
     lambda a, vectors: np.linalg.svd(a, vectors == "full", vectors != "none"),
     _svd_shapes,
     square=False,
     jvp=_svd_jvp,
+    dtypes=lambda dtype, vectors: [dtype, real_dtype(dtype), dtype][vectors == "none" :],
     multiple_results=True,
     params={"vectors": kinds.one_of("full", "thin", "none")},
 )
@@ -326,12 +350,12 @@ def _pinv_jvp(da: Raw, x: Raw, a: Raw, rtol: float) -> Raw:
     """Golub and Pereyra's formula, which unlike the SVD's allows equal singular values."""
     if a.shape[-2] < a.shape[-1]:  # so that every square product is of the smaller size
         return mt(_pinv_jvp(mt(da), mt(x), mt(a), rtol))
-    left, right = mm(mm(x, mt(x)), mt(da)), mm(mm(mt(da), mt(x)), x)
+    left, right = mm(mm(x, mh(x)), mh(da)), mm(mm(mh(da), mh(x)), x)
     both = add(left, right)
     return sub(sub(both, mm(add(mm(x, da), mm(left, a)), x)), mm(mm(x, a), right))
 
 
-pinv: Op = _lapack(
+pinv: Op = lapack(
     "pinv",
     lambda a, rtol: np.linalg.pinv(a, rtol),
     lambda m, n, rtol: [(n, m)],
@@ -340,25 +364,33 @@ pinv: Op = _lapack(
     params={"rtol": kinds.exactly(float)},
 )
 
-slogdet: Op = _lapack(
+
+def _slogdet_jvp(primals: Sequence[Raw], tangents: Sequence[Raw]) -> Any:
+    (sign, size), change = slogdet(*primals), _inner(mt(inverse(*primals)), *tangents)
+    turn = mul(sign, imaginary(imag(change))) if sign.dtype in COMPLEXES else None
+    return [sign, size], [turn, real_part(change)]
+
+
+slogdet: Op = lapack(
     "slogdet",
     np.linalg.slogdet,
     lambda m, n: [(), ()],
-    jvp=lambda xs, dxs: (slogdet(*xs), [None, _inner(mt(inverse(*xs)), *dxs)]),
+    jvp=_slogdet_jvp,
+    dtypes=lambda dtype: [dtype, real_dtype(dtype)],
     multiple_results=True,
 )
-det: Op = _lapack(
+det: Op = lapack(
     "det", np.linalg.det, lambda m, n: [()], jvp=partials(lambda da, _, a: _inner(cofactors(a), da))
 )
 
 
 def _cofactors_eval(a: Raw) -> Raw:
-    a = a.astype(np.float64)
+    a = a.astype(np.promote_types(a.dtype, np.float64))
     if (abs(determinant := np.linalg.det(a)) > 1e-150).all():
         return determinant[..., None, None] * np.linalg.inv(a).mT
     u, values, vt = np.linalg.svd(a)
     others = np.where(np.eye(a.shape[-1]), 1, values[..., None, :]).prod(-1)
-    return (u * (others * np.linalg.det(u @ vt)[..., None])[..., None, :]) @ vt
+    return (u.conj() * (others * np.linalg.det(u @ vt)[..., None])[..., None, :]) @ vt.conj()
 
 
 def _products_but_two(values: Raw, a: Raw) -> Raw:
@@ -367,7 +399,7 @@ def _products_but_two(values: Raw, a: Raw) -> Raw:
     It is the product of all but the last two, times ratios that are at most 1.
     """
     n, last, (row, column) = a.shape[-1], len(a.shape) - 2, positions(a.shape)
-    divisors = _rows(select(eq(values, like(values, 0)), like(values, 1), values), a)
+    divisors = rows(select(eq(values, like(values, 0)), like(values, 1), values), a)
 
     def ratio(k: int, divisor: Raw, position: Raw) -> Raw:
         value = s.leading(s.reshape(s.slice_axis(values, last, k, 1), shape=a.shape[:-2]), a.shape)
@@ -397,16 +429,17 @@ def _cofactors_jvp(da: Raw, _: Raw, a: Raw) -> Raw:
     by_inverse = mul(scale, sub(mul(trace, x), mm(mm(x, mt(da)), x)))
 
     u, values, vt = svd(select(regular, stop_gradient(a), a), vectors="thin")
-    e = mm(mm(mt(u), select(regular, like(a, 0), da)), mt(vt))
-    products, eye = _products_but_two(values, a), identity(a)
-    diagonal = _column_sums(mul(products, mt(_rows(_column_sums(mul(e, eye)), a))))
-    middle = sub(mul(eye, _rows(diagonal, a)), mul(products, mt(e)))
+    e = mm(mm(mh(u), select(regular, like(a, 0), da)), mh(vt))
+    products, eye = _products_but_two(as_dtype(values, a.dtype), a), identity(a)
+    traces = column_sums(mul(products, mt(rows(column_sums(mul(e, eye)), a))))
+    middle = sub(mul(eye, rows(traces, a)), mul(products, mt(e)))
     orientation = s.leading(det(stop_gradient(mm(u, vt))), a.shape)
-    return select(regular, by_inverse, mul(orientation, mm(mm(u, middle), vt)))
+    by_svd = mm(mm(conjugated(u), middle), conjugated(vt))
+    return select(regular, by_inverse, mul(orientation, by_svd))
 
 
 # The gradient of the determinant, which a singular matrix has too.
-cofactors: Op = _lapack(
+cofactors: Op = lapack(
     "cofactors", _cofactors_eval, lambda m, n: [(n, n)], jvp=partials(_cofactors_jvp)
 )
 

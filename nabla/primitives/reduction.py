@@ -28,7 +28,7 @@ def _extremum_jvp(dx: Raw, out: Raw, x: Raw, axes: Axes) -> Raw:
 def _extremum(name: str, ufunc: np.ufunc) -> Op:
     def type_rule(x: ArrayType, axes: Axes) -> ArrayType:
         out = reduced_type(x, axes)
-        require(all(x.shape[a] != 0 for a in axes), name, x, axes)
+        require(all(x.shape[a] != 0 for a in axes) and x.dtype.kind != "c", name, x, axes)
         return out
 
     eval = lambda x, axes: ufunc.reduce(x, axes)

@@ -167,7 +167,7 @@ def _windows_type(x: ArrayType, axis: int, size: int, stride: int, dilation: int
 def _windows_eval(x: Raw, axis: int, size: int, stride: int, dilation: int) -> Raw:
     count, step = (x.shape[axis] - _span(size, dilation)) // stride + 1, x.strides[axis]
     strides = replaced(x.strides, axis, step * stride, step * dilation)
-    bits = x.view(f"u{x.itemsize}")  # as_strided does not know bfloat16
+    bits = x.view("u2") if x.itemsize == 2 else x  # as_strided does not know bfloat16
     shape = replaced(x.shape, axis, count, size)
     return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(x.dtype)
 

@@ -1,5 +1,6 @@
 """Powers, exponentials, trigonometry and the special functions."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,9 @@ import numpy as np
 
 from ..interpreters.core import Op
 from ..ir import Raw, kinds
+from ..ir.types import ARITHMETIC, COMPLEXES, INEXACT
 from . import elementwise as e
-from .elementwise import NUMBERS, add, and_, div, elementwise, eq, mul, neg, select, sub
+from .elementwise import add, and_, div, elementwise, eq, mul, neg, select, sub
 from .shape import accumulator, like
 
 
@@ -27,6 +29,9 @@ def _saturating(name: str, eval: Callable[..., Any], slope_at: Callable[[Raw], R
 
     op = _unary(name, eval, slope)
     return op
+
+
+_analytic = functools.partial(_unary, dtypes=INEXACT)  # the slope holds for complex values too
 
 
 def _scipy(name: str) -> Callable[..., Raw]:
@@ -76,7 +81,7 @@ integer_pow: Op = elementwise(
     "integer_pow",
     lambda x, n: _integer_pow(x, n, np.multiply, np.divide, np.full_like),
     _integer_pow_jvp,
-    dtypes=NUMBERS,
+    dtypes=ARITHMETIC,
     expand=_integer_pow,
     params={"n": kinds.exactly(int)},
 )
@@ -92,30 +97,34 @@ def _pow_exponent(dy: Raw, out: Raw, x: Raw, y: Raw) -> Raw:
     return mul(dy, mul(out, log(select(eq(x, like(x, 0)), like(x, 1), x))))
 
 
-pow: Op = elementwise("pow", np.power, _pow_base, _pow_exponent)
-sqrt: Op = _unary("sqrt", np.sqrt, lambda out, x: _over(0.5, out))
-exp: Op = _unary("exp", np.exp, lambda out, x: out)
-expm1 = _unary("expm1", np.expm1, lambda out, x: exp(x))
-log: Op = elementwise("log", np.log, lambda dx, out, x: div(dx, x))
+pow: Op = elementwise("pow", np.power, _pow_base, _pow_exponent, dtypes=INEXACT)
+sqrt: Op = _analytic("sqrt", np.sqrt, lambda out, x: _over(0.5, out))
+exp: Op = _analytic("exp", np.exp, lambda out, x: out)
+expm1 = _analytic("expm1", np.expm1, lambda out, x: exp(x))
+log: Op = elementwise("log", np.log, lambda dx, out, x: div(dx, x), dtypes=INEXACT)
 log1p = elementwise("log1p", np.log1p, lambda dx, out, x: div(dx, _plus(1, x)))
 
-sin: Op = _unary("sin", np.sin, lambda out, x: cos(x))
-cos: Op = _unary("cos", np.cos, lambda out, x: neg(sin(x)))
-tan = _unary("tan", np.tan, lambda out, x: _plus(1, mul(out, out)))
-asin = _unary("asin", np.arcsin, lambda out, x: _over(1, sqrt(_one_minus_square(x))))
-acos = _unary("acos", np.arccos, lambda out, x: _over(-1, sqrt(_one_minus_square(x))))
+sin: Op = _analytic("sin", np.sin, lambda out, x: cos(x))
+cos: Op = _analytic("cos", np.cos, lambda out, x: neg(sin(x)))
+tan = _analytic("tan", np.tan, lambda out, x: _plus(1, mul(out, out)))
+asin = _analytic("asin", np.arcsin, lambda out, x: _over(1, sqrt(_one_minus_square(x))))
+acos = _analytic("acos", np.arccos, lambda out, x: _over(-1, sqrt(_one_minus_square(x))))
 atan2 = elementwise(
     "atan2",
     np.arctan2,
     lambda dy, out, y, x: mul(dy, div(x, add(mul(x, x), mul(y, y)))),
     lambda dx, out, y, x: mul(dx, div(neg(y), add(mul(x, x), mul(y, y)))),
 )
-sinh: Op = _unary("sinh", np.sinh, lambda out, x: cosh(x))
-cosh: Op = _unary("cosh", np.cosh, lambda out, x: sinh(x))
+sinh: Op = _analytic("sinh", np.sinh, lambda out, x: cosh(x))
+cosh: Op = _analytic("cosh", np.cosh, lambda out, x: sinh(x))
 tanh = _saturating("tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)))
-asinh = _unary("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
-acosh = _unary("acosh", np.arccosh, lambda out, x: _over(1, sqrt(neg(_one_minus_square(x)))))
-atanh = _unary("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))
+asinh = _analytic("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
+acosh = _analytic(
+    "acosh",
+    np.arccosh,  # left of the imaginary axis, sqrt(x² - 1) is the other root
+    lambda out, x: _over(1, sinh(out) if x.dtype in COMPLEXES else sqrt(neg(_one_minus_square(x)))),
+)
+atanh = _analytic("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))
 
 
 def _logistic_eval(x: Raw) -> Raw:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..interpreters.flags import chosen, merge, others
-from ..ir import ArrayType, Raw, is_float, type_of
+from ..ir import ArrayType, Raw, is_inexact, type_of
 from ..tensors.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
 from .roles import leaf_roles, set_aside
@@ -19,8 +19,8 @@ def is_numeric(leaf: Any) -> bool:
 
 def is_differentiable(leaf: Any) -> bool:
     if is_array(leaf):
-        return is_float(leaf.dtype if is_tensor(leaf) else unwrap(leaf).dtype)
-    return scalar_kind(leaf) is float
+        return is_inexact(leaf.dtype if is_tensor(leaf) else unwrap(leaf).dtype)
+    return scalar_kind(leaf) in (float, complex)
 
 
 class Flat:
@@ -59,8 +59,8 @@ class Flat:
         for i, (leaf, expected) in enumerate(zip(leaves, self.types)):
             value = None
             if is_numeric(leaf):
-                weak = scalar_kind(leaf) and (
-                    scalar_kind(leaf) is not float or expected.dtype.kind in "fV"
+                weak = (kind := scalar_kind(leaf)) and (
+                    expected.dtype.kind in {float: "fVc", complex: "c"}.get(kind, "biufVc")
                 )
                 value = unwrap(leaf, expected.dtype if weak else None)
             if not (optional and leaf is None) and (

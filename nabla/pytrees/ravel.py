@@ -38,6 +38,8 @@ def pieces(flat: Flat, vector: Raw, convert: bool = True) -> list[Raw]:
     """Undoes `common(flat.values)`."""
     types = [t if convert else t._replace(dtype=vector.dtype) for t in flat.types]
     parts = (p.slice_axis(vector, 0, start, t.size) for t, start in zip(types, starts_of(types)))
+    if any(t.dtype.kind == "c" for t in types):  # which made the real leaves complex too
+        parts = (x if t.dtype.kind == "c" else p.real_part(x) for x, t in zip([*parts], types))
     return [p.as_dtype(p.reshaped(x, t.shape), t.dtype) for x, t in zip(parts, types)]
 
 

@@ -108,6 +108,8 @@ def same_static(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same_static, a, b))
     if isinstance(a, dict):
         return same_static(list(a.items()), list(b.items()))
+    if isinstance(a, (complex, np.complexfloating)):
+        return same_static([a.real, a.imag], [b.real, b.imag])
     if isinstance(a, (float, np.floating)):
         return struct.pack("d", a) == struct.pack("d", b)
     return (a == b) is True or (isinstance(a, np.generic) and bool(a == b))

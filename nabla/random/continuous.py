@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw, Shape, is_float
+from ..ir.types import COMPLEXES, real_dtype
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, dtype_or_default
 from ..tensors.handle import (
@@ -26,7 +27,7 @@ from ..tensors.handle import (
     wrap,
 )
 from ..tensors.tensor import Tensor
-from .keys import as_key, bits_of, hashed_positions
+from .keys import as_key, bits_of, hashed_positions, split
 from .tails import START, with_tails
 
 
@@ -115,7 +116,10 @@ def uniform(
 
 
 def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Tensor:
-    """Normal with mean 0 and variance 1, in float32 by default."""
+    """Normal with mean 0 and variance 1, in float32 by default. Complex parts have 1/2 each."""
+    if (dtype := dtype_or_default(dtype, "normal")) in COMPLEXES:
+        parts = (normal(k, shape, real_dtype(dtype)) for k in split(wrap(as_key("normal", key))))
+        return wrap(p.complex(*(unwrap(x / math.sqrt(2)) for x in parts)))
     key, dtype = as_key("normal", key), float_dtype("normal", dtype)
     return wrap(standard_normal(key, as_shape("normal", shape), dtype))
 

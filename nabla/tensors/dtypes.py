@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.types import BFLOAT16, BY_NAME, DTYPES, FLOATS
+from ..ir.types import (
+    BFLOAT16,
+    BY_NAME,
+    COMPLEXES,
+    DTYPES,
+    FLOATS,
+    INEXACT,
+    complex_dtype,
+    real_dtype,
+)
 
 
 class DType:
@@ -28,14 +37,16 @@ class DType:
     float16 = np.dtype("float16")
     float32 = np.dtype("float32")
     float64 = np.dtype("float64")
+    complex64 = np.dtype("complex64")
+    complex128 = np.dtype("complex128")
 
 
 CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
 def as_dtype(spec: Any, name: str = "") -> np.dtype:
-    """Accepts `nb.DType`'s, NumPy's and MAX's dtypes, their names, and float, int and bool."""
-    if spec is float or spec is int or spec is bool:
+    """Accepts `nb.DType`'s, NumPy's and MAX's dtypes, their names, and Python's number types."""
+    if spec is float or spec is int or spec is bool or spec is complex:
         return python_dtype(spec)
     try:
         if type(spec).__module__.startswith("max."):
@@ -63,9 +74,11 @@ def default_float() -> np.dtype:
 
 
 def python_dtype(kind: type) -> np.dtype:
-    """The dtype that a Python bool, int or float takes when it meets no tensor."""
+    """The dtype that a Python number takes when it meets no tensor."""
     if kind is float:
         return _default.dtype if _default.dtype in FLOATS else DType.float32
+    if kind is complex:
+        return complex_dtype(inexact_dtype())
     return DType.int64 if kind is int else DType.bool
 
 
@@ -99,6 +112,8 @@ def default_dtype(dtype: Any) -> Iterator[np.dtype]:
 @functools.cache
 def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
     """JAX's lattice: an integer never widens a float."""
+    if a in COMPLEXES or b in COMPLEXES:
+        return complex_dtype(promote_types(real_dtype(a), real_dtype(b)))
     if (a in FLOATS) != (b in FLOATS):
         return a if a in FLOATS else b
     if a != b and a in FLOATS and a.itemsize == b.itemsize:
@@ -111,5 +126,7 @@ def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
 def promote_weak(dtype: np.dtype | None, kind: type) -> np.dtype:
     """The dtype after meeting a scalar of this kind, which counts only if it is of a higher one."""
     if dtype is not None and kind is float:
-        return dtype if dtype in FLOATS else inexact_dtype()
+        return dtype if dtype in INEXACT else inexact_dtype()
+    if dtype is not None and kind is complex:
+        return complex_dtype(promote_weak(dtype, float))
     return python_dtype(kind) if dtype is None or dtype == DType.bool else dtype

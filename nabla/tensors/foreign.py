@@ -37,7 +37,7 @@ def viewed(x: Any) -> np.ndarray:
     if torch and isinstance(x, torch.Tensor):
         if x.dtype == torch.bfloat16:  # which PyTorch cannot hand to NumPy, other than as bits
             return x.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
-        return x.detach().numpy()
+        return x.detach().resolve_conj().resolve_neg().numpy()
     if hasattr(x, "__array__"):
         refuse_masked(array := x.__array__())
         return np.asarray(array)
@@ -56,7 +56,7 @@ def from_foreign(x: Any) -> np.ndarray:
     array = x if type(x) is np.ndarray else viewed(x)
     if array.dtype.kind == "O" and not isinstance(x, np.ndarray):
         # A frame gives Python's objects if it has both bools and numbers, or nullable columns.
-        if (array := np.array(array.tolist())).dtype.kind not in "biuf":
+        if (array := np.array(array.tolist())).dtype.kind not in "biufc":
             raise TypeError(
                 f"this {type(x).__name__} holds text, missing values or other things that are not "
                 "numbers; select the numeric columns, and fill or drop what is missing"

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
+from ..interpreters.basics import keep_imaginary
 from ..interpreters.core import EVAL, QUIET, Tracer, concrete, state
 from ..interpreters.record import Recorded, overwritten, plain
 from ..ir import DeviceArray, Dim, Raw, Shape, Size
-from ..ir.types import BFLOAT16, DTYPES, FLOATS, INTEGERS
+from ..ir.types import BFLOAT16, COMPLEXES, DTYPES, FLOATS, INEXACT, INTEGERS
 from .dtypes import CANONICAL, DType, inexact_dtype, promote_types, promote_weak, python_dtype
 from .foreign import from_foreign, is_array_type
 from .number import Number, size_behind
@@ -24,6 +25,7 @@ ArrayLike = Any  # a Tensor, an array of another library, a number, or nested li
 
 _KINDS: dict[type, type] = {bool: bool, int: int, float: float, np.bool_: bool, Dim: int}
 _KINDS |= {d.type: int for d in INTEGERS} | {d.type: float for d in FLOATS} | {np.longlong: int}
+_KINDS |= dict.fromkeys([complex, np.complex64, np.complex128], complex)
 HOST = frozenset([np.ndarray, *(d.type for d in DTYPES)])  # the raw values that NumPy can take
 _new = object.__new__
 
@@ -35,7 +37,7 @@ def wrap(value: Raw) -> Tensor:
 
 
 def scalar_kind(x: Any) -> type | None:
-    """bool, int or float if `x` is a scalar, and so weakly typed; otherwise None."""
+    """bool, int, float or complex if `x` is a scalar, and so weakly typed; otherwise None."""
     return _KINDS.get(type(x.example if type(x) is Number else x))
 
 
@@ -66,6 +68,8 @@ def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
     elif kind := scalar_kind(x):
         if dtype is None:
             dtype = python_dtype(kind) if (own := _numpy_dtype(x)) is None else own
+        elif kind is complex:
+            keep_imaginary(python_dtype(kind), dtype)
         if type(x := size_behind(x)) is Number:
             return x.capture.number(x, dtype)
         if type(x) is not Dim:
@@ -104,6 +108,8 @@ def is_python_data(x: Any) -> bool:
 def scalar(x: Any, dtype: np.dtype) -> Raw:
     if dtype in FLOATS:
         return QUIET.copy().run(dtype.type, float(x))
+    if dtype in COMPLEXES:
+        return QUIET.copy().run(dtype.type, complex(x))
     return np.array(x.item() if isinstance(x, np.generic) else x, dtype)
 
 
@@ -142,14 +148,14 @@ def result_dtype(operands: Sequence[ArrayLike]) -> np.dtype:
     if not strong:
         strong = {own for own in map(_numpy_dtype, operands) if own is not None}
     dtype = functools.reduce(promote_types, sorted(strong, key=_floats_first)) if strong else None
-    for kind in (float, int, bool):
+    for kind in (complex, float, int, bool):
         if kind in kinds:
             return promote_weak(dtype, kind)
     return python_dtype(float) if dtype is None else dtype
 
 
 def _floats_first(dtype: np.dtype) -> bool:
-    return dtype not in FLOATS  # or int64 and uint64 could meet first, and give float64
+    return dtype not in INEXACT  # or int64 and uint64 could meet first, and give float64
 
 
 def _operand(x: ArrayLike) -> Raw:
@@ -164,7 +170,7 @@ def promote(*operands: ArrayLike, inexact: bool = False) -> list[Raw]:
     read = _operand if len(operands) > 1 else unwrap
     operands = tuple(x if is_tensor(x) or scalar_kind(x) else wrap(read(x)) for x in operands)
     dtype = result_dtype(operands)
-    if inexact and dtype not in FLOATS:
+    if inexact and dtype not in INEXACT:
         dtype = inexact_dtype()
     return [unwrap(x, dtype) for x in operands]
 

@@ -51,7 +51,7 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callab
         operands = (*other, self) if reflected else (self, *other)
         if all(type(size_behind(x)) in (int, Dim) for x in operands):
             return _on_sizes(function, *map(size_behind, operands))
-        if other and type(other[0]) not in (Number, int, float, bool):
+        if other and type(other[0]) not in (Number, int, float, bool, complex):
             if hasattr(type(other[0]), "_value"):  # a Tensor, whose own method takes over
                 return NotImplemented
             if not hasattr(type(other[0]), "is_integer"):  # NumPy's scalars can be replayed too

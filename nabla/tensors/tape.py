@@ -16,7 +16,7 @@ from .. import primitives as p
 from ..interpreters import record
 from ..interpreters.core import Op, Trace, Tracer, state
 from ..interpreters.record import Leaf, Recorded, leaf_of, mode, plain
-from ..ir import Raw, is_float, type_of
+from ..ir import Raw, is_inexact, type_of
 from . import handle as h
 from .devices import place
 from .scope import scopes
@@ -45,7 +45,7 @@ def make_leaf(x: Any, parameter: bool = False) -> None:
     """Starts a history at a concrete float tensor, and leaves any other as it is."""
     if leaf := own_leaf(x):
         leaf.parameter |= parameter
-    elif is_float(x.dtype) and not isinstance(value := plain(x._value), Tracer):
+    elif is_inexact(x.dtype) and not isinstance(value := plain(x._value), Tracer):
         x._value = Recorded(value, Leaf(x, parameter))
 
 
@@ -91,7 +91,7 @@ class Imperative:
 
     @requires_grad.setter
     def requires_grad(self: Any, value: bool) -> None:
-        if value and not is_float(self.dtype):
+        if value and not is_inexact(self.dtype):
             raise TypeError(f"only a floating-point tensor can require a gradient, not {self.type}")
         if value and isinstance(plain(self._value), Tracer):
             refuse_under_transforms("setting requires_grad on a traced tensor")
@@ -186,6 +186,11 @@ def _backward(outputs: Any, cotangents: Any, retain: bool, create: bool, add: bo
                 f"backward: a tensor of shape {x.shape} needs a gradient of that shape; pass one, "
                 "or reduce the tensor to a scalar"
             )
+        if given is None and x.dtype.kind == "c":
+            raise TypeError(
+                f"backward: a {x.dtype} tensor needs a gradient; pass one, or start from a real "
+                "tensor, such as its .real or its abs()"
+            )
         seeds.append(p.like(x, 1) if given is None else _like("backward: the gradient", x, given))
     gradients = record.backward(values, seeds, retain, create)
     for leaf, gradient in gradients.items():
@@ -217,7 +222,7 @@ class _ConstantTrace(Trace):
     def process(self, primitive: Op, args: Sequence[Raw], params: dict[str, Any]) -> Any:
         inner, state.dynamic = state.dynamic, self.outer
         try:
-            args = [p.stop_gradient(x) if is_float(x.dtype) else x for x in args]
+            args = [p.stop_gradient(x) if is_inexact(x.dtype) else x for x in args]
             return primitive(*args, **params)
         finally:
             state.dynamic = inner

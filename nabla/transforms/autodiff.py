@@ -15,7 +15,7 @@ from ..interpreters.basics import instantiate
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import merge
 from ..interpreters.transpose import pull_back
-from ..ir import Raw, is_float
+from ..ir import Raw, is_inexact
 from ..pytrees.flat import Flat, is_differentiable
 from ..pytrees.roles import frozen_held, released
 from ..pytrees.tree import LEAF, tree_map
@@ -42,6 +42,7 @@ class Differentiated:
         kwargs: dict[str, Any] | None = None,
         argnums: Argnums | None = None,
         has_aux: bool = False,
+        allow_int: bool = False,
     ) -> None:
         self.name, self.fun, self.has_aux = name, fun, has_aux
         self.args, self.kwargs = list(args), kwargs or {}
@@ -50,7 +51,7 @@ class Differentiated:
         picked = tuple([args[i] for i in self.places])
         self.inputs = Flat(picked[0] if self.single else picked, is_differentiable)
         self.inputs.values = released(self.inputs.values)
-        if not self.inputs.values and self.inputs.leaves:
+        if not self.inputs.values and self.inputs.leaves and not allow_int:
             found = {str(getattr(x, "dtype", type(x).__name__)) for x in self.inputs.leaves}
             raise TypeError(
                 f"{name} needs floating-point arguments, but got only {', '.join(sorted(found))}. "
@@ -94,8 +95,26 @@ class Differentiated:
         return self.outputs.rebuild(map(instantiate, values, self.outputs.types))
 
 
+def require_holomorphic(name: str, what: str, values: Sequence[Any], holomorphic: bool) -> None:
+    """One pass gives the whole derivative of a complex value only if it is holomorphic."""
+    for x in values:
+        if holomorphic and x.dtype.kind != "c":
+            raise TypeError(
+                f"{name}: with holomorphic=True each {what} must be complex, not {x.dtype}"
+            )
+        if not holomorphic and x.dtype.kind == "c":
+            raise TypeError(
+                f"{name}: an {what} is {x.dtype}. Pass holomorphic=True if the function is "
+                "holomorphic; otherwise work with its .real and .imag, or use jvp or vjp."
+            )
+
+
 def value_and_grad(
-    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
 ) -> Callable[P, tuple[Any, Any]]:
     """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)` with `has_aux`."""
     name, warned = label("grad", fun), False
@@ -103,15 +122,18 @@ def value_and_grad(
     @transformed(fun)
     def evaluate(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
         nonlocal warned
-        flat = Differentiated(name, fun, args, kwargs, argnums, has_aux)
+        flat = Differentiated(name, fun, args, kwargs, argnums, has_aux, allow_int)
         linear = partial_eval.linearize(flat, flat.inputs.values, name)
-        if flat.outputs.treedef is not LEAF or not is_float(linear.outs[0].dtype):
+        if flat.outputs.treedef is not LEAF or not is_inexact(linear.outs[0].dtype):
             found = flat.outputs.types[0] if flat.outputs.treedef is LEAF else flat.outputs.treedef
             raise TypeError(
                 f"{name}: the function must return one floating-point tensor, but returned "
                 f"{found}. Use has_aux=True for extra outputs, or jacrev for a Jacobian."
             )
         out = linear.outs[0]
+        if holomorphic:
+            require_holomorphic(name, "input", flat.inputs.values, True)
+        require_holomorphic(name, "output", [out], holomorphic)
         if math.prod(out.shape) != 1 and not warned:
             warned = True
             warn(f"{name}: the output has shape {out.shape}, so its sum is differentiated")
@@ -122,14 +144,23 @@ def value_and_grad(
     return evaluate
 
 
-def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
+def grad(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[P, Any]:
     """The gradient of a scalar function in the argument `argnums`, or a tuple of them for several.
 
     A gradient has its argument's structure, with None at leaves that are not floats. With
     `has_aux`, `fun` returns `(output, aux)` and the result is `(gradient, aux)`. An output with
-    several elements is summed, with a warning.
+    several elements is summed, with a warning. With `allow_int` there need be no float leaf.
+
+    As in JAX, the gradient of a real function of x + iy is ∂f/∂x - i ∂f/∂y, so step against its
+    conjugate. A complex output needs `holomorphic=True`, your promise that f'(z) exists.
     """
-    both = value_and_grad(fun, argnums, has_aux)
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 
     @transformed(fun)
     def gradient(*args: P.args, **kwargs: P.kwargs) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.types import ArrayType, real_dtype
 from ..pytrees.flat import Flat, is_differentiable
 from ..tensors.handle import unwrap, wrap
 from ..tracebacks import entry_point
@@ -16,7 +17,10 @@ _STEP_AND_TOLERANCE = {8: (1e-5, 1e-5), 4: (2**-8, 1e-2), 2: (2**-3, 2e-1)}  # b
 
 
 def _numbers(tree: Any) -> list[np.ndarray]:
-    return [np.asarray(wrap(x), np.float64) for x in Flat(tree, is_differentiable).values]
+    return [
+        np.asarray(wrap(x), complex if x.dtype.kind == "c" else float)
+        for x in Flat(tree, is_differentiable).values
+    ]
 
 
 @entry_point
@@ -41,19 +45,23 @@ def check_grads(
     rng, point = np.random.default_rng(0), Flat(tuple(args), is_differentiable)
     if not point.values:
         raise TypeError("check_grads: no argument is a float, so there is nothing to check")
-    step, tolerance = _STEP_AND_TOLERANCE[min(t.dtype.itemsize for t in point.types)]
+    step, tolerance = _STEP_AND_TOLERANCE[min(real_dtype(t.dtype).itemsize for t in point.types)]
     step = eps or step
     limits = {
         "atol": tolerance if atol is None else atol,
         "rtol": tolerance if rtol is None else rtol,
     }
 
+    def draw(t: ArrayType) -> np.ndarray:
+        x = rng.normal(size=t.shape)
+        return np.asarray(x + 1j * rng.normal(size=t.shape) if t.dtype.kind == "c" else x)
+
     def random_like(tree: Any) -> Any:
         flat = Flat(tree, is_differentiable)
-        return flat.fill(wrap(unwrap(rng.normal(size=t.shape), t.dtype)) for t in flat.types)
+        return flat.fill(wrap(unwrap(draw(t), t.dtype)) for t in flat.types)
 
     def inner(a: Sequence[np.ndarray], b: Sequence[np.ndarray]) -> float:
-        return sum(float(np.vdot(x, y)) for x, y in zip(a, b, strict=True))
+        return sum(float(np.sum(x * y).real) for x, y in zip(a, b, strict=True))
 
     def check(g: Callable[..., Any], history: tuple[str, ...]) -> None:
         xs, direction = point.rebuild(point.values), random_like(tuple(args))

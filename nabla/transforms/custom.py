@@ -23,7 +23,7 @@ from ..interpreters.flags import chosen, cut, merge, others
 from ..interpreters.jvp import JVPTrace
 from ..interpreters.record import RecordTrace
 from ..interpreters.stage import embed, stage, stage_closed
-from ..ir import ArrayType, Program, Raw, Var, is_float, type_of
+from ..ir import ArrayType, Program, Raw, Var, is_inexact, type_of
 from ..primitives.callback import callback
 from ..primitives.custom import LazyRule
 from ..pytrees.flat import Flat
@@ -80,7 +80,7 @@ class _Call:
         self.outputs: Flat | None = None
 
     def constants(self) -> list[Any]:
-        return [stop_gradient(x) if is_tensor(x) and is_float(x.dtype) else x for x in self.fixed]
+        return [stop_gradient(x) if is_tensor(x) and is_inexact(x.dtype) else x for x in self.fixed]
 
     def arguments(self, values: Sequence[Raw]) -> list[Any]:
         return merge(self.is_fixed, self.constants(), self.inputs.rebuild(values))
@@ -346,7 +346,7 @@ def _derivatives(like: Flat, tree: Any, root: str) -> list[Raw]:
         parts = zip(treedef.children, treedef.children_of(node, lambda: path), treedef.names())
         return [x for child, item, name in parts for x in spelled_out(child, item, path + name)]
 
-    floats = merge(like.selected, [is_float(t.dtype) for t in like.types])
+    floats = merge(like.selected, [is_inexact(t.dtype) for t in like.types])
     leaves = [
         x if wanted else None for x, wanted in zip(spelled_out(like.treedef, tree, root), floats)
     ]

@@ -10,6 +10,8 @@ import numpy as np
 from nabla.backends.max import runtime
 from nabla.errors import BackendError
 from nabla.ir import CPU, ArrayType, Device, DeviceArray, Raw, type_of
+from nabla.ir.types import COMPLEXES, real_dtype
+from nabla.passes.pairs import interleaved_type
 
 __all__ = ["MaxArray", "accelerator_count", "download", "upload"]
 
@@ -27,10 +29,10 @@ def require(device: Device) -> None:
 
 
 class MaxArray(DeviceArray):
-    """A MAX buffer on a GPU."""
+    """A MAX buffer on a GPU. That of a complex array holds its parts, along a last axis."""
 
     def to_host(self) -> np.ndarray:
-        return from_buffer(self.buffer, self.dtype)
+        return from_pairs(from_buffer(self.buffer, real_dtype(self.dtype)), self.dtype)
 
     def wait(self) -> None:
         self.buffer.device.synchronize()
@@ -42,7 +44,25 @@ class MaxArray(DeviceArray):
 
 def upload(array: Raw, device: Device) -> DeviceArray:
     require(device)
-    return MaxArray(to_buffer(array, device), ArrayType(array.shape, array.dtype, device))
+    return MaxArray(to_buffer(as_pairs(array), device), ArrayType(array.shape, array.dtype, device))
+
+
+def as_pairs(x: Raw) -> Raw:
+    """A complex array's memory as a real one with a last axis of two. Any other stays as it is."""
+    if x.dtype not in COMPLEXES:
+        return x
+    if isinstance(x, DeviceArray):
+        return MaxArray(x.buffer, interleaved_type(x.type))
+    return np.asarray(x)[..., None].view(real_dtype(x.dtype))
+
+
+def from_pairs(x: Raw, dtype: np.dtype) -> Raw:
+    """Undoes `as_pairs`, for a contiguous array."""
+    if dtype not in COMPLEXES:
+        return x
+    if isinstance(x, DeviceArray):
+        return MaxArray(x.buffer, ArrayType(x.shape[:-1], dtype, x.type.device))
+    return x.view(dtype).reshape(x.shape[:-1])
 
 
 def download(x: Raw) -> np.ndarray:

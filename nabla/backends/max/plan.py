@@ -18,6 +18,7 @@ from nabla.backends.max.sizes import Bindings, binder
 from nabla.backends.max.stages import Stage, Stages, on_host
 from nabla.errors import BackendError
 from nabla.ir import CPU, Device, Dim, Program, Raw, symbol
+from nabla.passes.pairs import holds_complex, in_pairs
 
 
 class Plan:
@@ -27,6 +28,10 @@ class Plan:
         self, program: Program, accelerator: tuple[str, str] | None = None, timed: bool = False
     ) -> None:
         self._stages, self.bind = Stages(), binder(program.in_types)
+        self._complex = program if holds_complex(program) else None
+        if self._complex:
+            program = in_pairs(program)
+        self._bind_reals = binder(program.in_types) if self._complex else self.bind
         self._job, self._devices = self._stages.job, tuple(gpu.accelerators(program))
         sizes = (n for t in program.in_types for n in t.shape if type(n) is Dim)
         self._symbols = sorted({name for n in sizes for name in n.symbols})
@@ -69,6 +74,13 @@ class Plan:
 
     def load(self) -> Callable[..., list[Raw]]:
         """The function from raw inputs to fresh raw outputs."""
+        run = self._load_reals()
+        if not self._complex:
+            return run
+        dtypes = [t.dtype for t in self._complex.out_types]
+        return lambda *args: [*map(devices.from_pairs, run(*map(devices.as_pairs, args)), dtypes)]
+
+    def _load_reals(self) -> Callable[..., list[Raw]]:
         for device in self._devices:
             devices.require(device)
         if self._own_key and not self._stages.graphs:
@@ -77,13 +89,13 @@ class Plan:
                 raise BackendError("the artifact was compiled from another Program")
             self._stages.graphs.update(loaded)
         if not (runner := self._runner):
-            return lambda *args: self._on_gpu(self.bind(args), args)
+            return lambda *args: self._on_gpu(self._bind_reals(args), args)
         if not self._symbols:
             return runner.sized().run
         engine.load()
 
         def run(*args: Raw) -> list[Raw]:
-            return runner.sized(*self.bind(args).items()).run(*args)
+            return runner.sized(*self._bind_reals(args).items()).run(*args)
 
         return run
 

@@ -60,7 +60,7 @@ def _select(equation: Equation, splat: Splat) -> Routine:
     """`np.where` branches on every element; against zeros, multiplying the bits does not."""
     t = equation.outputs[0].type
     zeros = [(v := splat(a)) is not None and not any(v.tobytes()) for a in equation.inputs[1:]]
-    if t.size < _SMALL or not any(zeros):
+    if t.size < _SMALL or not any(zeros) or t.dtype.itemsize > 8:
         return Routine(np.where, aliases=False, broadcasts=True)
     bits = np.dtype(f"i{t.dtype.itemsize}")
 

@@ -72,6 +72,8 @@ class Encoder:
             return [self.value(item) for item in value]
         if type(value) is float:
             return {"float": value.hex()}
+        if type(value) is complex:
+            return {"complex": [value.real.hex(), value.imag.hex()]}
         if type(value) is Dim:
             return {"dim": self.value(value.terms)}
         if type(value) is Device:
@@ -143,6 +145,8 @@ class Decoder:
         match tag:
             case "float":
                 return float.fromhex(content)
+            case "complex":
+                return complex(*map(float.fromhex, listed(content)))
             case "dim":
                 return self._dim(content)
             case "device":

@@ -60,6 +60,10 @@ def _aligned(treedef: PyTreeDef, tree: Any, root: str) -> list[Any]:
 def _wide(x: ArrayLike) -> Tensor:
     """Sixteen bits cannot hold a squared gradient or `eps`, so updates run in float32."""
     value = unwrap(x)
+    if value.dtype.kind == "c":
+        raise TypeError(
+            f"nn.optim does not take {value.dtype}; train its .real and .imag as two tensors"
+        )
     return wrap(p.as_dtype(value, accumulator(value.dtype)))
 
 

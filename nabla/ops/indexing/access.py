@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ... import primitives as p
-from ...ir.types import FLOATS
+from ...ir.types import INEXACT
 from ...tensors import handle as h
 from ...tensors.handle import HOST, ArrayLike, host_value, unwrap, wrap
 from ...tensors.tensor import Tensor
+from ..elementwise import where
 from .keys import Selection, as_mode
 
 _BASIC = frozenset([int, slice, type(None), type(...), np.int64, np.int32])
@@ -40,7 +41,7 @@ def get(x: Tensor, key: Any, mode: str | None = None, fill_value: ArrayLike = No
 
 def updated(x: Tensor, key: Any, values: ArrayLike, op: str, mode: str | None = None) -> Tensor:
     """x with the values set, added and so on at the key. It keeps its dtype."""
-    if op != "set" and x.dtype not in FLOATS and h.result_dtype([values]) in FLOATS:
+    if op != "set" and x.dtype not in INEXACT and h.result_dtype([values]) in INEXACT:
         raise TypeError(f"indexing: cannot update {x.dtype} with floats; convert with .astype(...)")
     value, update = unwrap(x), unwrap(values, x.dtype)
     if op == "set" and mode is None and type(update) in HOST and _is_basic(key):
@@ -54,12 +55,20 @@ def updated(x: Tensor, key: Any, values: ArrayLike, op: str, mode: str | None = 
     return wrap(selection.write(value, update, op))
 
 
+def _mode(mode: str | None, **hints: bool) -> str | None:
+    """Passes the mode on, if it comes with no other keywords than JAX's hints."""
+    if hints and (stray := hints.keys() - {"unique_indices", "indices_are_sorted"}):
+        raise TypeError(f"indexing: .at[...] takes no keyword {min(stray)!r}")
+    return mode
+
+
 class At:
     """`x.at[key]`: reads or updates the part at a key, and leaves x as it is.
 
     `mode` says what an index out of range does: "raise" an IndexError, "clip" to the nearest
     element, or "fill" and "drop", which read `fill_value` and write nothing. Repeated indices all
-    count; for `set` the last one wins.
+    count; for `set` the last one wins. `unique_indices` and `indices_are_sorted` are hints to
+    JAX's compiler, and change nothing here.
     """
 
     __slots__ = ("_key", "_x")
@@ -73,27 +82,38 @@ class At:
     def __call__(self, key: Any, values: ArrayLike) -> Tensor:
         return self[key].set(values)
 
-    def get(self, *, mode: str | None = None, fill_value: ArrayLike = None) -> Tensor:
-        return get(self._x, self._key, mode, fill_value)
+    def get(
+        self, *, mode: str | None = None, fill_value: ArrayLike = None, **hints: bool
+    ) -> Tensor:
+        return get(self._x, self._key, _mode(mode, **hints), fill_value)
 
-    def set(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self._x, self._key, values, "set", mode)
+    def set(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        return updated(self._x, self._key, values, "set", _mode(mode, **hints))
 
-    def add(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self._x, self._key, values, "add", mode)
+    def add(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        return updated(self._x, self._key, values, "add", _mode(mode, **hints))
 
-    def subtract(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return -(-self._x).at[self._key].add(values, mode=mode)
+    def subtract(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        return -(-self._x).at[self._key].add(values, mode=mode, **hints)
 
-    def multiply(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self._x, self._key, values, "mul", mode)
+    def multiply(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        return updated(self._x, self._key, values, "mul", _mode(mode, **hints))
 
-    def divide(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
+    mul = multiply
+
+    def power(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
         ones = wrap(p.full(self._x._shape, 1, self._x.dtype))
-        return self._x / ones.at[self._key].multiply(values, mode=mode)
+        exponents = ones.at[self._key].multiply(values, mode=mode, **hints)
+        # Elsewhere x ** 1 would do, but for the NaN that its slope in the exponent has at x < 0.
+        missed = ones.astype(bool).at[self._key].set(False, mode=mode)
+        return where(missed, self._x, self._x**exponents)
 
-    def min(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self._x, self._key, values, "min", mode)
+    def divide(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        ones = wrap(p.full(self._x._shape, 1, self._x.dtype))
+        return self._x / ones.at[self._key].multiply(values, mode=mode, **hints)
 
-    def max(self, values: ArrayLike, *, mode: str | None = None) -> Tensor:
-        return updated(self._x, self._key, values, "max", mode)
+    def min(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        return updated(self._x, self._key, values, "min", _mode(mode, **hints))
+
+    def max(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
+        return updated(self._x, self._key, values, "max", _mode(mode, **hints))

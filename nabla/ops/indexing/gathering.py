@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ... import primitives as p
 from ...ir import Raw
+from ...ir.types import refuse_complex
 from ...primitives.rules import replaced
 from ...tensors import handle as h
 from ...tensors.dtypes import DType, dtype_or_default, extremes
@@ -129,6 +130,8 @@ def _segments(name: str, data: ArrayLike, ids: ArrayLike, count: Any, mode: Any,
         use = f"{name} without its number of segments"
         count = int(shape_deciding(use, unwrap(index)).max(initial=-1)) + 1
     shape = (*as_shape(name, [count]), *value.shape[index.ndim :])
+    if op != "add":
+        refuse_complex(name, value.dtype)
     start = 0 if op == "add" else extremes(value.dtype)[op == "min"]
     mode = as_mode(name, mode)
     # A negative id does not count from the end: it is out of range like any other.
@@ -142,21 +145,42 @@ def _segments(name: str, data: ArrayLike, ids: ArrayLike, count: Any, mode: Any,
 
 
 def segment_sum(
-    data: ArrayLike, segment_ids: ArrayLike, num_segments: Any = None, *, mode: str | None = None
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: Any = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    mode: str | None = None,
 ) -> Tensor:
-    """Row k is the sum of the rows whose id is k. `mode="drop"` leaves out ids out of range."""
+    """Row k is the sum of the rows whose id is k. `mode="drop"` leaves out ids out of range.
+
+    `indices_are_sorted` and `unique_indices` are hints to JAX's compiler, and change nothing here.
+    """
     return _segments("segment_sum", data, segment_ids, num_segments, mode, "add")
 
 
 def segment_max(
-    data: ArrayLike, segment_ids: ArrayLike, num_segments: Any = None, *, mode: str | None = None
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: Any = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    mode: str | None = None,
 ) -> Tensor:
     """Like `segment_sum`. An empty segment gives the lowest value of the dtype."""
     return _segments("segment_max", data, segment_ids, num_segments, mode, "max")
 
 
 def segment_min(
-    data: ArrayLike, segment_ids: ArrayLike, num_segments: Any = None, *, mode: str | None = None
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: Any = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    mode: str | None = None,
 ) -> Tensor:
     """Like `segment_sum`. An empty segment gives the highest value of the dtype."""
     return _segments("segment_min", data, segment_ids, num_segments, mode, "min")
@@ -228,64 +252,3 @@ def delete(x: ArrayLike, which: Any, /, axis: int | None = None) -> Tensor:
     except (IndexError, ValueError) as error:
         raise type(error)(f"delete: {error}") from None
     return take(wrap(value), kept, axis)
-
-
-class UniqueAll(NamedTuple):
-    values: Tensor
-    indices: Tensor
-    inverse_indices: Tensor
-    counts: Tensor
-
-
-class UniqueCounts(NamedTuple):
-    values: Tensor
-    counts: Tensor
-
-
-class UniqueInverse(NamedTuple):
-    values: Tensor
-    inverse_indices: Tensor
-
-
-def _unique(name: str, x: ArrayLike, axis: int | None = None, equal_nan: bool = False) -> UniqueAll:
-    value = unwrap(x)
-    axis = None if axis is None else as_axis(name, axis, len(value.shape))
-    host = h.printable(shape_deciding(name, value))
-    _, first, inverse, counts = np.unique(host, True, True, True, axis, equal_nan=equal_nan)
-    return UniqueAll(take(wrap(value), first, axis), Tensor(first), Tensor(inverse), Tensor(counts))
-
-
-def unique(
-    x: ArrayLike,
-    /,
-    return_index: bool = False,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    axis: int | None = None,
-    *,
-    equal_nan: bool = True,
-) -> Any:
-    """The distinct elements, sorted; and on request where and how often they occur."""
-    values, *extras = _unique("unique", x, axis, equal_nan)
-    asked = [v for v, flag in zip(extras, [return_index, return_inverse, return_counts]) if flag]
-    return (values, *asked) if asked else values
-
-
-def unique_all(x: ArrayLike, /) -> UniqueAll:
-    """The distinct elements, their first places, each element's place among them, and counts."""
-    return _unique("unique_all", x)
-
-
-def unique_counts(x: ArrayLike, /) -> UniqueCounts:
-    """The distinct elements, and how often each occurs."""
-    return UniqueCounts(*_unique("unique_counts", x)[::3])
-
-
-def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
-    """The distinct elements, and each element's place among them."""
-    return UniqueInverse(*_unique("unique_inverse", x)[::2])
-
-
-def unique_values(x: ArrayLike, /) -> Tensor:
-    """The distinct elements, sorted. Each NaN counts as a distinct one."""
-    return _unique("unique_values", x).values

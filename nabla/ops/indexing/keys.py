@@ -16,7 +16,7 @@ from ... import primitives as p
 from ...errors import ConcretizationError
 from ...interpreters.core import Tracer, concrete
 from ...ir import Dim, Raw, Shape, Size
-from ...ir.types import FLOATS, INTEGERS
+from ...ir.types import INEXACT, INTEGERS, refuse_complex
 from ...tensors import handle as h
 from ...tensors.dtypes import DType
 from ...tensors.handle import HOST, ArrayLike, is_tensor, scalar_kind, unwrap, wrap
@@ -335,6 +335,8 @@ def _rank(item: Any) -> int:
 
 
 def _scatter_op(x: Raw, index: Raw, update: Raw, op: str) -> Raw:
+    if op in ("min", "max"):
+        refuse_complex(op, x.dtype)
     if x.dtype == DType.bool and op != "set":
         op = {"add": "max", "mul": "min"}.get(op, op)
     return p.scatter(x, index, update, op=op)
@@ -344,7 +346,7 @@ def missing(dtype: np.dtype) -> Any:
     """What `mode="fill"` reads outside a tensor, as in JAX."""
     if dtype in INTEGERS:
         return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
-    return math.nan if dtype in FLOATS else True
+    return math.nan if dtype in INEXACT else True
 
 
 def shape_deciding(use: str, x: Raw) -> np.ndarray:

@@ -9,30 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import ConcretizationError
-from ...ir.types import FLOATS, INTEGERS
+from ...ir.types import INEXACT, INTEGERS, refuse_complex
 from ...tensors import handle as h
 from ...tensors.scope import Clock
 from ...tensors.tensor import Tensor, extends_tensor
 from .. import creation
 from ..indexing import access
-
-_PRINT_OPTIONS: dict[str, Any] = {
-    "precision": 4,
-    "threshold": 6,
-    "edgeitems": 3,
-    "max_line_width": 1000,
-}
-
-
-def _text(array: np.ndarray) -> str:
-    """In fixed notation, unless four decimals would hide an element that is shown."""
-    shown, edge = array, _PRINT_OPTIONS["edgeitems"]
-    for axis, size in enumerate(array.shape):
-        if size > 2 * edge:
-            shown = shown.take(range(-edge, edge), axis)
-    sizes = np.abs(shown.astype(np.float64))
-    hidden = bool(((sizes > 0) & (sizes < 1e-4)).any())
-    return np.array2string(array, suppress_small=not hidden, **_PRINT_OPTIONS)
+from ..printing import as_text
 
 
 @extends_tensor
@@ -65,14 +48,22 @@ class Conversions:
     def __bool__(self: Any) -> bool:
         return bool(self._scalar("a Python `if` or bool()"))
 
-    def __float__(self: Any) -> float:
-        value = self._scalar("float()")
-        if self.dtype in FLOATS and h.is_traced(self):
+    def _number(self: Any, use: str) -> Any:
+        value = self._scalar(use)
+        if self.dtype in INEXACT and h.is_traced(self):
             raise ConcretizationError(
-                "float() of this tensor would lose its derivative. In place of a function of "
+                f"{use} of this tensor would lose its derivative. In place of a function of "
                 "`math`, call nabla.numpy's; if the value is all you need, use x.item()."
             )
+        return value
+
+    def __float__(self: Any) -> float:
+        if type(value := self._number("float()")) is complex:
+            refuse_complex("float()", self.dtype)
         return float(value)
+
+    def __complex__(self: Any) -> complex:
+        return complex(self._number("complex()"))
 
     def __int__(self: Any) -> int:
         return int(self._scalar("int()"))
@@ -120,7 +111,7 @@ class Conversions:
             array = h.printable(h.value_of(self, "repr()"))
         except (ConcretizationError, RuntimeError):
             return f"Tensor(traced : {self._type})"
-        text = f"{_text(array)} : {self._type}"
+        text = f"{as_text(array)} : {self._type}"
         return f"Tensor(\n{textwrap.indent(text, '  ')}\n)" if "\n" in text else f"Tensor({text})"
 
     def __format__(self: Any, spec: str) -> str:

@@ -9,6 +9,7 @@ from ...errors import agreed, warn
 from ...tensors import devices, handle
 from ...tensors.tensor import Tensor, extends_tensor
 from .. import (
+    complex,
     contraction,
     creation,
     matrices,
@@ -168,9 +169,9 @@ class Methods:
         """See `nabla.numpy.trace`."""
         return matrices.trace(self, offset, axis1, axis2)
 
-    def nonzero(self) -> tuple[Tensor, ...]:
+    def nonzero(self, *, size: Any = None, fill_value: Any = 0) -> tuple[Tensor, ...]:
         """See `nabla.numpy.nonzero`."""
-        return gathering.nonzero(self)
+        return gathering.nonzero(self, size=size, fill_value=fill_value)
 
     def flatten(self: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """Merges a run of axes, by default all."""
@@ -202,8 +203,19 @@ class Methods:
 
     @property
     def real(self) -> Tensor:
-        """The real part, which is the tensor itself."""
-        return creation.copy(self)
+        """The real part."""
+        return complex.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part."""
+        return complex.imag(self)
+
+    def conj(self) -> Tensor:
+        """The complex conjugate."""
+        return complex.conj(self)
+
+    conjugate = conj
 
     @property
     def itemsize(self: Any) -> int:

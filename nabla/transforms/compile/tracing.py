@@ -174,7 +174,7 @@ def classify(
             arrays.append(i)
             result.append(Argument("array", type_of(unwrap(leaf))))
         else:
-            varies = scalar_kind(leaf) in (int, float) and i not in static
+            varies = scalar_kind(leaf) in (int, float, complex) and i not in static
             result.append(Argument("number" if varies else "static", leaf))
     sizes: dict[str, int] = {}
     for position, axes in (dynamic_dims or {}).items():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import primitives as p
-from ...ir import ArrayType, Raw, is_float
+from ...ir import ArrayType, Raw, is_inexact
 from ...pytrees.flat import Flat
 from ...tensors.dtypes import DType
 from ...tensors.handle import HOST, is_array, is_tensor, result_dtype, scalar_kind, unwrap, wrap
@@ -108,7 +108,7 @@ def cond(
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
     """`branches[index](*operands)`. As in JAX, an index out of range picks the nearest branch."""
     value = as_scalar("switch", "the index", index)
-    if is_float(value.dtype) or not len(branches):
+    if is_inexact(value.dtype) or not len(branches):
         raise TypeError(
             f"switch needs an integer index and a branch, but got {value.dtype} and {len(branches)}"
         )

@@ -11,7 +11,7 @@ from ... import primitives as p
 from ...interpreters.eval import eval_program
 from ...interpreters.flags import chosen, others
 from ...interpreters.stage import stage_closed
-from ...ir import Program, Raw, is_float, type_of
+from ...ir import Program, Raw, is_inexact, type_of
 from ...pytrees.flat import Flat
 from ...pytrees.tree import register_pytree_node, same_static, tree_leaves
 from ...tensors.dtypes import DType, promote_weak
@@ -47,8 +47,14 @@ class Carry:
                     "only tensors and numbers can change from step to step"
                 )
         for i, (old, new) in enumerate(chosen(flat.selected, pairs)):
-            if (kind := scalar_kind(old)) and (is_tensor(new) or scalar_kind(new) is float):
-                dtype = new.dtype if is_tensor(new) else promote_weak(flat.values[i].dtype, float)
+            if (kind := scalar_kind(old)) and (
+                is_tensor(new) or scalar_kind(new) in (float, complex)
+            ):
+                dtype = (
+                    new.dtype
+                    if is_tensor(new)
+                    else promote_weak(flat.values[i].dtype, scalar_kind(new) or float)
+                )
                 if dtype != flat.values[i].dtype and dtype == promote_weak(dtype, kind):
                     self.dtypes[i], self.widened = dtype, True
         return [] if self.widened else flat.matching(out, root)
@@ -289,7 +295,7 @@ def fori_loop(
     With known bounds it is a `scan`. With traced ones it is a `while_loop`, and takes `max_steps`.
     """
     for bound in (lower, upper):
-        if is_float(as_scalar("fori_loop", "a bound", bound).dtype):
+        if is_inexact(as_scalar("fori_loop", "a bound", bound).dtype):
             raise TypeError(
                 f"fori_loop: the bounds must be integers, but one is {unwrap(bound).dtype}"
             )

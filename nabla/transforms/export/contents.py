@@ -104,7 +104,7 @@ class Contents:
 
     def _plain(self, item: Any) -> Any:
         value = self._decoder.value(item)
-        simple = value is None or type(value) in (bool, int, float, str, Dim)
+        simple = value is None or type(value) in (bool, int, float, complex, str, Dim)
         expect(simple or isinstance(value, (np.dtype, np.generic)), "a leaf that is not plain data")
         return value
 
@@ -113,7 +113,7 @@ class Contents:
             expect(pick(self._is_number, item), "an argument that is used as a number, but is none")
             return kind, item
         value = self._plain(item)
-        is_number = type(value) in (bool, int, float) or isinstance(value, np.generic)
+        is_number = type(value) in (bool, int, float, complex) or isinstance(value, np.generic)
         expect(kind == "value" and (is_number or not numeric), "an unknown kind of value")
         return kind, value
 

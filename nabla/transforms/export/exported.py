@@ -196,11 +196,13 @@ class Exported:
 
 
 def _kind_of(dtype: np.dtype) -> type:
+    if dtype.kind == "c":
+        return complex
     return float if is_float(dtype) else int if dtype in INTEGERS else bool
 
 
 def _fits(found: type | None, wanted: type) -> bool:
-    return found is wanted or (found is int and wanted is float)
+    return found is wanted or (found, wanted) in ((int, float), (int, complex), (float, complex))
 
 
 def _as_number(x: Any, wanted: type) -> Any:
@@ -208,7 +210,7 @@ def _as_number(x: Any, wanted: type) -> Any:
     if is_array(x):
         x = tensor_of(x)
     found = (None if x._shape else _kind_of(x.dtype)) if is_tensor(x) else scalar_kind(x)
-    return x if found is wanted else x * 1.0 if _fits(found, wanted) else None
+    return x if found is wanted else x * wanted(1) if _fits(found, wanted) else None
 
 
 def _bind(pattern: Sequence[Size], shape: Sequence[Size], sizes: dict[str, Size]) -> bool:

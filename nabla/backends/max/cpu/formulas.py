@@ -10,7 +10,7 @@ import numpy as np
 
 from nabla.backends.max.cpu.views import Formula, Shape, Value
 from nabla.ir import is_float
-from nabla.ir.types import DTYPES
+from nabla.ir.types import REALS
 from nabla.primitives.shape import accumulator
 
 BOOL, UINT8, FLOAT32 = np.dtype(bool), np.dtype("uint8"), np.dtype("float32")
@@ -163,7 +163,7 @@ def is_per_lane(name: str, dtypes: Sequence[np.dtype]) -> bool:
 
 def every_kind(operand: Callable[[np.dtype], Value]) -> Iterator[Value]:
     """A use of each primitive on each dtype that it takes, from which the engine is stocked."""
-    dtypes = sorted(DTYPES, key=str)
+    dtypes = sorted(REALS, key=str)
     yield from threefry(*[operand(np.dtype("uint32"))] * 4)
     for dtype in dtypes:
         x = operand(dtype)
