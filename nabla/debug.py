@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from .ir import Raw, is_float
 from .pytrees.tree import tree_flatten
 from .tensors.handle import is_array, unwrap
 from .tensors.number import Number
+from .transforms.callbacks import io_callback
 
-__all__ = ["nans", "print"]
+__all__ = ["callback", "nans", "print"]
 
 
 class _Slot:
@@ -55,6 +56,11 @@ def print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
             format(values[-1].dtype.type(0).item(), spec or "")  # a bad format fails at this line
             specs.append(spec or "")
     p.debug_print(*values, pieces=tuple(pieces), specs=tuple(specs), lanes=0)
+
+
+def callback(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Calls `function` with the tensors' values as NumPy arrays, whenever `print` would print."""
+    io_callback(function, None, *args, **kwargs)
 
 
 def _has_nan(values: Sequence[Raw]) -> bool:

@@ -6,14 +6,16 @@ _INSTEAD = {
     "nabla": {
         "lax": "nb.scan, nb.cond, nb.while_loop and nb.stop_gradient, at the top level",
         "scipy": "nb.linalg, or nb.logsumexp, nb.erf and the like",
-        "make_jaxpr": "nb.trace(f, *args)",
-        "eval_shape": "nb.trace(f, *args).out_types",
-        "jacobian": "nb.jacrev or nb.jacfwd",
-        "remat": "nb.checkpoint",
-        "pmap": "nb.shard_map",
-        "device_put": "nb.to_device(x, device)",
-        "device_get": "x.to_numpy()",
-        "devices cuda": "nb.accelerator_count() and nb.accelerator()",
+        "pmap sharding make_mesh": "nb.shard_map and nb.DeviceMesh",
+        "checkpoint_policies": "nb.checkpoint on the parts to recompute",
+        "closure_convert": "the function as it is: custom rules may close over traced values",
+        "ensure_compile_time_eval": "NumPy for what must be known while tracing",
+        "check_tracer_leaks": "nothing: a leaked value always raises when it is used",
+        "log_compiles": "the `stats` of a compiled function",
+        "numpy_dtype_promotion numpy_rank_promotion": "explicit astype and reshape",
+        "profiler": "nb.profile",
+        "example_libraries": "nb.nn and nb.optax",
+        "cuda": "nb.accelerator_count() and nb.accelerator()",
         "tensor": "nb.asarray(data), or nb.array(data, requires_grad=True)",
         "from_numpy as_tensor": "nb.asarray",
         "manual_seed": "nb.seed",
@@ -38,7 +40,11 @@ _INSTEAD = {
 }
 
 
+def hint(module: str, name: str) -> str:
+    """The end of a message about a missing name, or nothing."""
+    found = (use for names, use in _INSTEAD.get(module, {}).items() if name in names.split())
+    return "".join(f"; use {use.format(name)}" for use in found)
+
+
 def missing(module: str, name: str) -> NoReturn:
-    found = (use for names, use in _INSTEAD[module].items() if name in names.split())
-    hint = "".join(f"; use {use.format(name)}" for use in found)
-    raise AttributeError(f"module {module!r} has no attribute {name!r}{hint}")
+    raise AttributeError(f"module {module!r} has no attribute {name!r}{hint(module, name)}")

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from .hints import missing
+from .hints import hint, missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
 _LATE_MODULES = ("flatten_util", "nn", "parallel", "testing", "tree", "tree_util")
@@ -20,6 +20,11 @@ _LATE_NAMES = {
         shard_map unshard""",
     "derivatives.curvature": """Curvature gauss_newton_operator gauss_newton_product
         hessian_operator hessian_product laplacian""",
+    "compat.jax": """clear_caches default_backend device_count device_get device_put devices
+        enable_x64 jacobian local_device_count local_devices make_jaxpr named_call named_scope
+        remat""",
+    "transforms.abstract": "ShapeDtypeStruct eval_shape linear_transpose typeof",
+    "transforms.callbacks": "pure_callback",
     "transforms.export": "Exported export load",
     "transforms.compile.profile": "profile",
 }
@@ -34,8 +39,18 @@ def _find(top: dict[str, Any], name: str) -> Any:
     missing("nabla", name)
 
 
+class _Hints:
+    """`from nabla import x` hides a missing attribute's error, and tries to import `nabla.x`."""
+
+    def find_spec(self, name: str, *search: Any) -> None:
+        module, _, member = name.rpartition(".")
+        if advice := hint(module, member):
+            raise ImportError(f"cannot import name {member!r} from {module!r}{advice}")
+
+
 def install() -> None:
     """Sets the package's `__getattr__`. A type checker that saw one would accept every name."""
+    sys.meta_path.append(_Hints())
     top = vars(sys.modules["nabla"])
     top["__getattr__"] = partial(_find, top)
     top["__dir__"] = lambda: sorted({*top, *top["__all__"]})

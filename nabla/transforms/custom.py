@@ -329,7 +329,8 @@ class custom_vjp(_Custom[P, R]):
         except ConcretizationError:
             if state.dynamic is not EVAL:
                 raise
-            opaque = lambda *xs: callback(*xs, function=backward, results=tuple(inputs.types))
+            function = lambda *xs, results: backward(*xs)
+            opaque = lambda *xs: callback(*xs, function=function, results=tuple(inputs.types))
             program, captured = stage_closed(opaque, types), []
         known = captured + saved.values
         return outs + p.custom_linear(

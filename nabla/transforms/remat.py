@@ -26,7 +26,12 @@ def _checkpointed(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return outs[0].rebuild(p.checkpoint(*captured, *inputs.values, body=body, again=False))
 
 
-def checkpoint(fun: F) -> F:
-    """Makes reverse mode keep only the arguments of `fun`, and recompute the rest."""
+def checkpoint(
+    fun: F, *, static_argnums: Any = (), policy: Any = None, prevent_cse: bool = True
+) -> F:
+    """Makes reverse mode keep only the arguments of `fun`, and recompute the rest.
+
+    The options are JAX's hints, and change nothing: all but arrays is static anyway.
+    """
     label("checkpoint", fun)
     return transformed(fun)(lambda *args, **kwargs: _checkpointed(fun, args, kwargs))  # type: ignore[return-value]

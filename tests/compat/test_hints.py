@@ -14,6 +14,8 @@ from nabla import hints
     [
         ("nb.lax.scan", "no attribute 'lax'; use nb.scan"),
         ("nb.nn.init", "; use nn.initializers$"),
+        ("exec('from nabla import pmap')", "cannot import name 'pmap' from 'nabla'; use nb.shard"),
+        ("exec('from nabla.nn import Flatten')", "; use x.flatten"),
         ("nb.nn.nothing", "^module 'nabla.nn' has no attribute 'nothing'$"),
         ("nb.zeros(2, 3)", "give the shape as one tuple"),
         ("nb.ones(2).sum(dim=0)", "axis= and keepdims="),
@@ -21,7 +23,7 @@ from nabla import hints
     ],
 )
 def test_the_error_says_what_to_write(code, message):
-    with pytest.raises((AttributeError, TypeError), match=message):
+    with pytest.raises((AttributeError, ImportError, TypeError), match=message):
         eval(code)
 
 

@@ -14,7 +14,7 @@ import nabla as nb
 PACKAGE, DATA = Path(nb.__file__).parent, Path(__file__).parents[1] / "data"
 # From the bottom up, as in docs/architecture.md. Those on one line stand side by side.
 LAYERS = """
-    errors hints config
+    errors hints
     tracebacks
     ir
     interpreters
@@ -30,7 +30,7 @@ LAYERS = """
     nn
     numpy tree_util
     tree flatten_util
-    compat lookup
+    compat config lookup
     __init__
     __main__
 """

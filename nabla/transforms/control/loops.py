@@ -11,7 +11,7 @@ from ... import primitives as p
 from ...interpreters.eval import eval_program
 from ...interpreters.flags import chosen, others
 from ...interpreters.stage import stage_closed
-from ...ir import Program, Raw, is_float, type_of
+from ...ir import Raw, is_float, type_of
 from ...pytrees.flat import Flat
 from ...pytrees.tree import register_pytree_node, same_static, tree_leaves
 from ...tensors.dtypes import DType, promote_weak
@@ -28,6 +28,7 @@ from ...tensors.handle import (
 from ...tracebacks import entry_point
 from ..boundary import label
 from .bodies import Staged, as_scalar, share_captured, stage_body
+from .bounded import bounded
 
 
 class Carry:
@@ -77,11 +78,13 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` along the first axis of `xs`; gives the last carry and the ys.
 
     All may be pytrees, and the carry keeps its structure, shapes and dtypes. Without `xs`, `length`
     gives the number of steps. With `reverse` it goes from the end; the ys still line up with `xs`.
+    `unroll` is a hint to XLA, and changes nothing.
     """
     return _scan(label("scan", f), f, init, xs, length, reverse)
 
@@ -148,8 +151,8 @@ def while_loop(
 ) -> Any:
     """`while cond_fn(carry): carry = body_fn(carry)`, starting from `init_val`.
 
-    Reverse mode needs `max_steps`, and then keeps that many steps' residuals. A loop that has not
-    finished by then raises RuntimeError.
+    Reverse mode needs `max_steps`, which may be generous: the cost follows the steps that are
+    taken. A loop that has not finished by then raises RuntimeError.
     """
     return _while(label("while_loop", body_fn), cond_fn, body_fn, init_val, max_steps)
 
@@ -195,41 +198,8 @@ def _while(
     if max_steps is None:
         outs = p.while_(*captured, *values, test=test, body=body, consts=consts)
     else:
-        outs = _bounded(name, test, body, captured, values, as_size(name, max_steps))
+        outs = bounded(name, test, body, captured, values, as_size(name, max_steps))
     return carry.flat.rebuild(outs[: len(carry.flat.values)])
-
-
-def _bounded(
-    name: str, test: Program, body: Program, captured: list[Raw], values: list[Raw], steps: int
-) -> list[Raw]:
-    """A scan, whose steps after the loop has ended do nothing."""
-    if steps < 0:
-        raise ValueError(f"{name}: max_steps cannot be negative, but is {steps}")
-    consts = len(captured)
-
-    def advance(*xs: Raw) -> list[Raw]:
-        new = eval_program(body, xs)
-        return new + eval_program(test, [*xs[:consts], *new])
-
-    rest = stage_closed(lambda *xs: [*xs[consts:], np.array(False)], body.in_types)
-    branches = rest, stage_closed(advance, body.in_types)
-    step = stage_closed(
-        lambda *xs: p.cond(p.as_dtype(xs[-1], DType.int64), *xs[:-1], branches=branches),
-        body.in_types + test.out_types,
-    )
-    values = values + eval_program(test, captured + values)
-    *outs, going = p.scan(
-        *captured,
-        *values,
-        body=step,
-        consts=consts,
-        carries=len(values),
-        length=steps,
-        reverse=False,
-    )
-    message = "while_loop: the loop has not finished after max_steps={} steps"
-    p.check(p.not_(going), p.size_value(steps), error="RuntimeError", message=message)
-    return outs
 
 
 class _Counted(NamedTuple):
@@ -283,10 +253,12 @@ def fori_loop(
     init_val: Any,
     *,
     max_steps: int | None = None,
+    unroll: int | bool | None = None,
 ) -> Any:
     """`for i in range(lower, upper): carry = body_fn(i, carry)`.
 
     With known bounds it is a `scan`. With traced ones it is a `while_loop`, and takes `max_steps`.
+    `unroll` is a hint to XLA, and changes nothing.
     """
     for bound in (lower, upper):
         if is_float(as_scalar("fori_loop", "a bound", bound).dtype):
