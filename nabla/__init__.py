@@ -395,7 +395,7 @@ from .transforms.remat import checkpoint
 from .transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
-    from . import nn, testing
+    from . import nn, optax, testing
     from .checkpoints import load_checkpoint, save_checkpoint
     from .derivatives.curvature import (
         Curvature,
@@ -492,6 +492,7 @@ __all__ = [
     "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "ndarange", "ndim", "neg", "negate",
     "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normal", "not_equal", "numpy",
     "one_hot", "ones", "ones_like", "outer", "pad", "percentile", "permute", "permute_dims", "pi",
+    "optax",
     "pmax", "pmean", "pmin", "polyval", "positive", "pow", "power", "ppermute", "process_count",
     "process_index", "prod", "profile", "promote_types", "psum", "ptp", "put_along_axis",
     "quantile", "rad2deg", "radians", "rand", "rand_like", "randn", "randn_like", "random", "ravel",

@@ -36,10 +36,24 @@ _INSTEAD = {
         "Flatten": "x.flatten(1); nn.Sequential also takes functions",
         "MaxPool2d AvgPool2d": "nb.max_pool2d or nb.avg_pool2d; nn.Sequential also takes functions",
     },
+    "nabla.optax": {
+        "nadam": "adam(..., nesterov=True)",
+        "nadamw": "adamw(..., nesterov=True)",
+        "muon": "optax.contrib.muon",
+        "sign_sgd": "chain(scale_by_sign(), scale_by_learning_rate(...))",
+        "freeze": "masked(set_to_zero(), mask), or Module.freeze",
+        "selective_transform": "partition with set_to_zero, or Module.freeze",
+        "apply_every": "MultiSteps",
+        "safe_int32_increment": "safe_increment",
+        "MaskedNode": "None, which stands for a masked leaf here",
+        "per_example_global_norm_clip differentially_private_aggregate dpsgd": "nb.clipped_grad",
+    },
 }
 
 
 def missing(module: str, name: str) -> NoReturn:
-    found = (use for names, use in _INSTEAD[module].items() if name in names.split())
+    found = (use for names, use in _INSTEAD.get(module, {}).items() if name in names.split())
     hint = "".join(f"; use {use.format(name)}" for use in found)
+    if not hint and module.startswith("nabla.optax"):
+        hint = f"; Nabla has only a part of Optax, which {module}.__all__ lists"
     raise AttributeError(f"module {module!r} has no attribute {name!r}{hint}")

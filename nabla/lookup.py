@@ -8,7 +8,7 @@ from typing import Any
 from .hints import missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
-_LATE_MODULES = ("nn", "parallel", "testing")
+_LATE_MODULES = ("nn", "optax", "parallel", "testing")
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",
     "kernels.mojo": "BinaryOperation Operation UnaryOperation call_custom_kernel",

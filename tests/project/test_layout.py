@@ -27,6 +27,7 @@ LAYERS = """
     transforms
     derivatives
     random linalg kernels parallel checkpoints display debug testing
+    optax
     nn
     numpy
     compat lookup

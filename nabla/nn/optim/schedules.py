@@ -6,16 +6,12 @@ stays a run-time input.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 from ...ir import Specialize
-from ...ops import elementwise as e
-from ...tensors.handle import is_tensor
+from ...optax import Schedule, schedules
 from ...tensors.number import Number, derive
 
-Schedule = Callable[[Any], Any]
 Rate = Any  # a number, a tensor or a Schedule
 
 
@@ -32,18 +28,6 @@ def rate_at(lr: Rate, step: Any) -> Any:
         return derive(lambda n: float(lr(n)), step)
 
 
-def _apply(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any], *args: Any) -> Any:
-    if any(map(is_tensor, args)):
-        return on_tensors(*args)
-    return derive(on_numbers, *args) if Number in map(type, args) else on_numbers(*args)
-
-
-def _progress(step: Any, steps: Any) -> Any:
-    """step / steps, kept between 0 and 1."""
-    clip = lambda x: e.minimum(e.maximum(x, 0.0), 1.0)
-    return _apply(lambda x: min(max(x, 0.0), 1.0), clip, step / steps)
-
-
 def _require_positive(name: str, **lengths: Any) -> None:
     for key, length in lengths.items():
         if type(length) in (int, float) and not length > 0:
@@ -53,7 +37,7 @@ def _require_positive(name: str, **lengths: Any) -> None:
 def linear_schedule(start: float, end: float, steps: int) -> Schedule:
     """From `start` to `end` in `steps` steps, and `end` from then on."""
     _require_positive("linear_schedule", steps=steps)
-    return lambda step: start + (end - start) * _progress(step, steps)
+    return schedules.linear_schedule(start, end, steps)
 
 
 def cosine_schedule(
@@ -61,13 +45,7 @@ def cosine_schedule(
 ) -> Schedule:
     """A line from 0 to `peak` at `warmup_steps`, and then half a cosine to `end` at `steps`."""
     _require_positive("cosine_schedule", **{"steps - warmup_steps": steps - warmup_steps})
-
-    def schedule(step: Any) -> Any:
-        angle = math.pi * _progress(step - warmup_steps, steps - warmup_steps)
-        rate = end + (peak - end) * (1 + _apply(math.cos, e.cos, angle)) / 2
-        return rate * _progress(step, warmup_steps) if warmup_steps else rate
-
-    return schedule
+    return schedules.warmup_cosine_decay_schedule(0.0, peak, warmup_steps, steps, end)
 
 
 def exponential_schedule(
@@ -75,4 +53,4 @@ def exponential_schedule(
 ) -> Schedule:
     """start * factor ** (step / every); with `staircase` the exponent is rounded down."""
     _require_positive("exponential_schedule", every=every, factor=factor)
-    return lambda step: start * factor ** (step // every if staircase else step / every)
+    return schedules.exponential_decay(start, every, factor, staircase=staircase)
