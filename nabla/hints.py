@@ -55,5 +55,5 @@ def missing(module: str, name: str) -> NoReturn:
     found = (use for names, use in _INSTEAD.get(module, {}).items() if name in names.split())
     hint = "".join(f"; use {use.format(name)}" for use in found)
     if not hint and module.startswith("nabla.optax"):
-        hint = f"; Nabla has only a part of Optax, which {module}.__all__ lists"
+        hint = "; Nabla has only a part of Optax, which dir() lists"
     raise AttributeError(f"module {module!r} has no attribute {name!r}{hint}")

@@ -3,7 +3,7 @@
 import functools as _functools
 
 from .. import hints as _hints
-from . import contrib, tree, tree_utils
+from . import contrib, losses, schedules, tree, tree_utils
 from .combining import (
     InjectHyperparamsState,
     MaskedState,
@@ -116,7 +116,8 @@ from .skipping import (
 
 multi_transform, MultiTransformState = partition, PartitionState
 # Set this way, since a type checker that saw a `__getattr__` would accept every name.
-globals()["__getattr__"] = _functools.partial(_hints.missing, __name__)
+for _names in (globals(), *map(vars, (contrib, losses, schedules, tree, tree_utils))):
+    _names["__getattr__"] = _functools.partial(_hints.missing, _names["__name__"])
 
 __all__ = [
     "ApplyIfFiniteState", "EmaState", "EmptyState", "FactoredState", "GradientTransformation",

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import hints
 from ..ops.shaping import matrix_transpose, transpose
 from ..tensors.handle import as_axes
 from ..tensors.tensor import Tensor
@@ -208,7 +206,3 @@ def muon(
     rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     settings = adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay
     return partition({"muon": matrices, "adam": adamw(rate, *settings, nesterov=nesterov)}, labels)
-
-
-# Set this way, since a type checker that saw a `__getattr__` would accept every name.
-globals()["__getattr__"] = partial(hints.missing, __name__)

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..ops import elementwise as e
-from ..tensors.handle import host_value, is_array, is_traced, unwrap, wrap
+from ..tensors.handle import fitted, host_value, is_array, is_traced, unwrap, wrap
 from ..tensors.tensor import Tensor
 from ..transforms.control.branches import cond
 from ..transforms.custom import custom_jvp
@@ -41,8 +41,13 @@ def require_bound(name: str, **bound: Any) -> None:
 
 
 def like(setting: Scalar, x: Tensor) -> Scalar:
-    """A setting that leaves the dtype of `x` as it is."""
-    return cast(setting, x.dtype) if is_array(setting) else setting
+    """A setting that leaves the dtype and the shape of `x` as they are."""
+    if not is_array(setting):
+        return setting
+    value = unwrap(setting, x.dtype)
+    return wrap(
+        fitted("a learning rate or other setting", value, x._shape) if value.shape else value
+    )
 
 
 def times(setting: Scalar, x: Tensor) -> Tensor:
@@ -55,9 +60,9 @@ def plus(x: Tensor, weight: Scalar, y: Tensor) -> Tensor:
 
 
 def branch(condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
-    """`cond`, which traces `yes` first, or Python's own `if` where the condition has a value."""
+    """`cond`, which traces `no` first, or Python's own `if` where the condition has a value."""
     if is_traced(condition):
-        return cond(~condition, no, yes)
+        return cond(condition, yes, no)
     return yes() if condition else no()
 
 
@@ -163,45 +168,43 @@ def dot(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0]) if terms else wide(0.0)
 
 
-def norm_in_units(values: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """`(size, unit)`, whose product is the Euclidean norm of all the values together.
+def _measured(values: Sequence[Tensor], use: Callable[[Tensor, Any], Any]) -> Any:
+    """`use(size, unit)`, where size * unit is the Euclidean norm of all the values together.
 
     The squares of 1e20 and of 1e-25 are no float32. If the plain sum shows such a risk, it is taken
-    again in units of the largest element. Otherwise the unit is 1, and the check costs nothing.
+    again in units of the largest element. Otherwise the unit is 1, and there is no second pass.
     """
     dtype = widest(values)
     values = [cast(x, dtype) for x in values if x._size != 0]
     total, limit = dot(values, values), math.sqrt(np.finfo(dtype).max)
-    if not values:
-        return total, total + 1
 
-    def carefully() -> tuple[Tensor, Tensor]:
+    def carefully() -> Any:
         peak = cast(0, dtype)
         for x in values:
             peak = e.maximum(peak, e.abs(wrap(p.stop_gradient(unwrap(x)))).max())
         unit = e.where((peak > 0) & (peak < math.inf), peak, 1)
         scaled = [x / unit for x in values]
-        return root(dot(scaled, scaled)), unit
+        return use(root(dot(scaled, scaled)), unit)
 
-    is_safe = (total > 1 / limit) & (total < limit)
-    return branch(is_safe, lambda: (e.sqrt(total), cast(1, dtype)), carefully)
+    is_risky = (total < 1 / limit) | (total > limit)
+    return branch(is_risky, carefully, lambda: use(e.sqrt(total), cast(1, dtype)))
 
 
 def norm(*values: Tensor) -> Tensor:
-    size, unit = norm_in_units(values)
-    return size * unit
+    return _measured(values, e.multiply)
 
 
 def rms(x: Tensor) -> Tensor:
-    size, unit = norm_in_units([x])
-    return size / max(x._size, 1) ** 0.5 * unit
+    return _measured([x], lambda size, unit: size / max(x._size, 1) ** 0.5 * unit)
 
 
 def clipped(values: Sequence[Tensor], max_norm: Scalar) -> tuple[list[Tensor], Tensor]:
     """The values scaled together to a norm of at most `max_norm`, and their norm before that."""
-    size, unit = norm_in_units(values)
-    before, max_norm = size * unit, like(max_norm, size)
-    fits = before <= max_norm
-    # In two steps, since the one factor max_norm / before may be too small for the dtype.
-    divisor, factor = e.where(fits, 1, unit), e.where(fits, 1, max_norm / size)
+
+    def scales(size: Tensor, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Two, since the one factor max_norm / norm may be too small for the dtype."""
+        fits = size * unit <= like(max_norm, size)
+        return size * unit, e.where(fits, 1, unit), e.where(fits, 1, like(max_norm, size) / size)
+
+    before, divisor, factor = _measured(values, scales)
     return [times(factor, x / like(divisor, x)) for x in values], before

@@ -218,7 +218,8 @@ def _spread_over_module(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]
     starts = [[name[: dot.end()] for dot in re.finditer(r"\.", name)] for name in names]
     known = {start for own in starts for start in own}
     for key, entry in entries.items():
-        if key not in known and entry is not None:
+        # A module of bools has one under each name of a tied weight.
+        if key not in known and entry is not None and type(prefix) is not treedef.cls:
             raise ValueError(
                 f"{path} has an entry for {key[:-1]!r}, but the {treedef.cls.__name__} has no "
                 "tensor under that name"

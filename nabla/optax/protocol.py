@@ -74,6 +74,7 @@ def transformation(
             raise TypeError(f"{name}: update takes no {', '.join(extra_args)}")
         return update(updates, state, params, **extra_args)
 
+    checked.__name__ = "update"
     return cls(unrecorded(init), unrecorded(checked))
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .. import primitives as p
 from ..ops import elementwise as e
 from ..ops.creation import iota
-from ..tensors.handle import as_size, unwrap, wrap
+from ..tensors.handle import as_size
 from ..tensors.tensor import Tensor
 from ..transforms.control.loops import scan
 from . import formulas as f
@@ -90,7 +89,7 @@ def scale_by_lbfgs(
         weights = state.weights_memory.at[slot].set(f.like(weight, state.weights_memory))
         if scale_init_precond:
             length = f.norm(*changes[1])
-            first = 1 / e.maximum(f.norm(*[wrap(p.stop_gradient(unwrap(g))) for g in grads]), 1)
+            first = 1 / e.maximum(f.norm(*grads), 1)
             scale = e.where(has_past, e.where(length > 0, curvature / length / length, 1), first)
         order = (state.count + iota(size)) % size
         direction = _two_loops(grads, rings[0], rings[1], weights, scale, order)

@@ -14,6 +14,7 @@ from typing import Any
 from ..ops import elementwise as e
 from ..tensors.handle import is_array
 from ..tensors.number import Number, derive
+from .combining import inject_hyperparams as inject_hyperparams  # Optax has it here too
 from .formulas import Scalar, is_known
 from .protocol import Schedule
 
@@ -31,10 +32,13 @@ _min, _max, _sin = _on_any(min, e.minimum), _on_any(max, e.maximum), _on_any(mat
 _where = _on_any(lambda test, a, b: float(a if test else b), e.where)
 
 
-def _shares(count: Any, steps: Any) -> tuple[Any, Any]:
-    """How much of the way is done and how much is left. 1 - done would cancel near the end."""
-    count = _min(_max(count, 0), steps)
-    return count / steps, (steps - count) / steps
+def _within(count: Any, steps: Any) -> Any:
+    return _min(_max(count, 0), steps)
+
+
+def _between(start: Scalar, end: Scalar, height: Any) -> Any:
+    """`start` at a height of 1, and `end` at 0."""
+    return start * height if is_known(end) and end == 0 else end + (start - end) * height
 
 
 def _is_empty(steps: Any) -> bool:
@@ -58,12 +62,14 @@ def polynomial_schedule(
         return constant_schedule(init_value)
 
     def schedule(count: Any) -> Any:
-        # A run-time length may be 0 too, and then no step counts.
-        count = (count - _max(transition_begin, 0)) * (transition_steps > 0)
-        done, left = _shares(count, transition_steps + (transition_steps == 0))
-        if is_known(power) and power == 1:
-            return init_value * left + end_value * done
-        return end_value + (init_value - end_value) * left**power
+        count, steps = count - _max(transition_begin, 0), transition_steps
+        if not is_known(steps):  # a run-time length may be 0 too, and then no step counts
+            count, steps = count * (steps > 0), steps + (steps == 0)
+        done = _within(count, steps)
+        # A warm-up from 0 would cancel in the general form, and lose its first steps' digits.
+        if is_known(power) and power == 1 and is_known(init_value) and init_value == 0:
+            return end_value * (done / steps)
+        return _between(init_value, end_value, ((steps - done) / steps) ** power)
 
     return schedule
 
@@ -117,8 +123,8 @@ def _cosine(name: str, start: Scalar, end: Scalar, steps: Any, exponent: Scalar)
     if _is_empty(steps):
         raise ValueError(f"{name} must be positive, but is {steps}")
     # (1 + cos(pi done)) / 2, in a form that does not cancel near the end.
-    height = lambda count: _sin(math.pi / 2 * _shares(count, steps)[1]) ** (2 * exponent)
-    return lambda count: end + (start - end) * height(count)
+    angle = lambda count: (steps - _within(count, steps)) * (math.pi / 2 / steps)
+    return lambda count: _between(start, end, _sin(angle(count)) ** (2 * exponent))
 
 
 def cosine_decay_schedule(
@@ -142,7 +148,9 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
         value = first(count)
         for boundary, following in zip(boundaries, later):
             if not is_known(is_before := count < boundary) or not is_before:
-                value = _where(is_before, value, following(_max(count - boundary, 0)))
+                # Python would raise at the root of a negative count, where a tensor holds NaN.
+                own = count - boundary if is_array(count) else _max(count - boundary, 0)
+                value = _where(is_before, value, following(own))
         return value
 
     return schedule

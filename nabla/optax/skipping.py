@@ -48,7 +48,7 @@ def _step_if(
             old = fresh | {path: x for path, x in old.items() if x is not None}
         return tree_map(zeros, new_updates), treedef.unflatten(map(old.get, treedef.paths()))
 
-    return branch(wanted, take, skip)
+    return branch(~wanted, skip, take)
 
 
 def _count_not_finite(name: str, updates: Any) -> Tensor:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-from .. import hints
 from ..pytrees.tree import KINDS
 from ..tensors.tensor import Tensor
 from . import formulas as f
@@ -41,6 +39,3 @@ def norm(tree: Any, *, squared: bool = False) -> Tensor:
     """The Euclidean norm of all the trained leaves together, or its square."""
     values = Leaves("norm", tree, "tree").values
     return f.dot(values, values) if squared else f.norm(*values)
-
-
-globals()["__getattr__"] = partial(hints.missing, __name__)

@@ -1,6 +1,7 @@
 """Optimizers and schedules against their formulas in NumPy."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -134,3 +135,112 @@ def test_mistakes_are_named():
         optim.Adam(iter([]), lr=0.1)
     with pytest.raises(ValueError, match="other shapes"):
         optim.Adam(model, lr=0.1).load_state_dict(optim.adam_init(nn.Linear(2, 3)))
+
+
+GROUPS = {
+    optim.SGD: ("SGD", {"momentum": 0.5, "weight_decay": 0.3}),
+    optim.Adam: ("Adam", {"betas": (0.5, 0.7), "weight_decay": 0.3}),
+    optim.AdamW: ("AdamW", {"eps": 0.1, "weight_decay": 0.3}),
+    optim.RMSProp: ("RMSprop", {"alpha": 0.5, "eps": 0.1}),
+}
+
+
+def descend(lib, optimizer, params, steps=2):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        sum(lib.sin(p).sum() for p in params).backward()
+        optimizer.step()
+    return np.array([p.tolist() for p in params])
+
+
+@pytest.mark.parametrize("cls", GROUPS)
+def test_parameter_groups_behave_as_in_pytorch(cls):
+    torch = pytest.importorskip("torch", reason="PyTorch is the reference")
+
+    def run(lib, cls, make, settings):
+        a, b, c, d = params = [make(START + i).requires_grad_() for i in range(4)]
+        groups = [{"params": iter([a]), "lr": 0.5, **settings}, {"params": [b], "lr": 0.0}]
+        optimizer = cls([*groups, {"params": [c], "name": "rest"}], lr=0.1, weight_decay=0.01)
+        yield descend(lib, optimizer, params)
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] / 2 + 0.01
+        optimizer.add_param_group({"params": [d], "weight_decay": 0.2})
+        yield descend(lib, optimizer, params)
+        resumed = cls([{"params": [p]} for p in params], lr=9.0)
+        resumed.load_state_dict(optimizer.state_dict())
+        yield descend(lib, resumed, params)
+        assert optimizer.param_groups[2]["name"] == "rest"
+        assert resumed.param_groups[1]["params"][0] is b
+
+    name, settings = GROUPS[cls]
+    wanted = run(torch, getattr(torch.optim, name), torch.tensor, settings)
+    assert_allclose([*run(nb, cls, nb.asarray, settings)], [*wanted], rtol=1e-10)
+
+
+def test_groups_take_modules_and_schedules_and_are_saved(tmp_path):
+    def start():
+        layer, w = nn.Linear(1, 1), nb.zeros((), requires_grad=True)
+        groups = [{"params": layer, "lr": 0.0}, {"params": [w], "lr": lambda step: 10.0**step}]
+        return layer, w, optim.SGD(groups)
+
+    def step(layer, w, optimizer):
+        (layer(nb.ones(1)).sum() - w).backward()
+        optimizer.step()
+
+    layer, w, optimizer = start()
+    before = layer.weight.item()
+    step(layer, w, optimizer), step(layer, w, optimizer)
+    assert (layer.weight.item(), w.item()) == (before, 11)
+    optimizer.param_groups[0]["lr"] = 1.0
+    nb.save_checkpoint(tmp_path / "state", optimizer.state_dict())
+    layer, w, optimizer = start()
+    optimizer.load_state_dict(nb.load_checkpoint(tmp_path / "state", optimizer.state_dict()))
+    before = layer.weight.item()
+    step(layer, w, optimizer)
+    assert_allclose([layer.weight.item(), w.item()], [before - 1, 100], rtol=1e-6)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_compiled_update_and_a_pickle_follow_a_groups_settings(grouped):
+    w = nb.ones(())
+    optimizer = optim.SGD([{"params": [w]}] if grouped else [w], lr=0.5)
+    moved = nb.compile(lambda p, state: nb.tree_leaves(optimizer.update(p, p, state)[0])[0])
+    assert moved(optimizer.params, optimizer.state).item() == 0.5
+    optimizer.lr = 0.75
+    assert moved(optimizer.params, optimizer.state).item() == 0.25
+    optimizer.param_groups[0]["lr"] = 0.25
+    assert moved(optimizer.params, optimizer.state).item() == 0.75
+    copy = pickle.loads(pickle.dumps(optimizer))
+    assert nb.tree_leaves(copy.step(copy.params))[0].item() == 0.75
+    assert ("param_groups" in copy.state_dict()) == grouped
+
+
+def test_a_tree_that_only_looks_like_groups_is_trained():
+    tree = [{"params": nb.ones(()), "scales": nb.ones(())}]
+    assert nb.tree_leaves(optim.SGD(tree, lr=0.5).step(tree)) == [0.5, 0.5]
+
+
+def test_no_setting_of_a_group_is_ignored():
+    a, b = nb.ones(1), nb.ones(1)
+    optimizer = optim.Adam([{"params": [a], "lr": 0.1, "betas": (0.5, 0.5)}])
+    mistakes = {
+        "cannot set 'nesterov'": lambda: optim.SGD([{"params": [a], "nesterov": True}], lr=1),
+        "cannot set 'lr'": lambda: optim.Optimizer([{"params": [a], "lr": 0.1}]),
+        "cannot set 'momentum'": lambda: optimizer.param_groups[0].update(momentum=0.9),
+        "beta1 must be in": lambda: optimizer.param_groups[0].update(betas=(1.0, 0.5)),
+        "its own lr": lambda: setattr(optimizer, "lr", 0.0),
+        "its own betas": lambda: setattr(optimizer, "beta1", 0.0),
+        "needs lr": lambda: optimizer.add_param_group({"params": [b]}),
+        "in an earlier group": lambda: optimizer.add_param_group({"params": [a], "lr": 1}),
+        "go in a list": lambda: optim.SGD({"params": [a], "lr": 0.5}, lr=1),
+        "item 1 is not": lambda: optim.SGD([{"params": [a], "lr": 0.5}, b], lr=1),
+        "item 0 is not": lambda: optim.SGD([{"parameters": [a], "lr": 0.5}], lr=1),
+        "a set": lambda: optim.SGD([{"params": {a}}, {"params": [b]}], lr=1),
+        "expected a state with": lambda: optim.RMSProp([a], lr=1).load_state_dict(
+            optim.adam_init([a])
+        ),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises((TypeError, ValueError, AttributeError), match=message):
+            mistake()
+    assert len(optimizer.param_groups) == 1
