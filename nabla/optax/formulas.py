@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
+from ..interpreters.stage import stage_closed
+from ..ir import Raw, type_of
 from ..ops import elementwise as e
+from ..primitives.custom import LazyRule
 from ..tensors.handle import fitted, host_value, is_array, is_traced, unwrap, wrap
 from ..tensors.tensor import Tensor
 from ..transforms.control.branches import cond
-from ..transforms.custom import custom_jvp
 from .leaves import cast, wide, widest
 
 Scalar = Any  # a number, or a tensor with no axes
@@ -66,15 +68,10 @@ def branch(condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> 
     return yes() if condition else no()
 
 
-@custom_jvp
-def _root(x: Tensor) -> Tensor:
-    return e.sqrt(x)
-
-
-@_root.defjvp
-def _root_jvp(primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    out = _root(*primals)
-    return out, tangents[0] * e.where(out == 0, 0, 0.5 / e.where(out == 0, 1, out))
+def _root_jvp(x: Raw, dx: Raw) -> list[Raw]:
+    out = root(wrap(x))
+    slope = e.where(out == 0, 0, 0.5 / e.where(out == 0, 1, out))
+    return [unwrap(out), p.mul(dx, unwrap(slope))]
 
 
 def root(x: Tensor) -> Tensor:
@@ -83,7 +80,13 @@ def root(x: Tensor) -> Tensor:
     The true slope there is infinite, and infinity times zero would put a NaN in the derivative of
     any step with a zero in its gradient. A custom rule adds nothing to the step itself.
     """
-    return _root(x) if host_value(x) is None else e.sqrt(x)
+    if host_value(x) is not None:
+        return e.sqrt(x)
+    # `nb.custom_jvp` would stage the rule at once, which doubles the time to trace a step.
+    kind = type_of(value := unwrap(x))
+    rule = LazyRule("root", ("root", kind), lambda: stage_closed(_root_jvp, [kind, kind]))
+    body = stage_closed(lambda x: [p.sqrt(x)], [kind])
+    return wrap(p.custom_jvp(value, body=body, rule=rule, consts=0)[0])
 
 
 def average(mean: Tensor, x: Tensor, decay: Scalar) -> Tensor:
