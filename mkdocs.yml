@@ -40,6 +40,7 @@ nav:
       - linalg.md
       - control-flow.md
       - training.md
+      - optimizers.md
       - checkpoints.md
       - per-example.md
       - hessians.md

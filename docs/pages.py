@@ -17,7 +17,7 @@ log = logging.getLogger("mkdocs.hooks")  # a warning fails a strict build
 MODULES = """
 nabla.numpy nabla.linalg nabla.random nabla nabla.nn nabla.nn.functional nabla.nn.optim
 nabla.nn.finetune nabla.debug nabla.testing nabla.errors nabla.config nabla.parallel
-nabla.transforms
+nabla.transforms nabla.optax nabla.optax.contrib nabla.optax.tree nabla.optax.tree_utils
 """.split()
 
 

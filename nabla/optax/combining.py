@@ -15,7 +15,8 @@ from ..tensors.dtypes import DType, as_dtype
 from ..tensors.handle import scalar_kind, tensor_of
 from ..tensors.tensor import Tensor
 from .formulas import is_known
-from .leaves import Leaves, cast, is_function, widest
+from .leaves import Leaves, cast, widest
+from .prefixes import is_function, spread
 from .protocol import (
     GradientTransformationExtraArgs,
     new_count,
@@ -89,7 +90,7 @@ def _update_part(
 
 
 def _flags(leaves: Leaves, mask: Any) -> list[bool]:
-    entries = leaves.spread(mask, "the mask")
+    entries = spread(leaves, mask, "the mask")
     for i in leaves.places:
         entry = entries[i]
         is_flag = getattr(entry, "dtype", None) == DType.bool and not entry.shape
@@ -132,7 +133,7 @@ def partition(transforms: Mapping[Any, Any], param_labels: Any) -> Combined:
     parts = {label: with_extra_args_support(part) for label, part in transforms.items()}
 
     def groups(leaves: Leaves) -> dict[Any, list[bool]]:
-        labels = leaves.spread(param_labels, "the labels")
+        labels = spread(leaves, param_labels, "the labels")
         for i in leaves.places:
             if not any(labels[i] == label for label in parts):
                 raise ValueError(

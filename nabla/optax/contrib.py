@@ -17,6 +17,7 @@ from .combining import Combined, chain, partition
 from .formulas import Scalar, like, times
 from .leaves import Leaves, Moment, widest
 from .optimizers import adamw
+from .prefixes import spread
 from .protocol import (
     EmptyState,
     GradientTransformation,
@@ -40,6 +41,9 @@ class MuonDimensionNumbers:
     ) -> None:
         self.reduction_axis, self.output_axis = reduction_axis, output_axis
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
     def __repr__(self) -> str:
         return f"MuonDimensionNumbers({self.reduction_axis}, {self.output_axis})"
 
@@ -59,7 +63,7 @@ class _Matrices(NamedTuple):
 
 
 def _as_matrices(leaves: Leaves, numbers: Any) -> list[_Matrices]:
-    entries, found = leaves.spread(numbers, "the dimension numbers"), []
+    entries, found = spread(leaves, numbers, "the dimension numbers"), []
     for i, x in zip(leaves.places, leaves.values):
         own = MuonDimensionNumbers() if entries[i] is None and x.ndim == 2 else entries[i]
         if type(own) is not MuonDimensionNumbers or x.ndim < 2:
@@ -186,7 +190,7 @@ def muon(
         if numbers is None:
             flags = [x.ndim == 2 for x in leaves.values]
         else:
-            entries = leaves.spread(numbers, "the dimension numbers")
+            entries = spread(leaves, numbers, "the dimension numbers")
             flags = [entries[i] is not None for i in leaves.places]
         return leaves.build(["muon" if x else "adam" for x in flags], ["adam"] * len(leaves.all))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from ..ir import Shape, is_float, type_of
 from ..primitives.shape import accumulator
 from ..pytrees.flat import is_differentiable
 from ..pytrees.roles import BUFFER, FROZEN, leaf_roles
-from ..pytrees.tree import KINDS, LEAF, PyTreeDef, tree_flatten, tree_leaves
+from ..pytrees.tree import tree_flatten
 from ..tensors.devices import place
 from ..tensors.dtypes import DType, as_dtype, promote_types
 from ..tensors.handle import ArrayLike, is_array_like, is_tensor, unwrap, wrap
@@ -180,48 +179,3 @@ class Leaves:
         is_fixed = lambda x, role: role in (BUFFER, FROZEN) and is_differentiable(x)
         pairs = zip(self.all, self.roles)
         return self.build(values, [ZEROS.start(x) if is_fixed(x, r) else x for x, r in pairs])
-
-    def spread(self, prefix: Any, what: str) -> list[Any]:
-        """An entry for each leaf from a tree, a prefix of one, or a function that gives either."""
-        if is_function(prefix):
-            prefix = prefix(self.treedef.unflatten(self.all))
-        return _spread(prefix, self.treedef, f"{self.name}: {what}")
-
-
-def is_function(x: Any) -> bool:
-    """A module of bools can be called too, but it is a mask."""
-    return callable(x) and all(map(callable, tree_leaves(x)))
-
-
-def _spread(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]:
-    if prefix is None or KINDS[type(prefix)] is None:
-        return [prefix] * treedef.num_leaves
-    if hasattr(treedef.static, "leaf_roles"):
-        return _spread_over_module(prefix, treedef, path)
-    if treedef is LEAF:
-        if tree_leaves(prefix):
-            raise ValueError(f"{path} is {prefix!r:.60}, but the value there is a single leaf")
-        return [None]
-    parts = zip(treedef.children_of(prefix, lambda: path), treedef.children, treedef.names())
-    return [x for item, child, name in parts for x in _spread(item, child, path + name)]
-
-
-def _dotted(path: str) -> str:
-    """`.layers[0].weight` and `["layers.0"]["weight"]` both become `layers.0.weight.`."""
-    return "".join(f"{word}." for word in re.findall(r'[^][."]+', path))
-
-
-def _spread_over_module(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]:
-    """A module is one flat node, so its prefixes go by name, and the longest name decides."""
-    entries = {_dotted(key): entry for key, entry in by_path(prefix).items()}
-    names = [*map(_dotted, treedef.paths())]
-    starts = [[name[: dot.end()] for dot in re.finditer(r"\.", name)] for name in names]
-    known = {start for own in starts for start in own}
-    for key, entry in entries.items():
-        # A module of bools has one under each name of a tied weight.
-        if key not in known and entry is not None and type(prefix) is not treedef.cls:
-            raise ValueError(
-                f"{path} has an entry for {key[:-1]!r}, but the {treedef.cls.__name__} has no "
-                "tensor under that name"
-            )
-    return [next((entries[s] for s in reversed(own) if s in entries), None) for own in starts]

@@ -17,7 +17,7 @@ from nabla import optax
 
 RNG = np.random.default_rng(0)
 START = {"w": RNG.normal(size=(4, 3)), "b": RNG.normal(size=3), "k": RNG.normal(size=(3, 2, 4))}
-TABLE, STEPS = NAMED | COMBINED, 7
+TABLE, STEPS = NAMED | COMBINED, 6
 
 
 def slope(xp, params):

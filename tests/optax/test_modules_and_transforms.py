@@ -104,7 +104,7 @@ def test_the_forms_of_a_mask(mask):
     assert changed(model, new) == {"norm.weight", "norm.bias"}
 
 
-REST = {"layers.0": False, "tied": False}
+REST = {"layers.0": False}  # which covers `tied` by its other name
 
 
 def test_labels_by_prefix_and_masks_inside_them():
@@ -225,8 +225,11 @@ MISTAKES = {
     "must be floating-point": lambda: optax.adam(0.1, mu_dtype="int8").init(ONE),
     "update takes no value": lambda: once(optax.scale(1), value=1),
     "needs True or False for": lambda: optax.masked(optax.scale(1), {"w": "yes"}).init(ONE),
-    "for params.layers": lambda: optax.masked(optax.scale(1), {"norm": 1, "tied": 1}).init(Net()),
+    r"for params.layers\[0\].bias": lambda: optax.masked(
+        optax.scale(1), {"norm": 1, "tied": 1}
+    ).init(Net()),
     "entry for 'nrom'": lambda: optax.masked(optax.scale(1), {"nrom": True}).init(Net()),
+    "agree on a tied": lambda: optax.masked(optax.scale(1), {"layers": 1, "tied": 0}).init(Net()),
     "has the label 'b'": lambda: optax.partition({"a": optax.scale(1)}, "b").init(ONE),
     "would round to 1": lambda: optax.inject_hyperparams(optax.adam)(1, b2=1 - 1e-8).init(ONE),
     "mask gave False": lambda: optax.inject_hyperparams(optax.adamw)(

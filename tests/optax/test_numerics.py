@@ -1,5 +1,7 @@
 """Every optimizer on hard values: zeros under a derivative, 16 bits, and extreme scales."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -96,12 +98,10 @@ def test_the_bias_correction_does_not_cancel(count, backend):
     def step(params, state, beta1, beta2):
         return optim.adam_update(params, nb.full(2, 3.0), state, lr=0.1, beta1=beta1, beta2=beta2)
 
-    near = 1 - 1e-8
-    for betas in [(0.9, near), (near, 0.999), (0.0, 0.0), (0.9, nb.asarray(near, "float64"))]:
-        for run in (
-            lambda *carry, run=on(backend, step), betas=betas: run(*carry, *betas),
-            on(backend, lambda *carry, betas=betas: step(*carry, *betas)),
-        ):
+    near, at_run_time = 1 - 1e-8, on(backend, step)
+    for beta1, beta2 in [(0.9, near), (near, 0.9), (0.0, 0.0), (0.9, nb.asarray(near, "float64"))]:
+        betas = {"beta1": beta1, "beta2": beta2}
+        for run in (partial(at_run_time, **betas), on(backend, partial(step, **betas))):
             carry = nb.zeros(2), optim.adam_init(nb.zeros(2)) | {"step": count()}
             assert_allclose(run(*run(*carry))[0], -0.2, rtol=1e-6)
 

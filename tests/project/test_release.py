@@ -13,7 +13,7 @@ import nabla as nb
 
 ROOT = Path(__file__).parents[2]
 MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
-    testing transforms"""
+    testing transforms optax optax.contrib optax.tree optax.tree_utils"""
 CLASSES = (
     nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,
     nb.SparseMatrix, nb.Tape, nb.Tensor, nb.custom_jvp, nb.custom_vjp, nb.nn.Module,

@@ -1,0 +1,72 @@
+"""Masks and labels, from any of their forms to one entry for each leaf."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..pytrees.roles import AnyModule
+from ..pytrees.tree import KINDS, LEAF, PyTreeDef, tree_leaves
+from .leaves import Leaves, by_path
+
+
+def is_function(x: Any) -> bool:
+    """A module of bools can be called too, but it is a mask."""
+    return callable(x) and all(map(callable, tree_leaves(x)))
+
+
+def spread(leaves: Leaves, prefix: Any, what: str) -> list[Any]:
+    """An entry for each leaf, from a tree, a prefix of one, or a function that gives either."""
+    if is_function(prefix):
+        prefix = prefix(leaves.treedef.unflatten(leaves.all))
+    return _spread(prefix, leaves.treedef, f"{leaves.name}: {what}")
+
+
+def _spread(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]:
+    if prefix is None or KINDS[type(prefix)] is None:
+        return [prefix] * treedef.num_leaves
+    if treedef is LEAF:
+        if tree_leaves(prefix):
+            raise ValueError(f"{path} is {prefix!r:.60}, but the value there is a single leaf")
+        return [None]
+    if issubclass(treedef.cls, AnyModule):
+        return _spread_over_module(prefix, treedef, path)
+    parts = zip(treedef.children_of(prefix, lambda: path), treedef.children, treedef.names())
+    return [x for item, child, name in parts for x in _spread(item, child, path + name)]
+
+
+def _words(path: str) -> tuple[str, ...]:
+    """The same for `.layers[0].weight` and for `["layers.0"]["weight"]`."""
+    return tuple(re.findall(r'[^][."]+', path))
+
+
+def _named(module: AnyModule, start: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """All that a module holds, under each name that it has: a tied weight has several."""
+    for _, name, item in module._members():
+        if issubclass(type(item), AnyModule):
+            yield from _named(item, start + _words(name))
+        else:
+            yield start + _words(name), item
+
+
+def _spread_over_module(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]:
+    """A module is one flat node, so its prefixes go by name, and the longest name decides."""
+    entries = {_words(key): x for key, x in by_path(prefix).items() if x is not None}
+    markers, known = [object() for _ in range(treedef.num_leaves)], set()
+    found: dict[int, dict[str, Any]] = {id(marker): {} for marker in markers}
+    for name, item in _named(treedef.unflatten(markers), ()):
+        starts = [name[:end] for end in range(len(name), 0, -1)]
+        known.update(starts)
+        if id(item) in found and (start := next((s for s in starts if s in entries), None)):
+            found[id(item)][".".join(name)] = entries[start]
+    if unknown := [".".join(key) for key in entries if key not in known]:
+        raise ValueError(
+            f"{path} has an entry for {unknown[0]!r}, but the {treedef.cls.__name__} has no such "
+            "attribute"
+        )
+    chosen = [next(iter(own.values()), None) for own in found.values()]
+    for entry, own in zip(chosen, found.values()):
+        if len(own) > 1 and any(other != entry for other in own.values()):
+            raise ValueError(f"{path} must agree on a tied weight, but gives {own}")
+    return chosen
