@@ -37,6 +37,18 @@ _INSTEAD = {
         "MultiheadAttention": "nn.MultiHeadAttention",
         "Flatten": "x.flatten(1); nn.Sequential also takes functions",
     },
+    "nabla.optax": {
+        "nadam": "adam(..., nesterov=True)",
+        "nadamw": "adamw(..., nesterov=True)",
+        "muon": "optax.contrib.muon",
+        "sign_sgd": "chain(scale_by_sign(), scale_by_learning_rate(...))",
+        "freeze": "masked(set_to_zero(), mask), or Module.freeze",
+        "selective_transform": "partition with set_to_zero, or Module.freeze",
+        "apply_every": "MultiSteps",
+        "safe_int32_increment": "safe_increment",
+        "MaskedNode": "None, which stands for a masked leaf here",
+        "per_example_global_norm_clip differentially_private_aggregate dpsgd": "nb.clipped_grad",
+    },
 }
 
 
@@ -47,4 +59,7 @@ def hint(module: str, name: str) -> str:
 
 
 def missing(module: str, name: str) -> NoReturn:
-    raise AttributeError(f"module {module!r} has no attribute {name!r}{hint(module, name)}")
+    advice = hint(module, name)
+    if not advice and module.startswith("nabla.optax"):
+        advice = "; Nabla has only a part of Optax, which dir() lists"
+    raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
