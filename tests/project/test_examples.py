@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_allclose
 
+import nabla as nb
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -70,3 +72,14 @@ def test_the_digits_pass_97_percent_and_a_killed_run_resumes_with_the_same_bits(
 def test_a_mojo_kernel_runs_under_grad_vmap_and_compile():
     errors = run("mojo_kernel")
     assert len(errors) == 4 and all(error < 1e-5 for error in errors.values())
+
+
+def test_the_language_model_learns_in_one_trace_and_resumes(tmp_path):
+    def train(flags):
+        nb.seed(0)
+        return run("language_model", f"--steps 24 --backend numpy --bfloat16 {flags}")
+
+    whole, stats = train("")
+    assert whole < 2 < train(f"--stop 5 --checkpoint {tmp_path / 'run'}")[0] and stats.misses == 1
+    assert train(f"--checkpoint {tmp_path / 'run'}")[0] == whole
+    assert len((EXAMPLES / "language_model.py").read_text().splitlines()) < 100
