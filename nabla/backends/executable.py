@@ -43,11 +43,16 @@ class Executable:
     """
 
     def __init__(
-        self, program: Program, backend: str, name: str, family: Family | None = None
+        self,
+        program: Program,
+        backend: str,
+        name: str,
+        family: Family | None = None,
+        exact: bool = False,
     ) -> None:
         if backend not in BACKENDS:
             raise ValueError(f'{name}: backend must be "auto", "numpy" or "max", not {backend!r}')
-        self.program, self.requested, self.name = program, backend, name
+        self.program, self.requested, self.name, self.exact = program, backend, name, exact
         self.family = family or Family()
         self.derived: dict[Hashable, Any] = {}
         self.run: Run = self._enter
@@ -61,7 +66,7 @@ class Executable:
         return self.run(*args)
 
     def sibling(self, program: Program) -> Executable:
-        return Executable(program, self.requested, self.name, self.family)
+        return Executable(program, self.requested, self.name, self.family, self.exact)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Settles the backend of each of the family that has run, or else of this one.
@@ -91,7 +96,7 @@ class Executable:
         _started.add(self)
         with self._lock:
             if self._serve is None:
-                self._choose(passes.optimize(self.program))
+                self._choose(passes.optimize(self.program, self.exact))
             if self not in self.family.started:
                 self.family.started.append(self)
         assert self._serve

@@ -6,7 +6,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from ..ops.elementwise import maximum, sqrt, where
+import numpy as np
+
+from ..ops.creation import ones_like
+from ..ops.elementwise import sqrt, where
 from ..primitives.shape import accumulator
 from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.dtypes import DType
@@ -14,6 +17,23 @@ from ..tensors.handle import is_array, scalar_kind, unwrap, wrap
 from ..transforms.autodiff import grad
 from ..transforms.boundary import label, transformed
 from ..transforms.vmap import vmap
+
+
+def _square(grads: Any) -> Any:
+    return sum((g * g).sum() for g in tree_leaves(grads))
+
+
+def _unit(grads: Any, max_norm: Any) -> Any:
+    """A power of two to scale a gradient by, so that its square neither overflows nor vanishes.
+
+    It is 1 for all but the most extreme gradients. A square that vanishes matters only if the
+    gradient may still be over the bound.
+    """
+    big = 2.0 ** (min(np.finfo(g.dtype).maxexp for g in tree_leaves(grads)) * 3 // 4)
+    square = _square(grads)
+    one = ones_like(square)
+    is_lost = (square < 1 / big) & (one * max_norm * max_norm < 1 / big)
+    return where(square > big, one / big, where(is_lost, one * big, one))
 
 
 def clipped_grad(
@@ -51,10 +71,15 @@ def clipped_grad(
         def example(mask: Any, *batch: Any) -> Any:
             kept = lambda x: x if mask is None else where(mask, x, 0)
             grads = tree_map(lambda g: g.astype(accumulator(g.dtype)), gradient(params, *batch))
-            square = sum((g * g).sum() for g in tree_leaves(grads))
-            # The root is of a number that is at least 1, so it and its derivative are safe at zero.
-            scale = 1 / sqrt(maximum(square / max_norm / max_norm, 1))
-            return tree_map(lambda g: kept(g * scale.astype(g.dtype)), grads), kept(sqrt(square))
+            grads = tree_map(kept, grads)
+            unit = _unit(grads, max_norm)
+            grads = tree_map(lambda g: g * unit.astype(g.dtype), grads)
+            square = _square(grads)
+            # The root is not taken of zero, where its derivative is infinite.
+            norm = where(square == 0, 0, sqrt(where(square == 0, 1, square)))
+            fits = norm <= max_norm * unit
+            scale = where(fits, 1 / unit, max_norm / where(fits, 1, norm))
+            return tree_map(lambda g: g * scale.astype(g.dtype), grads), norm / unit
 
         example.__name__ = name
         grads, norms = vmap(example)(mask, *batch)

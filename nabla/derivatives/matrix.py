@@ -24,6 +24,7 @@ from ..passes import cost, sparsity
 from ..passes.sparsity import Pattern
 from ..primitives.call import with_fixed_calls
 from ..pytrees.ravel import join, starts_of
+from ..tensors.scope import scopes
 from ..transforms.vmap import map_in_chunks
 
 # Detection handles an entry in the time of about 20 element writes. It may take a fixed allowance,
@@ -66,6 +67,11 @@ class Entries(NamedTuple):
         return Entries(self.columns, self.rows, self.values)
 
 
+def _is_exact() -> bool:
+    """Whether rounding must not change, as it may in a product over fewer vectors."""
+    return bool(scopes.capture and scopes.capture.exact)
+
+
 class LinearMap:
     """A staged function, whose first `count` outputs are linear in its last inputs.
 
@@ -102,7 +108,7 @@ class LinearMap:
     def cache_chunk(self) -> int | None:
         """How many passes fit the processor's cache, if all at once would stream through memory."""
         program, width = self.linear, starts_of(self.in_types)[-1]
-        if width < 8 * MIN_CHUNK:
+        if width < 8 * MIN_CHUNK or _is_exact():
             return None
         looped = any(e.primitive.control_flow or e.primitive.host for e in program.walk())
         elsewhere = any(t.device != CPU for t in program.in_types)
@@ -128,7 +134,7 @@ class LinearMap:
 
     def cheaper_plan(self) -> Plan | None:
         """A plan, if one is found quickly and beats a pass for every column."""
-        if self._is_collective() or self.symbols:
+        if self._is_collective() or self.symbols or _is_exact():
             return None
         width, work = starts_of(self.in_types)[-1], self.work
         try:

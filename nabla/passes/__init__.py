@@ -9,8 +9,13 @@ from .simplify import simplify
 __all__ = ["optimize"]
 
 
-def optimize(program: Program) -> Program:
-    """What a backend should run. Calls and custom rules are gone, so it is not differentiated."""
+def optimize(program: Program, exact: bool = False) -> Program:
+    """What a backend should run. Calls and custom rules are gone, so it is not differentiated.
+
+    With `exact`, no sum is taken in another order.
+    """
+    if exact:
+        return remove_dead_code(simplify(program, exact=True))
     program = remove_dead_code(simplify(program))
     reordered = reorder(program)
     return cut_batch(program if reordered is program else simplify(reordered))

@@ -1,5 +1,6 @@
 """A rough model of what an equation costs, in float32 multiply-adds."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
@@ -47,10 +48,18 @@ def equation_cost(equation: Equation) -> int:
     return 0 if equation.primitive.view else LAUNCH + _running_cost(equation)
 
 
+def is_fallback(equation: Equation) -> bool:
+    """Whether it is a `cond` that keeps a result, but for the rare case that recomputes it."""
+    if equation.primitive is not p.cond:
+        return False
+    again, *rest = (branch.equations for branch in equation.params["branches"])
+    return rest == [[]] and any(e.primitive is p.barrier for e in again)
+
+
 def _total(equations: Iterable[Equation], price: Callable[[Equation], int], open_trips: int) -> int:
     """Prices each equation as often as it runs. Every branch of a `cond` counts."""
     total = 0
-    for equation in equations:
+    for equation in itertools.filterfalse(is_fallback, equations):
         if bodies := list(sub_programs(equation.params)):
             trips = open_trips if equation.primitive is p.while_ else 1
             inner = sum(_total(body.equations, price, open_trips) for body in bodies)

@@ -1,6 +1,7 @@
 """Inlines calls, merges common subexpressions, folds constants, and simplifies algebra and layout.
 
 No rewrite changes a NaN, an infinity or the sign of a zero, so `x * 0` and `x + 0` stay for floats.
+Only a new layout for a `dot` can change rounding, through its kernel's order; `exact` forbids it.
 Only scalars are folded: broadcasts sink below elementwise primitives, so that covers filled arrays.
 """
 
@@ -24,8 +25,9 @@ from .builder import Builder
 
 
 class Simplifier(Builder):
-    def __init__(self) -> None:
+    def __init__(self, exact: bool) -> None:
         super().__init__()
+        self.exact = exact
         self.uses: Counter[Atom] = Counter()  # of the new atoms, as far as the old Program tells
 
     def replay(self, program: Program, args: Sequence[Atom]) -> list[Atom]:
@@ -52,9 +54,8 @@ class Simplifier(Builder):
             elif primitive is p.cond and type(index := operands[0]) is Literal:
                 results = self.replay(params["branches"][int(index.value)], operands[1:])
             elif primitive.multiple_results:
-                results = self.higher_order(
-                    primitive, operands, equation.map_programs(simplify).params
-                )
+                inner = equation.map_programs(lambda body: simplify(body, self.exact))
+                results = self.higher_order(primitive, operands, inner.params)
             else:
                 results = [self.apply(primitive, *operands, **params)]
             for old, new in zip(outputs, results):
@@ -159,7 +160,8 @@ def _transpose(b: Simplifier, x: Atom, axes: Axes) -> Atom | None:
         return b.apply(
             p.transpose, made.inputs[0], axes=tuple(made.params["axes"][a] for a in axes)
         )
-    if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1:  # or the product would be made twice
+    # A product that has other uses would be made twice.
+    if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1 and not b.exact:
         left, right, out = made.params["labels"]
         return b.apply(p.dot, *made.inputs, labels=(left, right, tuple(out[a] for a in axes)))
     core, own = b.spread(x)
@@ -193,6 +195,8 @@ def _slice(b: Simplifier, x: Atom, start: Shape, shape: Shape, step: Axes) -> At
 
 def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
     """Takes an operand's transpose into the labels, and moves its broadcast to the result."""
+    if b.exact:
+        return None
     operands, names, out = [x, y], list(labels[:2]), labels[2]
     for i, operand in enumerate(operands):
         if made := b.made_by(operand, p.transpose):
@@ -279,7 +283,7 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
 }
 
 
-def simplify(program: Program) -> Program:
-    builder = Simplifier()
+def simplify(program: Program, exact: bool = False) -> Program:
+    builder = Simplifier(exact)
     outputs = builder.replay(program, program.inputs)
     return Program(program.inputs, builder.equations, outputs).pruned()

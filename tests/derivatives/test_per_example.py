@@ -229,7 +229,9 @@ def test_the_example_that_opens_the_pass_is_true():
     w = nb.ones((300, 200))
     program = simplify(nb.trace(names["norms"], w, nb.ones((64, 8, 300))))
     assert made(program) == listed(before)
-    assert made(optimize(program)) == listed(before)[:2] + listed(after)
+    optimized = optimize(program)
+    _, result, *_ = optimized.equations[-1].inputs  # of the `cond`
+    assert made(optimized.pruned([result])) == listed(before)[:2] + listed(after)
     assert is_left_alone(names["norms"], w, nb.ones((64, 800, 300)))
 
 
@@ -297,7 +299,7 @@ def test_a_squared_norm_is_never_negative():
     squares = lambda x, y: (xp.einsum("bti,btj->bij", x, y) ** 2).sum((1, 2))
     assert not is_left_alone(squares, x, y)
     found = np.asarray(nb.compile(squares)(x, y))
-    assert found.min() == 0 and found.max() < 1e-3
+    assert found.min() >= 0 and found.max() < 1e-10
 
 
 def test_a_variance_far_below_the_mean_keeps_its_digits():

@@ -25,30 +25,30 @@ that is written down and not computed.
     n[b]     = Σ_stij x[b,s,i] c[b,s,j] x[b,t,i] c[b,t,j]
 
 The last is small, so it is built. `contract` seeks the cheapest order for its four factors, which
-sums over i and j first and leaves two Gram matrices. `signs` knows that n is a sum of squares.
+sums over i and j first and leaves two Gram matrices.
 
     X[b,s,t] = Σ_i x[b,s,i] x[b,t,i]        dot          f32[64,8,8]
     C[b,s,t] = Σ_j c[b,s,j] c[b,t,j]        dot          f32[64,8,8]
-    m[b]     = Σ_st X[b,s,t] C[b,s,t]       dot          f32[64]
-    z[b]     = 0                            broadcast    f32[64]
-    n[b]     = max(m[b], z[b])              maximum      f32[64]
+    n[b]     = Σ_st X[b,s,t] C[b,s,t]       dot          f32[64]
 
-`rewriter` keeps these equations because they cost less than the old ones, which are then dead code.
-With 800 positions they would not. No step knew that g is a gradient.
+`rewriter` keeps these equations because they cost less than the old ones, which with 800 positions
+they would not. No step knew that g is a gradient.
+
+The new order can cancel or overflow where the old does not. So `guard` adds equations that check
+the values, and `fallback` moves the old equations into a `cond`, for the examples that fail.
 
 Below `rules` lie two algebras: `terms` for one product, and `factored` for a sum of them.
 `forms` holds what is known of each variable on the way.
 
-The pass expects a simplified Program. It may change rounding, and where NaN or overflow spreads.
+The pass expects a simplified Program. It may change rounding.
 """
 
 from ...ir import Program, Var
-from .rewriter import Rewriter
+from .rewriter import MARGIN, Rewriter
 from .sources import find_sources
 
 __all__ = ["reorder"]
 
-MARGIN = 0.7  # the model is rough, so a rewrite must promise to cost at most this share
 ATTEMPTS = 3  # each leaves out what the one before could not factor
 
 

@@ -16,21 +16,43 @@ from .terms import Factor, Opaque, Term, canonical
 MAX_FACTORS = 7  # the search for an order takes 3 ** n steps
 
 
-def evaluate(term: Term, dtype: np.dtype) -> Raw:
-    """The array that the term stands for, computed in `dtype`."""
+def evaluate(term: Term, dtype: np.dtype) -> tuple[Raw, Term]:
+    """The array that the term stands for, computed in `dtype`, and the term's *tail*.
+
+    The tail is the same term, with the factors as they were just before an inner label was summed.
+    That of Σ_stij x[s,i] c[s,j] x[t,i] c[t,j] is Σ_st X[s,t] C[s,t], with two Gram matrices. Their
+    sizes bound the rounding error, which the size of the result does not.
+    """
     term, scattered = _resolve_indices(canonical(term))
     out = sum(term.axes, ())
     if scattered is None:
-        result = _contract(term, out, dtype)
+        product = _contract(term, out, dtype)
+        result, tail = term.spread(product, out), _parts(product)
     else:  # out[n] = Σ_m [index[m] = n] updates[m], where the updates are the other factors
         lead, moving, rest = _roles(scattered, out)
         index = _flat_index(term, scattered, lead, moving)
-        updates = _contract(term, (*lead, *moving, *rest), dtype, scattered.hot)
+        product = _contract(term, (*lead, *moving, *rest), dtype, scattered.hot)
+        updates = term.spread(product, (*lead, *moving, *rest))
         updates = p.reshaped(updates, index.shape + term.shape_of(rest))
         made: Any = (*lead, scattered.hot, *rest)
         total = p.scatter(p.full(term.shape_of(made), 0, dtype), index, updates, op="add")
-        result = term.spread(Factor(total, made), out)
-    return p.reshaped(result, [math.prod(term.shape_of(labels)) for labels in term.axes])
+        result, tail = term.spread(Factor(total, made), out), (*_parts(product), scattered)
+    left = set(out).union(*(f.labels for f in tail))
+    sizes = {k: n for k, n in term.sizes.items() if k in left}
+    shape = [math.prod(term.shape_of(labels)) for labels in term.axes]
+    return p.reshaped(result, shape), Term(tail, term.axes, sizes)
+
+
+def _parts(factor: Factor) -> tuple[Factor, ...]:
+    return factor.parts or (factor,)
+
+
+def _made(term: Term, value: Raw, labels: Axes, *operands: Factor) -> Factor:
+    """The result of a step, which remembers its operands once an inner label has been summed."""
+    cancels = any(k in term.inner and k not in labels for f in operands for k in f.labels)
+    if cancels or any(f.parts for f in operands):
+        return Factor(value, labels, parts=sum(map(_parts, operands), ()))
+    return Factor(value, labels)
 
 
 def _roles(index: Factor, labels: Axes) -> tuple[Axes, Axes, Axes]:
@@ -80,7 +102,7 @@ def _resolve_indices(term: Term) -> tuple[Term, Factor | None]:
     return term, scattered
 
 
-def _contract(term: Term, out: Axes, dtype: np.dtype, ignored: int | None = None) -> Raw:
+def _contract(term: Term, out: Axes, dtype: np.dtype, ignored: int | None = None) -> Factor:
     """The product of the factors over the labels `out`, summed over all others but `ignored`."""
     factors = [Factor(p.as_dtype(f.value, dtype), f.labels) for f in term.factors]
     used = {ignored, *out}.union(*(f.labels for f in factors))
@@ -106,7 +128,7 @@ def _contract(term: Term, out: Axes, dtype: np.dtype, ignored: int | None = None
         x, y = waiting.pop(a), waiting.pop(b)
         waiting[a | b] = _pair(term, x, y, needed([*waiting.values()]), () if waiting else out)
     (result,) = waiting.values()
-    return term.spread(_summed(term, result, out), out)
+    return _summed(term, result, out)
 
 
 def _summed(term: Term, factor: Factor, keep: Collection[int]) -> Factor:
@@ -114,7 +136,7 @@ def _summed(term: Term, factor: Factor, keep: Collection[int]) -> Factor:
     if not axes:
         return factor
     labels = tuple(k for k in factor.labels if k in keep)
-    return Factor(p.reduce_sum(term.array(factor), axes=axes), labels)
+    return _made(term, p.reduce_sum(term.array(factor), axes=axes), labels, factor)
 
 
 def _pair(term: Term, x: Factor, y: Factor, keep: set[int], order: Axes = ()) -> Factor:
@@ -122,13 +144,14 @@ def _pair(term: Term, x: Factor, y: Factor, keep: set[int], order: Axes = ()) ->
     x, y = _summed(term, x, keep.union(y.labels)), _summed(term, y, keep.union(x.labels))
     for big, small in (x, y), (y, x):
         if set(small.labels) <= set(big.labels) <= keep:
-            return Factor(p.mul(term.array(big), term.spread(small, big.labels)), big.labels)
+            value = p.mul(term.array(big), term.spread(small, big.labels))
+            return _made(term, value, big.labels, x, y)
     every = (*order, *(k for k in x.labels if k in y.labels), *x.labels, *y.labels)
     out = tuple(k for k in dict.fromkeys(every) if k in keep and k in x.labels + y.labels)
     # Labels are numbered afresh, so that equal contractions from different terms are shared.
     names = list(dict.fromkeys(x.labels + y.labels))
     labels = tuple(tuple(map(names.index, group)) for group in (x.labels, y.labels, out))
-    return Factor(p.dot(term.array(x), term.array(y), labels=labels), out)
+    return _made(term, p.dot(term.array(x), term.array(y), labels=labels), out, x, y)
 
 
 def _splits(subset: int) -> Iterator[tuple[int, int]]:

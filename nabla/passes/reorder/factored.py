@@ -19,13 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import primitives as p
-from ...ir import ArrayType, Raw, Shape, Size, is_float
+from ...ir import Shape, Size
 from ...ir.types import Axes, accumulator
 from ...primitives.contraction import Labels
 from ...primitives.rules import replaced, without
 from . import terms as t
-from .contract import evaluate
 from .terms import Opaque, Term
 
 MAX_TERMS = 16  # in one piece of a product
@@ -51,6 +49,17 @@ class Factored(NamedTuple):
     shape: Shape
     axis: int | None
     pieces: list[Piece]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for piece in self.pieces for term in piece.terms]
+
+    @property
+    def has_zeros(self) -> bool:
+        """Whether some elements are zero because no term reaches them."""
+        covered = sum(piece.stop - piece.start for piece in self.pieces)
+        indexed = any(f.hot is not None for term in self.terms for f in term.factors)
+        return indexed or covered != (1 if self.axis is None else self.shape[self.axis])
 
     def mapped(self, shape: Shape, axis: int | None, change: Callable[[Term], Term]) -> Factored:
         pieces = [Piece(a, b, [*map(change, terms)]) for a, b, terms in self.pieces]
@@ -125,15 +134,26 @@ def _may_cancel(terms: Sequence[Term]) -> bool:
     return len(terms) > 1 and not all(term.bare for term in terms)
 
 
+def _is_sum(terms: Sequence[Term]) -> bool:
+    return len(terms) > 1 or any(term.summed for term in terms)
+
+
 def _multiplied(xs: Sequence[Term], ys: Sequence[Term], labels: Labels) -> list[Term]:
     """(Σ xs)(Σ ys) = Σ x y over all pairs."""
-    both_sums = len(xs) > 1 and len(ys) > 1
-    if both_sums and len(xs) * len(ys) > MAX_TERMS:
+    if min(len(xs), len(ys)) > 1 and len(xs) * len(ys) > MAX_TERMS:
         raise Opaque
     terms = [t.product(x, y, labels) for x in xs for y in ys]
-    if both_sums and (_may_cancel(xs) or _may_cancel(ys)):
-        return [term._replace(delicate=True) for term in terms]
-    return terms
+    if not (_is_sum(xs) and _is_sum(ys)):
+        return terms
+    # Inner products of unrelated arrays come close to zero by chance.
+    delicate = _may_cancel(xs) or _may_cancel(ys) or not is_matrix_product(labels)
+    return [term._replace(expanded=True, delicate=term.delicate or delicate) for term in terms]
+
+
+def is_matrix_product(labels: Labels) -> bool:
+    """Whether each operand gives the result an axis of its own."""
+    left, right, _ = map(set, labels)
+    return bool(left - right and right - left)
 
 
 def product(x: Factored, y: Factored, labels: Labels | None = None) -> Factored:
@@ -167,7 +187,10 @@ def square(x: Factored, dtype: np.dtype) -> Factored:
             raise Opaque
         results = [t.product(a, a) for a in terms]
         results += [t.times(t.product(a, b), 2, dtype) for a, b in itertools.combinations(terms, 2)]
-        return [r._replace(delicate=True) for r in results] if _may_cancel(terms) else results
+        if not _is_sum(terms):
+            return results
+        delicate = _may_cancel(terms)
+        return [r._replace(expanded=True, delicate=r.delicate or delicate) for r in results]
 
     return x._replace(pieces=[Piece(a, b, squared(terms)) for a, b, terms in x.pieces])
 
@@ -207,7 +230,7 @@ def picked(x: Factored, axes: Axes) -> Factored:
     shape = tuple(x.shape[a] for a in axes)
     if x.axis is not None and x.axis in axes:
         return x.mapped(shape, axes.index(x.axis), lambda term: term.picked(axes))
-    return whole(shape, *(term.picked(axes) for piece in x.pieces for term in piece.terms))
+    return whole(shape, *(term.picked(axes) for term in x.terms))
 
 
 def reduce_sum(x: Factored, axes: Axes) -> Factored:
@@ -285,28 +308,3 @@ def concatenate(*xs: Factored, axis: int) -> Factored:
         pieces += _shifted(_along(x, axis).pieces, size)
         size += x.shape[axis]
     return Factored(replaced(xs[0].shape, axis, size), axis, pieces)
-
-
-def build(x: Factored, type: ArrayType) -> Raw:
-    """Computes the array. Terms that may cancel are computed and added in float64."""
-
-    def total(terms: Sequence[Term]) -> Raw:
-        dtypes = [accumulator(type.dtype), *(f.value.dtype for term in terms for f in term.factors)]
-        widest = max(filter(is_float, dtypes), key=lambda dtype: dtype.itemsize)
-        values = [evaluate(r, np.dtype("float64") if r.delicate else widest) for r in terms]
-        values.sort(key=lambda value: -value.dtype.itemsize)
-        result = functools.reduce(lambda a, b: p.add(a, p.as_dtype(b, a.dtype)), values)
-        return p.as_dtype(result, type.dtype)
-
-    if x.axis is None or not x.pieces:
-        return total(x.pieces[0].terms) if x.pieces else p.full(x.shape, 0, type.dtype)
-    axis, parts, done = x.axis, [], 0
-    zeros = lambda count: p.full(replaced(x.shape, axis, count), 0, type.dtype)
-    for start, stop, terms in x.pieces:
-        if start > done:
-            parts.append(zeros(start - done))
-        parts.append(total(terms))
-        done = stop
-    if x.shape[axis] > done:
-        parts.append(zeros(x.shape[axis] - done))
-    return p.concatenate(*parts, axis=x.axis) if len(parts) > 1 else parts[0]

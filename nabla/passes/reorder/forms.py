@@ -44,6 +44,7 @@ class Forms(Broadcasts):
         self.value = value
         self.known: dict[Atom, Factored] = {}
         self.unsettled: set[Atom] = set()
+        self.zeroed: dict[Atom, list[t.Term]] = {}  # what its equation multiplies by absent terms
         self.uses = Counter(a for equation in program.equations for a in equation.inputs)
         self.budget = TERMS_PER_EQUATION * len(program.equations)
 
@@ -71,6 +72,6 @@ class Forms(Broadcasts):
 
     def charge(self, form: Factored) -> Factored:
         """Takes the work of making a form from the budget."""
-        terms = [term for piece in form.pieces for term in piece.terms]
+        terms = form.terms
         self.budget -= len(terms) + sum(len(term.factors) for term in terms) // 4
         return form

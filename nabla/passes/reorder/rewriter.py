@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ... import primitives as p
 from ...interpreters.core import Op, Tracer
 from ...interpreters.stage import StageTrace, StageTracer
 from ...ir import Atom, Equation, Literal, Program, Raw, Specialize, Var
 from ..builder import Builder
-from ..cost import elements, equation_cost
+from ..cost import LAUNCH, elements, equation_cost
 from . import factored as f
+from .fallback import as_written, branches, index_of
 from .forms import Forms
+from .guard import Guard, Sum, all_of, build, combined
 from .rules import RULES
-from .signs import nonnegative
 from .terms import Opaque
+
+MARGIN = 0.7  # the model is rough, so a rewrite must promise to cost at most this share
 
 
 class Region:
@@ -27,6 +32,7 @@ class Region:
 
     def __init__(self) -> None:
         self.parent, self.old_cost, self.new_cost, self.failed = self, 0, 0, False
+        self.checks = 0  # how many equations its guards take
 
     def root(self) -> Region:
         region = self
@@ -36,13 +42,25 @@ class Region:
         return region
 
     def pays(self, margin: float) -> bool:
-        return not self.failed and self.new_cost < margin * self.old_cost
+        """Most checks are tiny, so they matter only where there is little to save."""
+        with_checks = MARGIN * (self.new_cost + LAUNCH * self.checks)
+        return not self.failed and max(self.new_cost, with_checks) < margin * self.old_cost
 
     def absorb(self, other: Region) -> None:
         if (other := other.root()) is not self:
             other.parent, self.failed = self, self.failed or other.failed
             self.old_cost += other.old_cost
             self.new_cost += other.new_cost
+            self.checks += other.checks
+
+
+class Offer(NamedTuple):
+    """A reduction's new result, and what it takes to fall back on the old equations."""
+
+    branch: Atom
+    result: Atom
+    sound: Atom  # for each row of the result, whether it can be trusted
+    old: Program
 
 
 class Rewriter(StageTrace):
@@ -53,9 +71,12 @@ class Rewriter(StageTrace):
         self.program, self.avoidable, self.sources = program, avoidable, sources
         self.builder = Builder()
         self.forms = Forms(program, self.value)
-        self.nonnegative = nonnegative(program)
+        self.guard = Guard()
+        feeding = program.pruned([*avoidable], effects=False).equations
+        self.fed_back = {v for equation in feeding for v in equation.outputs}
         self.tracers: dict[Var, StageTracer] = {}
         self.regions: dict[Atom, Region] = {}  # of the variables that have a form
+        self.makers: dict[Atom, tuple[int, Equation]] = {}  # what a fallback computes again
         self.opaque: set[Var] = set()  # the results that turned out to have none
 
     def atom(self, x: Raw) -> Atom:
@@ -74,23 +95,31 @@ class Rewriter(StageTrace):
 
     def run(self, margin: float) -> Program:
         written = self.builder.equations
-        offers: list[tuple[Region, int, Atom]] = []  # an old equation's place, and its new result
-        for equation in self.program.equations:
+        offers: list[tuple[Region, int, Offer]] = []  # each with its old equation's place
+        for number, equation in enumerate(self.program.equations):
+            if equation.primitive is p.broadcast:
+                self.makers[equation.outputs[0]] = number, equation
             if region := self.region_of(equation):
                 start, self.builder.line = len(written), equation.line
-                if result := self.visit(equation, region):
-                    offers.append((region, len(written), result))
+                built = self.visit(equation, region)
                 region.old_cost += equation_cost(equation)
                 region.new_cost += sum(map(equation_cost, written[start:]))
+                if built:
+                    start, offer = len(written), self.offer(equation, *built)
+                    region.checks += sum(not e.primitive.view for e in written[start:])
+                    offers.append((region, len(written), offer))
+                elif equation.outputs[0] in self.regions:
+                    self.makers[equation.outputs[0]] = number, equation
                 region.failed |= region.new_cost > 2 * margin * region.old_cost  # too far behind
             written.append(equation)
-        taken = [(place, result) for region, place, result in offers if region.root().pays(margin)]
+        taken = [(place, offer) for region, place, offer in offers if region.root().pays(margin)]
         if not taken:
             return self.program
-        for place, result in taken:
-            # A reshape to the same shape only renames the new result; `simplify` removes it.
+        for place, (branch, result, sound, old) in taken:
             written[place] = written[place]._replace(
-                primitive=p.reshape, inputs=[result], params={"shape": result.type.shape}
+                primitive=p.cond,
+                inputs=[branch, result, sound, *old.inputs],
+                params={"branches": branches(old, sound.type)},
             )
         return Program(self.program.inputs, written, self.program.outputs).pruned()
 
@@ -104,7 +133,7 @@ class Rewriter(StageTrace):
             region.absorb(other)
         return region
 
-    def visit(self, equation: Equation, region: Region) -> Atom | None:
+    def visit(self, equation: Equation, region: Region) -> tuple[Raw, list[Sum], Any] | None:
         """Carries the factored form through an equation. A reduction gives a new result for it."""
         (out,) = equation.outputs
         region.failed |= self.forms.budget < 0
@@ -118,15 +147,27 @@ class Rewriter(StageTrace):
             if out in self.avoidable and not shrinks:
                 self.forms.known[out], self.regions[out] = form, region
                 return None
-            result = f.build(f.settled(form), out.type)
-            if out in self.nonnegative:
-                result = p.maximum(result, p.like(result, 0))
-            return self.atom(result)
+            form = f.settled(form)
+            return *build(form, out.type), form.axis
         except (Opaque, Specialize):
             region.failed = True
             if region.new_cost <= region.old_cost:  # else another attempt is not worth its time
                 self.opaque.add(out)
             return None
+
+    def offer(self, equation: Equation, result: Raw, sums: list[Sum], axis: int | None) -> Offer:
+        """Writes the checks of a result whose pieces lie along `axis`."""
+        old = as_written(equation, self.makers)
+        is_matrix = equation.primitive is p.dot and f.is_matrix_product(equation.params["labels"])
+        by_lines = is_matrix and all(atom in self.regions for atom in equation.inputs)
+        is_fed_back = equation.outputs[0] in self.fed_back
+        checks = [c for own in sums for c in self.guard.check_sum(own, by_lines, is_fed_back)]
+        if axis == 0:  # each piece has only some of the rows
+            checks = [*map(all_of, checks)]
+        for term in (t for e in old.equations for t in self.forms.zeroed.get(e.outputs[0], ())):
+            checks += self.guard.check_finite(term)
+        sound = combined(p.and_, checks, np.dtype(bool))
+        return Offer(self.atom(index_of(sound)), self.atom(result), self.atom(sound), old)
 
     def form_of(self, equation: Equation) -> f.Factored:
         (out,) = equation.outputs

@@ -56,9 +56,18 @@ def _sub(forms: Forms, equation: Equation) -> Factored:
 def _product(forms: Forms, equation: Equation) -> Factored:
     """(A + B)(C + D) = AC + AD + BC + BD, elementwise or as a contraction."""
     x, y = equation.inputs
-    if equation.primitive is p.mul and x is y:
+    if x is y and equation.primitive is p.mul:
         return f.square(forms.of(x), x.type.dtype)
-    return f.product(forms.of(x), forms.of(y), equation.params.get("labels"))
+    if x is y and (labels := equation.params["labels"])[0] == labels[1]:
+        return f.picked(f.square(forms.of(x), x.type.dtype), tuple(map(labels[0].index, labels[2])))
+    return _multiply(forms, equation, forms.of(x), forms.of(y))
+
+
+def _multiply(forms: Forms, equation: Equation, x: Factored, y: Factored) -> Factored:
+    """Notes what meets a zero that has no term, since 0 times infinity must still give NaN."""
+    met = [term for a, b in ((x, y), (y, x)) if a.has_zeros for term in b.terms]
+    forms.zeroed[equation.outputs[0]] = met
+    return f.product(x, y, equation.params.get("labels"))
 
 
 def _div(forms: Forms, equation: Equation) -> Factored:
@@ -66,7 +75,7 @@ def _div(forms: Forms, equation: Equation) -> Factored:
     x, y = equation.inputs
     form, wide = forms.of(x), accumulator(x.type.dtype)
     inverse = forms.dense(y, lambda y: p.div(p.full(y.shape, 1, wide), p.as_dtype(y, wide)))
-    return f.product(form, f.whole(x.type.shape, inverse))
+    return _multiply(forms, equation, form, f.whole(x.type.shape, inverse))
 
 
 def _first_only(equation: Equation) -> Sequence[Atom]:

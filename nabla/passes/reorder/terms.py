@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Factor(NamedTuple):
     value: Raw
     labels: Axes
     hot: int | None = None
+    parts: tuple[Factor, ...] = ()  # what it is the product of, if summing that may have cancelled
 
 
 class Term(NamedTuple):
@@ -47,7 +48,9 @@ class Term(NamedTuple):
     axes: tuple[Axes, ...]
     sizes: dict[int, Size]
     bare: bool = False  # a contraction as the program wrote it, at most moved about
-    delicate: bool = False  # comes from multiplying out a difference, so it may cancel others
+    expanded: bool = False  # comes from multiplying out two sums, which squares any cancellation
+    delicate: bool = False  # expanded, and likely to cancel, as the square of a difference is
+    inner: Axes = ()  # the labels that the program sums before the reduction that made this term
 
     def shape_of(self, labels: Iterable[int]) -> Shape:
         return tuple([self.sizes[k] for k in labels])
@@ -67,7 +70,12 @@ class Term(NamedTuple):
 
     def picked(self, axes: Iterable[int]) -> Term:
         """With these axes in this order, and the others summed."""
-        return self._replace(axes=tuple([self.axes[a] for a in axes]))
+        return self._replace(axes=tuple([self.axes[a] for a in axes]), inner=self.summed)
+
+    @property
+    def summed(self) -> Axes:
+        visible = sum(self.axes, ())
+        return tuple([k for k in self.sizes if k not in visible])
 
     @property
     def fresh(self) -> int:
@@ -109,14 +117,15 @@ def _substituted(term: Term, names: dict[int, Axes], added: dict[int, Size]) -> 
         return tuple([new for k in labels for new in names.get(k, (k,))])
 
     factors = []
-    for value, labels, hot in term.factors:
+    for value, labels, hot, _ in term.factors:
         if hot is not None:
             if len(renamed((hot,))) != 1:
                 raise Opaque
             (hot,) = renamed((hot,))
         factors.append(Factor(value, renamed(labels), hot))
     sizes = {k: n for k, n in term.sizes.items() if k not in names} | added
-    return term._replace(factors=tuple(factors), axes=tuple(map(renamed, term.axes)), sizes=sizes)
+    axes, inner = tuple(map(renamed, term.axes)), renamed(term.inner)
+    return term._replace(factors=tuple(factors), axes=axes, sizes=sizes, inner=inner)
 
 
 def _renumbered(term: Term, order: Iterable[int], first: int = 0) -> Term:
@@ -158,8 +167,11 @@ def _unified(term: Term, first: int, second: int) -> Term:
 def _beside(x: Term, y: Term) -> Term:
     """The outer product: the axes of both, with no label in common."""
     y = _renumbered(y, y.sizes, x.fresh)
-    delicate = x.delicate or y.delicate
-    return Term(x.factors + y.factors, x.axes + y.axes, x.sizes | y.sizes, delicate=delicate)
+    return Term(x.factors + y.factors, x.axes + y.axes, x.sizes | y.sizes, **_risks(x, y))
+
+
+def _risks(x: Term, y: Term) -> dict[str, Any]:
+    return {"expanded": x.expanded or y.expanded, "delicate": x.delicate or y.delicate}
 
 
 def product(x: Term, y: Term, labels: Labels | None = None) -> Term:
@@ -290,7 +302,7 @@ def rescaled(condition: Term, x: Term, y: Term, dtype: np.dtype) -> Term | None:
     ):
         return None
     scale = Factor(p.select(b.array(mask), *scales), mask.labels)
-    return a._replace(factors=(*a.factors, scale), delicate=x.delicate or y.delicate)
+    return a._replace(factors=(*a.factors, scale), **_risks(x, y))
 
 
 def _structure(term: Term) -> tuple[object, ...]:
@@ -320,11 +332,12 @@ def _stack(terms: Sequence[Term]) -> Term:
         return first
     factors = []
     for alike in zip(*(t.factors for t in terms)):
-        value, labels, hot = alike[0]
+        value, labels, hot, _ = alike[0]
         if any(f.value is not value for f in alike):
             axis = min(1, len(labels))  # behind what is most likely the batch
             shape = (*first.shape_of(labels[:axis]), 1, *first.shape_of(labels[axis:]))
             value = p.concatenate(*(p.reshaped(f.value, shape) for f in alike), axis=axis)
             labels = (*labels[:axis], label, *labels[axis:])
         factors.append(Factor(value, labels, hot))
-    return first._replace(factors=tuple(factors), sizes=first.sizes | {label: len(terms)})
+    sizes = first.sizes | {label: len(terms)}
+    return first._replace(factors=tuple(factors), sizes=sizes, inner=(*first.inner, label))

@@ -126,6 +126,7 @@ class CompiledFunction(Generic[P, R]):
         dynamic_dims: DynamicDims | None = None,
         max_cache_size: int = 64,
         show_graph: bool = False,
+        exact: bool = False,
     ) -> None:
         self._name = label("compile", fun)
         functools.update_wrapper(self, fun, updated=())
@@ -138,7 +139,7 @@ class CompiledFunction(Generic[P, R]):
             raise ValueError(f"{self._name}: max_cache_size must be at least 1")
         self._static = StaticChoice(self._name, fun, static_argnums, static_argnames, dynamic_dims)
         self._fullgraph = fullgraph or self._backend == "max"
-        self._capacity, self._show_graph = max_cache_size, show_graph
+        self._capacity, self._show_graph, self._exact = max_cache_size, show_graph, exact
         self._lock = threading.RLock()
         self.clear_cache()
         _everyone.add(self)
@@ -186,13 +187,16 @@ class CompiledFunction(Generic[P, R]):
         if owner is self:
             return name
         static = self._static
+        chosen = self.__wrapped__, static.argnums, static.argnames
         options = self._backend, self._fullgraph, static.dynamic_dims, self._capacity
-        return type(self), (self.__wrapped__, static.argnums, static.argnames, *options)
+        return type(self), (*chosen, *options, False, self._exact)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if scopes.capture or _switch.off or state.observer:
                 # Inside another compiled function, it joins that one's Program.
+                if self._exact and scopes.capture:
+                    scopes.capture.make_exact(self._name)
                 return self.__wrapped__(*args, **kwargs)
             start, stats, entries = time.perf_counter(), self.stats, self._entries
             for entry in entries:
@@ -251,7 +255,7 @@ class CompiledFunction(Generic[P, R]):
     def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         values, arguments = tree_flatten((args, kwargs))
         with Outside() as outside:
-            traced, leaves = self._static.trace(arguments, values)
+            traced, leaves = self._static.trace(arguments, values, self._exact)
         bindings = outside.bindings()
         if isinstance(traced, Exception):
             if self._fullgraph:
@@ -263,7 +267,9 @@ class CompiledFunction(Generic[P, R]):
         self.stats.misses += 1
         if self._show_graph:
             print(traced.program)
-        make = functools.partial(Executable, backend=self._backend, name=self._name)
+        make = functools.partial(
+            Executable, backend=self._backend, name=self._name, exact=traced.exact
+        )
         symbols = [symbol(size) for size in symbol_places(traced.program.in_types)]
         callee: Any = Symbolic(traced.program, symbols, make) if symbols else make(traced.program)
         serve = serve_traced(traced, bindings, callee, symbols)
@@ -301,6 +307,7 @@ def compile(  # type: ignore[misc]
     dynamic_dims: DynamicDims | None = None,
     max_cache_size: int = 64,
     show_graph: bool = False,
+    exact: bool = False,
 ) -> Any:
     """Traces `fun` once for each signature, and runs it as one Program. `jit` is the same.
 
@@ -316,9 +323,10 @@ def compile(  # type: ignore[misc]
         fullgraph: raise, instead of running eagerly, if Python branches on a tensor's value.
         max_cache_size: how many signatures to keep (64).
         show_graph: print each new Program.
+        exact: make no rewrite that changes rounding, here or in a compiled caller.
     """
     options = static_argnums, static_argnames, backend, fullgraph, dynamic_dims
-    decorate = lambda fun: CompiledFunction(fun, *options, max_cache_size, show_graph)
+    decorate = lambda fun: CompiledFunction(fun, *options, max_cache_size, show_graph, exact)
     return decorate if fun is None else decorate(fun)
 
 

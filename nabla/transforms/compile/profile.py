@@ -106,10 +106,11 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     the line that ends it. Any other runs on the NumPy backend, where nothing is fused. Whatever
     `fun` prints, draws or changes in place happens on each of those runs.
     """
-    plain, backend = fun, "numpy"
+    plain, backend, exact = fun, "numpy", False
     if isinstance(fun, CompiledFunction):
         plain, backend = fun.__wrapped__, "max" if fun.backend == "max" else "numpy"
-    compiled = CompiledFunction(plain, backend=backend, fullgraph=True)
+        exact = fun._exact
+    compiled = CompiledFunction(plain, backend=backend, fullgraph=True, exact=exact)
     costs: dict[Line | None, LineCost] = {}
 
     def charge(line: Line | None, primitive: str, seconds: float, size: float) -> None:
@@ -122,7 +123,8 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     if not (executable := compiled._latest()):
         raise RuntimeError("profile: call it outside compile, disable_jit and debug.nans")
     timed = _on_max if backend == "max" else _on_numpy
-    executable.use(timed(optimize(executable.program), charge), backend, "It is being profiled.")
+    program = optimize(executable.program, executable.exact)
+    executable.use(timed(program, charge), backend, "It is being profiled.")
     compiled(*args, **kwargs)  # the first run pays for its scratch memory
     costs.clear()
     calls, end = 0, time.perf_counter() + _SECONDS

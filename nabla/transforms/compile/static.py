@@ -90,7 +90,7 @@ class StaticChoice:
         return {i for i, owner in enumerate(owners) if owner in chosen}
 
     def trace(
-        self, arguments: PyTreeDef, values: Sequence[Any]
+        self, arguments: PyTreeDef, values: Sequence[Any], exact: bool
     ) -> tuple[Traced | ConcretizationError, list[Argument]]:
         """Traces with as little as possible static, adding what the function turns out to need."""
         paths = argument_paths(self.fun, *arguments.children)
@@ -100,7 +100,7 @@ class StaticChoice:
         while True:
             leaves = classify(values, static, self.dynamic_dims, self.name)
             try:
-                traced = trace_function(self.fun, arguments, leaves, self.name)
+                traced = trace_function(self.fun, arguments, leaves, self.name, exact)
             except Specialize as request:
                 if request.names <= static:
                     raise RuntimeError(

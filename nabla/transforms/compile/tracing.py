@@ -62,7 +62,7 @@ class Capture(Scope):
 
     stream: InputStream
 
-    def __init__(self, trace: StageTrace) -> None:
+    def __init__(self, trace: StageTrace, exact: bool) -> None:
         super().__init__(trace.name, InputStream(self))
         self.trace = trace
         self.feeds: dict[Any, tuple[Feed, Raw]] = {}
@@ -70,6 +70,7 @@ class Capture(Scope):
         self.peeked: dict[Tensor, Raw] = {}
         self.updated: list[Tensor] = []  # the left sides of `-=` and the like under `no_grad`
         self.steps: dict[Any, Arithmetic] = {}
+        self.exact = exact
 
     def feed(self, kind: str, source: Any, type: ArrayType) -> Raw:
         key = kind, id(source), type
@@ -81,6 +82,15 @@ class Capture(Scope):
     def require_alive(self) -> None:
         if not self.trace.alive:
             raise self.trace.escaped()
+
+    def make_exact(self, name: str) -> None:
+        """A function with `exact=True` joins the Program, which is then exact as a whole."""
+        if not (self.exact or self.trace.alive):
+            raise RuntimeError(
+                f"{name} has exact=True, but a custom derivative rule calls it after {self.name} "
+                "was traced without it; give that function exact=True too"
+            )
+        self.exact = True
 
     def read(self, handle: Tensor) -> Raw:
         if handle in self.written:
@@ -143,6 +153,7 @@ class Traced:
     peeked: dict[Tensor, Raw]
     draws: int  # how far one call advances the random stream
     updated: Sequence[int] = ()  # the positions of the leaves that are in `Capture.updated`
+    exact: bool = False
 
 
 def classify(
@@ -182,10 +193,14 @@ def classify(
 
 
 def trace_function(
-    fun: Callable[..., Any], arguments: PyTreeDef, leaves: Sequence[Argument], name: str
+    fun: Callable[..., Any],
+    arguments: PyTreeDef,
+    leaves: Sequence[Argument],
+    name: str,
+    exact: bool = False,
 ) -> Traced:
     """Raises `Specialize` with the leaves' positions, or the symbols, whose values it needs."""
-    with StageTrace(name) as trace, Capture(trace) as capture:
+    with StageTrace(name) as trace, Capture(trace, exact) as capture:
         trace.input_names = lambda: [
             path
             for path, leaf in zip(argument_paths(fun, *arguments.children), leaves)
@@ -223,6 +238,7 @@ def trace_function(
         capture.peeked,
         capture.stream.count,
         [i for i in given if id(items[i]) in updated],
+        capture.exact,
     )
 
 

@@ -56,6 +56,8 @@ class Contents:
         self.program = decoder.check(decoder.program(header["program"]))
         self.arguments, self.results = map(trees.tree, (header["arguments"], header["results"]))
         self.name, self.draws = header["name"], header["draws"]
+        self.exact = header.get("exact", False)
+        expect(type(self.exact) is bool, "an `exact` that is not true or false")
         self.parameters = listed(header["parameters"])
         positional, keywords = self.arguments.children
         expect((positional.cls, keywords.cls) == (tuple, dict), "arguments that are not a call's")

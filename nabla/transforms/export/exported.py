@@ -59,7 +59,9 @@ class Exported:
         # The arrays go first, so that a tensor in a number's place leaves their positions alone.
         kinds = [kind for kind, _ in self._contents.leaves]
         self._order = [i for k in ("array", "number") for i, kind in enumerate(kinds) if kind == k]
-        self._compiled = CompiledFunction(flat, backend=backend, fullgraph=True, dynamic_dims=dims)
+        self._compiled = CompiledFunction(
+            flat, backend=backend, fullgraph=True, dynamic_dims=dims, exact=self._contents.exact
+        )
 
     @property
     def program(self) -> Program:
@@ -182,7 +184,7 @@ class Exported:
         leaves = tuple(map(placeholder, self._order))
         target = self._compiled._make_entry(leaves, {}).executable
         assert target
-        return passes.optimize(target.program)
+        return passes.optimize(target.program, target.exact)
 
     @entry_point
     def save(self, path: Path, *, artifact: bool = False) -> None:

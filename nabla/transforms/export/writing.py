@@ -65,6 +65,7 @@ def export(
     except Unstorable as error:
         raise TypeError(f"{name}: it cannot be saved, since it has {error}") from None
     header["name"] = getattr(fun, "__name__", type(fun).__name__)
+    header["exact"] = traced.exact
     header["parameters"] = parameter_names(fun, len(args))
     tables, chunks = encoder.tables()
     classes = classes_of(traced.arguments) | classes_of(traced.results.treedef)
