@@ -111,12 +111,14 @@ def hard_program(seed, dtype):
             a[f"{k} twin"][some] *= scale
     if values == "tiny divisor":
         small = float(info.tiny) / 8
-        a |= {k: x * (small if k == "s" else 64 * small**0.5) for k, x in a.items()}
+        a |= {k: x * (small if k == "s" else 8 * small**0.5) for k, x in a.items()}
     if values == "infinite":
         a[pick("xcs")].flat[0] = pick([np.inf, np.nan, 0])
     masked, mask = rng.random() < 0.3, np.arange(B) % 5 != 4
     if masked:
         a["x"][~mask] = np.nan
     arguments = {k: x.astype(dtype) for k, x in a.items()} | {"mask": mask}
-    step = "divided" if values == "tiny divisor" else pick(STEPS)
-    return HardProgram(pick(ARRAYS), step, pick(REDUCTIONS), masked, values, arguments)
+    array, step = pick(ARRAYS), pick(STEPS)
+    if values == "tiny divisor":  # with no matrix product, where MAX takes subnormals as zero
+        array, step = pick(["outer", "two uses", "from the first"]), "divided"
+    return HardProgram(array, step, pick(REDUCTIONS), masked, values, arguments)

@@ -10,7 +10,7 @@ from nabla.interpreters.eval import eval_program
 from nabla.interpreters.stage import stage
 from nabla.ir import check_program
 from nabla.passes import simplify
-from nabla.passes.reorder import reorder
+from nabla.passes.reorder import reorder, rewriter
 
 SIZES = (1, 2, 3, 4, 6)
 
@@ -163,5 +163,17 @@ def is_rewritten_correctly(seed, backend):
 
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("max", marks=pytest.mark.max)])
 @pytest.mark.parametrize("first", range(0, 600, 200))
-def test_reordering_keeps_the_answer(first, backend):
+def test_reordering_keeps_the_answer(first, backend, monkeypatch):
+    fall_back(monkeypatch, False)  # which would hide a wrong factored form
     assert sum(is_rewritten_correctly(seed, backend) for seed in range(first, first + 200)) > 80
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("max", marks=pytest.mark.max)])
+def test_the_fallback_keeps_the_answer(backend, monkeypatch):
+    fall_back(monkeypatch, True)
+    assert sum(is_rewritten_correctly(seed, backend) for seed in range(150)) > 60
+
+
+def fall_back(monkeypatch, always):
+    combined = rewriter.combined
+    monkeypatch.setattr(rewriter, "combined", lambda *args: p.like(combined(*args), not always))

@@ -38,7 +38,7 @@ The new order can cancel or overflow where the old does not. So `guard` adds equ
 the values, and `fallback` moves the old equations into a `cond`, for the examples that fail.
 
 Below `rules` lie two algebras: `terms` for one product, and `factored` for a sum of them.
-`forms` holds what is known of each variable on the way.
+`forms` holds what is known of each variable on the way, and `written` the old equations.
 
 The pass expects a simplified Program. It may change rounding.
 """

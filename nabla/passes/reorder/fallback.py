@@ -9,7 +9,7 @@ It does not build the large arrays whole either. A loop takes a block of them at
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,22 +31,6 @@ STEPS = 16  # at least, so that a few unsound rows cost a small part of the whol
 DEPTH = 3  # of loops
 
 Part = tuple[Atom, int | None]  # a block of an array along an axis, or all of it
-
-
-def as_written(reduction: Equation, makers: Mapping[Atom, tuple[int, Equation]]) -> Program:
-    """The reduction, after those of the numbered equations in `makers` that lead to it."""
-    found: dict[int, Equation] = {}
-    leaves: dict[Var, None] = {}
-    waiting = list(reduction.inputs)
-    while waiting:
-        if (atom := waiting.pop()) in makers:
-            number, equation = makers[atom]
-            if number not in found:
-                found[number] = equation
-                waiting += equation.inputs
-        elif type(atom) is Var:
-            leaves[atom] = None
-    return Program([*leaves], [*(found[n] for n in sorted(found)), reduction], reduction.outputs)
 
 
 def index_of(sound: Raw) -> Raw:
@@ -204,7 +188,7 @@ def _in_blocks(program: Program, args: Sequence[Raw], known: Sequence[Raw], dept
         return p.move_axis(p.reshape(x, shape=shape), axis, 0)
 
     def loop(step: Any, carries: list[Raw], stacks: list[Raw]) -> Raw:
-        types = [type_of(x) for x in (*args, *carries)]
+        types = [*map(type_of, args), *(out._replace(dtype=x.dtype) for x in carries)]
         types += [type_of(x).with_shape(x.shape[1:]) for x in stacks]
         sizes = {"consts": len(args), "carries": len(carries), "length": count, "reverse": False}
         return p.scan(*args, *carries, *stacks, body=stage_closed(step, types), **sizes)[0]

@@ -86,9 +86,11 @@ class Guard:
         checks, magnitudes, squares = [], [], []
         for term, tail in zip(terms, tails):
             is_squared = may_cancel and not term.expanded
-            checks.append(self._in_range(term, dtype, 0.5 if is_squared else 1))
+            high, low = self._extremes(term, dtype)
+            checks.append(_is_in_range(high, low, 0.5 if is_squared else 1))
             if term.expanded:
-                magnitudes.append(_scaled(_magnitude(tail, dtype), share if term.delicate else 1))
+                magnitude = p.add(_magnitude(tail, dtype), _underflow(high, total))
+                magnitudes.append(_scaled(magnitude, share if term.delicate else 1))
             elif is_squared:
                 squares.append(evaluate(_squares(tail), dtype)[0])
         if magnitudes:
@@ -101,12 +103,8 @@ class Guard:
         peaks = [self._peak(term, f, ()) for f in term.factors if is_float(f.value.dtype)]
         return [p.lt(peak, p.like(peak, math.inf)) for peak in peaks]
 
-    def _in_range(self, term: Term, dtype: np.dtype, power: float = 1) -> Raw:
-        """Whether each product of some of the factors is far from overflow and from underflow.
-
-        In float32 that is from 2^-100 to 2^80, to the given power. It leaves room for long sums
-        above, and for the digits of the smaller elements below.
-        """
+    def _extremes(self, term: Term, dtype: np.dtype) -> tuple[Raw, Raw]:
+        """The largest and the smallest product of some of the factors' peaks, leaving out zeros."""
         floats = [f for f in term.factors if is_float(f.value.dtype)]
         labels, visible = [k for f in term.factors for k in f.labels], sum(term.axes, ())
         highs, lows = [], []
@@ -118,10 +116,7 @@ class Guard:
             low = p.select(p.eq(peaks, p.like(peaks, 0)), one, p.minimum(peaks, one))
             highs.append(_per_row(term, p.reduce_max, Factor(p.maximum(peaks, one), kept)))
             lows.append(_per_row(term, p.reduce_min, Factor(low, kept)))
-        high, low = combined(p.mul, highs, dtype), combined(p.mul, lows, dtype)
-        info = np.finfo(dtype)
-        most, least = 2.0 ** (power * (info.maxexp - 48)), 2.0 ** (power * (info.minexp + 26))
-        return p.and_(p.le(high, p.like(high, most)), p.le(p.like(low, least), low))
+        return combined(p.mul, highs, dtype), combined(p.mul, lows, dtype)
 
     def _peak(self, term: Term, factor: Factor, kept: Axes) -> Raw:
         """The largest magnitude for each index of the kept labels."""
@@ -173,6 +168,27 @@ def _magnitude(tail: Term, dtype: np.dtype) -> Raw:
 def _squares(tail: Term) -> Term:
     """The sum of the squares of a tail's products, which takes one pass over each factor."""
     return Term(tail.factors + tuple(f for f in tail.factors if f.hot is None), (), tail.sizes)
+
+
+def _is_in_range(high: Raw, low: Raw, power: float) -> Raw:
+    """In float32, from 2^-100 to 2^80, each to the given power.
+
+    That leaves room for long sums above, and for the digits of the smaller elements below.
+    """
+    info = np.finfo(high.dtype)
+    most, least = 2.0 ** (power * (info.maxexp - 48)), 2.0 ** (power * (info.minexp + 26))
+    return p.and_(p.le(high, p.like(high, most)), p.le(p.like(low, least), low))
+
+
+def _underflow(high: Raw, total: Raw) -> Raw:
+    """What large factors can make of a small element's square that vanished, as a magnitude.
+
+    Peaks miss it in Σ_t x[t] c[t] where x is large at just the t where c is small. It counts as
+    nothing for ordinary factors, so that a result that is truly zero passes.
+    """
+    info = np.finfo(high.dtype)
+    excess = p.relu(p.sub(high, p.like(high, 1 / info.eps)))
+    return p.leading(_scaled(excess, CANCELLATION * info.tiny / info.eps), total.shape)
 
 
 def _is_accurate(total: Raw, magnitude: Raw, by_lines: bool) -> Raw:

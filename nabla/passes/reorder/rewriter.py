@@ -14,11 +14,12 @@ from ...ir import Atom, Equation, Literal, Program, Raw, Specialize, Var
 from ..builder import Builder
 from ..cost import LAUNCH, elements, equation_cost
 from . import factored as f
-from .fallback import as_written, branches, index_of
+from .fallback import branches, index_of
 from .forms import Forms
 from .guard import Guard, Sum, all_of, build, combined
 from .rules import RULES
 from .terms import Opaque
+from .written import Written
 
 MARGIN = 0.7  # the model is rough, so a rewrite must promise to cost at most this share
 
@@ -76,7 +77,7 @@ class Rewriter(StageTrace):
         self.fed_back = {v for equation in feeding for v in equation.outputs}
         self.tracers: dict[Var, StageTracer] = {}
         self.regions: dict[Atom, Region] = {}  # of the variables that have a form
-        self.makers: dict[Atom, tuple[int, Equation]] = {}  # what a fallback computes again
+        self.old = Written(self.forms.zeroed)
         self.opaque: set[Var] = set()  # the results that turned out to have none
 
     def atom(self, x: Raw) -> Atom:
@@ -96,9 +97,7 @@ class Rewriter(StageTrace):
     def run(self, margin: float) -> Program:
         written = self.builder.equations
         offers: list[tuple[Region, int, Offer]] = []  # each with its old equation's place
-        for number, equation in enumerate(self.program.equations):
-            if equation.primitive is p.broadcast:
-                self.makers[equation.outputs[0]] = number, equation
+        for equation in self.program.equations:
             if region := self.region_of(equation):
                 start, self.builder.line = len(written), equation.line
                 built = self.visit(equation, region)
@@ -108,9 +107,11 @@ class Rewriter(StageTrace):
                     start, offer = len(written), self.offer(equation, *built)
                     region.checks += sum(not e.primitive.view for e in written[start:])
                     offers.append((region, len(written), offer))
-                elif equation.outputs[0] in self.regions:
-                    self.makers[equation.outputs[0]] = number, equation
                 region.failed |= region.new_cost > 2 * margin * region.old_cost  # too far behind
+            if equation.primitive is p.broadcast or (
+                region and equation.outputs[0] in self.regions
+            ):
+                self.old.keep(equation)
             written.append(equation)
         taken = [(place, offer) for region, place, offer in offers if region.root().pays(margin)]
         if not taken:
@@ -157,7 +158,7 @@ class Rewriter(StageTrace):
 
     def offer(self, equation: Equation, result: Raw, sums: list[Sum], axis: int | None) -> Offer:
         """Writes the checks of a result whose pieces lie along `axis`."""
-        old = as_written(equation, self.makers)
+        old = self.old.program(equation)
         is_matrix = equation.primitive is p.dot and f.is_matrix_product(equation.params["labels"])
         by_lines = is_matrix and all(atom in self.regions for atom in equation.inputs)
         is_fed_back = equation.outputs[0] in self.fed_back
