@@ -23,6 +23,7 @@ from .builder import Builder
 # The largest array of a block, a few of which fit a core's own cache. It sets the order of sums, so
 # it is the same on every machine.
 BLOCK_BYTES = 1 << 18
+_MOST_STEPS = 32  # over more blocks than this a total would drift in float32, so it is float64
 _GAIN = 4  # the traffic that is saved must be this many times what is added
 
 
@@ -59,6 +60,10 @@ def _sums_rows(equation: Equation) -> bool:
 
 def _bytes(atoms: Iterable[Atom]) -> int:
     return sum(a.type.size * a.type.dtype.itemsize for a in atoms)
+
+
+def _as_dtype(b: Builder, x: Atom, dtype: np.dtype) -> Atom:
+    return x if x.type.dtype == dtype else b.write(p.convert, [x], {"dtype": dtype})[0]
 
 
 class _Split:
@@ -136,11 +141,11 @@ class _Split:
         self.inside.append((equation, cuts))
         return True
 
-    def body(self, rows: int) -> Program:
+    def body(self, rows: int, carried: Sequence[Atom]) -> Program:
         """From the whole operands, the sums so far and some rows, to new sums and rows."""
         b = Builder()
         whole = {(a, False): Var(a.type) for a in self.whole}
-        totals = [Var(v.type) for v in self.sums]
+        totals = [Var(a.type) for a in carried]
         blocks = {(a, True): Var(a.type.with_shape((rows, *a.type.shape[1:]))) for a in self.cut}
         inputs = [*whole.values(), *totals, *blocks.values()]
         values: dict[Any, Atom] = {**whole, **blocks}  # by operand, and whether it is cut
@@ -152,7 +157,8 @@ class _Split:
             xs = [values.get(read, read[0]) for read in zip(operands, cuts)]
             (values[out, True],) = b.write(primitive, xs, params)
             if out in waiting:
-                (new[out],) = b.write(p.add, [waiting[out], values[out, True]], {})
+                share = _as_dtype(b, values[out, True], waiting[out].type.dtype)
+                (new[out],) = b.write(p.add, [waiting[out], share], {})
         return Program(
             inputs, b.equations, [*new.values(), *(values[v, True] for v in self.stacked)]
         )
@@ -172,11 +178,11 @@ class _Split:
                 x = write(p.slice, x, start=first, shape=(steps * rows, *rest), step=step)
             return write(p.reshape, x, shape=(steps, rows, *rest))
 
-        totals: Sequence[Atom] = [
-            write(p.broadcast, Literal(np.zeros((), v.type.dtype)), shape=v.type.shape, axes=())
-            for v in self.sums
-        ]
         steps, left = divmod(self.n, rows)
+        zero = lambda v: Literal(np.zeros((), np.float64 if steps > _MOST_STEPS else v.type.dtype))
+        totals: Sequence[Atom] = [
+            write(p.broadcast, zero(v), shape=v.type.shape, axes=()) for v in self.sums
+        ]
         scans = [(0, steps, rows)]
         if left:
             scans.append((self.n - left, 1, left))
@@ -184,13 +190,15 @@ class _Split:
         for start, length, size in scans:
             counts = {"consts": len(self.whole), "carries": len(totals), "length": length}
             operands = [*self.whole, *totals, *(blocks(x, start, length, size) for x in self.cut)]
-            outs = b.write(p.scan, operands, counts | {"body": self.body(size), "reverse": False})
+            body = self.body(size, totals)
+            outs = b.write(p.scan, operands, counts | {"body": body, "reverse": False})
             totals, stacks = outs[: len(totals)], outs[len(totals) :]
             shapes = [(length * size, *v.type.shape[1:]) for v in self.stacked]
             pieces.append([write(p.reshape, y, shape=s) for y, s in zip(stacks, shapes)])
         joined = [
             b.write(p.concatenate, ys, {"axis": 0})[0] if left else ys[0] for ys in zip(*pieces)
         ]
+        totals = [_as_dtype(b, total, v.type.dtype) for total, v in zip(totals, self.sums)]
         # The loop's results take the old variables, so that what comes after is left as it is.
         names = dict(zip([*totals, *joined], [*self.sums, *self.stacked]))
         return [e._replace(outputs=[names.get(v, v) for v in e.outputs]) for e in b.equations]

@@ -98,3 +98,11 @@ def test_a_results_memory_is_reused_only_when_every_view_is_gone():
     assert address in [x.ctypes.data for x in (new(), new())]
     assert len({x.ctypes.data for x in [new() for _ in range(9)]}) == 9
     assert pool.bytes <= 2400
+
+
+def test_a_sum_over_many_blocks_does_not_drift():
+    x = np.full(16 * 3000 + 5, 100.1, np.float32)
+    program = cut_batch(optimize(nb.trace(lambda x: (x * x + x).sum(), x)), 64)
+    check_program(program)
+    assert any(e.primitive.name == "scan" for e in program.equations)
+    assert_allclose(eval_program(program, [x])[0], float(x[0] * x[0] + x[0]) * len(x), rtol=3e-7)
