@@ -24,6 +24,10 @@ def looped(f):
     return lambda q, k, v: nb.fori_loop(0, 2, lambda _, q: f(q, k, v), q)
 
 
+def batched(f):
+    return lambda q, k, v: nb.vmap(f, in_axes=(0, None, None))(nb.stack([q, v]), k, v)
+
+
 def squares(f):
     return nb.grad(lambda q, k, v: (f(q, k, v) ** 2).sum())
 
@@ -37,6 +41,7 @@ USES = {
     "in a loop": lambda f, path: (nb.compile(looped(f)), looped(attend)),
     "differentiated": lambda f, path: (squares(f), squares(attend)),
     "differentiated inside": lambda f, path: (nb.compile(squares(f)), squares(attend)),
+    "batched": lambda f, path: (batched(f), batched(attend)),
     "with a dynamic size": lambda f, path: (nb.compile(f, dynamic_dims={0: {0: "n"}}), attend),
     "exported": lambda f, path: (saved(f, path), attend),
     "exported, inside": lambda f, path: (nb.compile(saved(lambda *xs: f(*xs), path)), attend),

@@ -134,8 +134,8 @@ class Rewriter(StageTrace):
             region.absorb(other)
         return region
 
-    def visit(self, equation: Equation, region: Region) -> tuple[Raw, list[Sum], Any] | None:
-        """Carries the factored form through an equation. A reduction gives a new result for it."""
+    def visit(self, equation: Equation, region: Region) -> tuple[Raw, list[Sum], int | None] | None:
+        """Carries the factored form through an equation. A reduction gives a result to `offer`."""
         (out,) = equation.outputs
         region.failed |= self.forms.budget < 0
         if region.failed:
