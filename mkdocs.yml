@@ -40,6 +40,9 @@ nav:
       - linalg.md
       - control-flow.md
       - training.md
+      - pytrees.md
+      - layers.md
+      - optimizers.md
       - checkpoints.md
       - per-example.md
       - hessians.md

@@ -5,16 +5,17 @@ from typing import NoReturn
 _INSTEAD = {
     "nabla": {
         "lax": "nb.scan, nb.cond, nb.while_loop and nb.stop_gradient, at the top level",
-        "tree tree_util": "nb.tree_map, nb.tree_leaves and the like, at the top level",
         "scipy": "nb.linalg, or nb.logsumexp, nb.erf and the like",
-        "make_jaxpr": "nb.trace(f, *args)",
-        "eval_shape": "nb.trace(f, *args).out_types",
-        "jacobian": "nb.jacrev or nb.jacfwd",
-        "remat": "nb.checkpoint",
-        "pmap": "nb.shard_map",
-        "device_put": "nb.to_device(x, device)",
-        "device_get": "x.to_numpy()",
-        "devices cuda": "nb.accelerator_count() and nb.accelerator()",
+        "pmap sharding make_mesh": "nb.shard_map and nb.DeviceMesh",
+        "checkpoint_policies": "nb.checkpoint on the parts to recompute",
+        "closure_convert": "the function as it is: custom rules may close over traced values",
+        "ensure_compile_time_eval": "NumPy for what must be known while tracing",
+        "check_tracer_leaks": "nothing: a leaked value always raises when it is used",
+        "log_compiles": "the `stats` of a compiled function",
+        "numpy_dtype_promotion numpy_rank_promotion": "explicit astype and reshape",
+        "profiler": "nb.profile",
+        "example_libraries": "nb.nn and nb.optax",
+        "cuda": "nb.accelerator_count() and nb.accelerator()",
         "tensor": "nb.asarray(data), or nb.array(data, requires_grad=True)",
         "from_numpy as_tensor": "nb.asarray",
         "manual_seed": "nb.seed",
@@ -25,21 +26,40 @@ _INSTEAD = {
         "save": "nb.save_checkpoint(path, tree)",
     },
     "nabla.nn": {
-        "relu gelu silu sigmoid tanh softplus softmax log_softmax logsumexp one_hot": "nb.{}",
-        "initializers init": "nb.he_normal, nb.glorot_uniform and the like, or nb.normal",
+        "init": "nn.initializers",
         "Parameter": "a tensor with requires_grad=True, or Module.register_parameter",
         "ModuleList ModuleDict ParameterList": "a plain list or dict",
         "MSELoss": "nn.functional.mse_loss",
-        "CrossEntropyLoss": "nn.functional.cross_entropy_loss",
+        "CrossEntropyLoss": "nn.functional.cross_entropy",
+        "BCEWithLogitsLoss": "nn.functional.binary_cross_entropy_with_logits",
+        "dot_product_attention": "nn.functional.scaled_dot_product_attention, heads first",
         "BatchNorm1d BatchNorm2d": "nn.BatchNorm, with channels last",
         "MultiheadAttention": "nn.MultiHeadAttention",
         "Flatten": "x.flatten(1); nn.Sequential also takes functions",
-        "MaxPool2d AvgPool2d": "nb.max_pool2d or nb.avg_pool2d; nn.Sequential also takes functions",
+    },
+    "nabla.optax": {
+        "nadam": "adam(..., nesterov=True)",
+        "nadamw": "adamw(..., nesterov=True)",
+        "muon": "optax.contrib.muon",
+        "sign_sgd": "chain(scale_by_sign(), scale_by_learning_rate(...))",
+        "freeze": "masked(set_to_zero(), mask), or Module.freeze",
+        "selective_transform": "partition with set_to_zero, or Module.freeze",
+        "apply_every": "MultiSteps",
+        "safe_int32_increment": "safe_increment",
+        "MaskedNode": "None, which stands for a masked leaf here",
+        "per_example_global_norm_clip differentially_private_aggregate dpsgd": "nb.clipped_grad",
     },
 }
 
 
+def hint(module: str, name: str) -> str:
+    """The end of a message about a missing name, or nothing."""
+    found = (use for names, use in _INSTEAD.get(module, {}).items() if name in names.split())
+    return "".join(f"; use {use.format(name)}" for use in found)
+
+
 def missing(module: str, name: str) -> NoReturn:
-    found = (use for names, use in _INSTEAD[module].items() if name in names.split())
-    hint = "".join(f"; use {use.format(name)}" for use in found)
-    raise AttributeError(f"module {module!r} has no attribute {name!r}{hint}")
+    advice = hint(module, name)
+    if not advice and module.startswith("nabla.optax"):
+        advice = "; Nabla has only a part of Optax, which dir() lists"
+    raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")

@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 
 from .. import primitives as p
+from ..errors import agreed
 from ..ir.types import DTYPES, FLOATS
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType
@@ -19,6 +20,7 @@ from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
 from .elementwise import NUMBERS, operands, where
+from .ranges import roomy
 
 
 def _floats(name: str, *xs: ArrayLike) -> list[Tensor]:
@@ -33,7 +35,8 @@ def clip(
     x: ArrayLike, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None
 ) -> Tensor:
     """x, brought within the bounds; None is no bound. On a bound the slope is 1/2, as in JAX."""
-    low, high = a_min if min is None else min, a_max if max is None else max
+    low = min if a_min is None else agreed("clip", None, min=min, a_min=a_min)
+    high = max if a_max is None else agreed("clip", None, max=max, a_max=a_max)
     out = tensor_of(x)
     try:
         out = out if low is None else e.maximum(out, low)
@@ -70,14 +73,18 @@ def divmod(x: ArrayLike, y: ArrayLike, /) -> tuple[Tensor, Tensor]:
     return e.floor_divide(x, y), e.remainder(x, y)
 
 
+def _ignoring_nan(out: Tensor, x: ArrayLike, y: ArrayLike) -> Tensor:
+    return where(e.isnan(x), y, where(e.isnan(y), x, out)) if out.dtype in FLOATS else out
+
+
 def fmax(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """The larger, ignoring NaN."""
-    return where(e.isnan(x), y, where(e.isnan(y), x, e.maximum(x, y)))
+    return _ignoring_nan(e.maximum(x, y), x, y)
 
 
 def fmin(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """The smaller, ignoring NaN."""
-    return where(e.isnan(x), y, where(e.isnan(y), x, e.minimum(x, y)))
+    return _ignoring_nan(e.minimum(x, y), x, y)
 
 
 def hypot(x: ArrayLike, y: ArrayLike, /) -> Tensor:
@@ -147,7 +154,7 @@ def isclose(
     x: ArrayLike, y: ArrayLike, /, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """|x - y| <= atol + rtol * |y|. An infinity is close only to itself."""
-    a, b = broadcast_together("isclose", operands("isclose", DTYPES, x, y))
+    a, b = broadcast_together("isclose", operands("isclose", DTYPES, *roomy(x, y)))
     wide = accumulator(a.dtype) if a.dtype in FLOATS else DType.float64
     x, y = (constant(wrap(p.as_dtype(v, wide))) for v in (a, b))
     close = ((abs(x - y) <= atol + rtol * abs(y)) & e.isfinite(y)) | (x == y)
@@ -190,7 +197,8 @@ def log_sigmoid(x: ArrayLike, /) -> Tensor:
 
 def silu(x: ArrayLike, /) -> Tensor:
     """x * sigmoid(x)."""
-    return e.sigmoid(x) * x
+    x, dtype = r.accumulating("silu", x)
+    return (e.sigmoid(x) * x).astype(dtype)
 
 
 def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
@@ -199,15 +207,18 @@ def gelu(x: ArrayLike, /, approximate: bool | str = False) -> Tensor:
         raise ValueError(f"gelu: approximate must be a bool, 'none' or 'tanh', not {approximate!r}")
     x, dtype = r.accumulating("gelu", x)
     if approximate in (True, "tanh"):
-        step = e.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel. Past 30 it is 0 or 1.
+        t = where(abs(x) < 30, x, 30 * e.sign(x))
+        step = e.sigmoid(math.sqrt(8 / math.pi) * (t + 0.044715 * t**3))
     else:
-        step = e.erf(x * math.sqrt(0.5))
-    return (x * (0.5 * step + 0.5)).astype(dtype)
+        step = wrap(p.ndtr(unwrap(x)))
+    return (x * step).astype(dtype)
 
 
-def _peak(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """What to subtract before `exp`. The result does not depend on it, so it has no slope."""
-    return r.max(constant(x), axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
+def _peak(x: Tensor, axes: tuple[int, ...], sloped: bool = False) -> Tensor:
+    """What to subtract before `exp`. The result does not depend on it, so it needs no slope."""
+    x = x if sloped else constant(x)
+    return r.max(x, axes, keepdims=True, initial=-math.inf if x._size == 0 else None)
 
 
 def logsumexp(
@@ -236,20 +247,20 @@ def logsumexp(
     return e.where(empty, -math.inf, out).astype(dtype)
 
 
-def _shifted(name: str, x: ArrayLike, axis: Any, mask: ArrayLike) -> Any:
+def below_peak(name: str, x: ArrayLike, axis: Any, mask: ArrayLike, sloped: bool = False) -> Any:
+    """x less its largest element, with -inf outside the mask; the axes; the result's dtype."""
     x, dtype = r.accumulating(name, x)
     axes = as_axes(name, axis, x.ndim)
-    if mask is None:
-        return x - _peak(x, axes), axes, dtype
-    mask = r.mask_for(name, x, mask)
-    # A row with nothing left in it is all zeros here, so that no NaN is made.
-    x = where(mask, x, where(r.any(mask, axes, keepdims=True), -math.inf, 0.0))
-    return x - _peak(x, axes), axes, dtype
+    if mask is not None:
+        mask = r.mask_for(name, x, mask)
+        # A row with nothing left in it is all zeros here, so that no NaN is made.
+        x = where(mask, x, where(r.any(mask, axes, keepdims=True), -math.inf, 0.0))
+    return x - _peak(x, axes, sloped), axes, dtype
 
 
 def softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:
     """exp(x) / sum(exp(x)). Elements that are -inf, or outside `where`, give 0."""
-    shifted, axes, dtype = _shifted("softmax", x, axis, where)
+    shifted, axes, dtype = below_peak("softmax", x, axis, where)
     weights = e.exp(shifted)
     out = weights / r.sum(weights, axes, keepdims=True)
     return (out if where is None else e.where(where, out, 0)).astype(dtype)
@@ -257,6 +268,6 @@ def softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tens
 
 def log_softmax(x: ArrayLike, /, axis: Any = -1, *, where: ArrayLike = None) -> Tensor:
     """log(softmax(x)), without underflow."""
-    shifted, axes, dtype = _shifted("log_softmax", x, axis, where)
+    shifted, axes, dtype = below_peak("log_softmax", x, axis, where)
     out = shifted - e.log(r.sum(e.exp(shifted), axes, keepdims=True))
     return (out if where is None else e.where(where, out, -math.inf)).astype(dtype)

@@ -343,3 +343,22 @@ def test_a_parameter_that_arrives_unannounced_gathers_no_history(arrival):
         model.weight.requires_grad_(False).requires_grad_(True)
     updated = nb.tree_map(lambda x: 0.9 * x, model)
     assert all(x.is_leaf for x in nb.tree_leaves(updated))
+
+
+def test_a_role_moves_with_its_tensor_in_a_list():
+    model = nn.Module()
+    model.items = [nb.ones(1, requires_grad=True), nb.ones(2)]
+    model = nb.tree_map(lambda x: x.detach(), model)
+    model.items.insert(0, nb.ones(3, requires_grad=True))
+    assert [p.size for p in model.parameters()] == [3, 1]
+    assert [b.size for b in model.buffers()] == [2]
+
+
+def test_a_lenient_load_takes_what_matches_and_lists_the_rest():
+    layer = nn.Linear(2, 1)
+    bias = layer.bias.tolist()
+    report = layer.load_state_dict({"weight": np.ones((2, 1)), "other": 0}, strict=False)
+    assert (report.missing_keys, report.unexpected_keys) == (["bias"], ["other"])
+    assert layer.weight.tolist() == [[1], [1]] and layer.bias.tolist() == bias
+    with pytest.raises(ValueError, match="weight has shape"):
+        layer.load_state_dict({"weight": np.ones(3)}, strict=False)

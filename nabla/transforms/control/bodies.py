@@ -25,6 +25,11 @@ class Staged(NamedTuple):
     counts_steps: bool = False  # whether it takes the step's number as a last input
 
 
+def is_operand(leaf: Any) -> bool:
+    """Whether a body gets a leaf as a tensor. A frame goes in as it is, with its column names."""
+    return hasattr(type(leaf), "__dlpack__")
+
+
 def stage_body(
     name: str,
     fun: Callable[..., Any],
@@ -44,7 +49,8 @@ def stage_body(
         parts = zip(args.treedef.children, parameter_names(fun, len(args.treedef.children)))
         return chosen(args.selected, [path for part, root in parts for path in part.paths(root)])
 
-    with StageTrace(name) as trace, Scope(name, LaneStream(step_number) if loop else None):
+    stream = LaneStream(step_number) if loop else None
+    with StageTrace(name) as trace, Scope(name, stream, defers=True):
         trace.input_names = paths
         inputs = [trace.new_input(t) for t in (args.types if types is None else types)]
         leaves = merge(args.selected, map(wrap, inputs), others(args.selected, args.leaves))
