@@ -207,6 +207,21 @@ row("det", lambda a: np.vecdot(np.cross(a[:, 0], a[:, 1]), a[:, 2]), SQUARE)
 for matrix in (SQUARE[0], np.array([[1.0, 2, 3], [2, 4, 6], [0, 1, 5]])):
     row("cofactors", lambda a: np.cross(a[[1, 2, 0]], a[[2, 0, 1]]), matrix)
 
+Z, W = X + 1j * Y, real(2, 3, 3) + 1j * real(2, 3, 3)
+row("complex", lambda x, y: x + 1j * y, X, Y)
+row("real", lambda z: X, Z)
+row("imag", lambda z: Y, Z)
+row("conj", lambda z: X - 1j * Y, Z)
+row("magnitude", lambda z: np.hypot(X, Y), Z)
+row("convert", lambda x: x + 0j, X, dtype=np.dtype("complex128"))
+row("fft", lambda z: np.fft.fft2(z, axes=(2, 1)), W, axes=(2, 1), halves=0, inverse=False)
+row("fft", lambda z: np.fft.ifft(z, axis=0, norm="ortho"), Z, axes=(0,), halves=1, inverse=True)
+for n in (4, 5):
+    row("rfft", lambda x: np.fft.rfft2(x, norm="forward"), real(2, 3, n), axes=(1, 2), halves=2)
+    row("irfft", lambda z, n=n: np.fft.irfft(z, n), Z, axes=(1,), halves=2, length=n)
+row("eig", np.linalg.eig, W, vectors=True)
+row("eig", np.linalg.eigvals, SQUARE, vectors=False)
+
 row("check", lambda *_: (), np.ones(2, bool), INDEX[:, 0], error="ValueError", message="{}")
 row("print", lambda _: (), real(), pieces=("", ""), specs=("",), lanes=0)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..ops.creation import ones_like
 from ..ops.elementwise import sqrt, where
+from ..primitives import squared_magnitude
 from ..primitives.shape import accumulator
 from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.dtypes import DType
@@ -20,7 +21,7 @@ from ..transforms.vmap import vmap
 
 
 def _square(grads: Any) -> Any:
-    return sum((g * g).sum() for g in tree_leaves(grads))
+    return sum(wrap(squared_magnitude(unwrap(g))).sum() for g in tree_leaves(grads))
 
 
 def _unit(grads: Any, max_norm: Any) -> Any:

@@ -61,9 +61,11 @@ def logarithm(base: float) -> Callable[[Raw], Raw]:
 
 
 def direction(z: Raw) -> Raw:
+    """z / |z|. One infinite part sets the direction by itself."""
     size = p.magnitude(z)
     size = p.select(p.eq(size, p.like(size, 0)), p.like(size, np.inf), size)
-    return p.by_parts(lambda part: p.div(part, size), z)
+    is_infinite = lambda part: p.eq(p.abs(part), p.like(part, np.inf))
+    return p.by_parts(lambda x: p.select(is_infinite(x), p.sign(x), p.div(x, size)), z)
 
 
 def log1p(z: Raw) -> Raw:

@@ -90,6 +90,11 @@ class Leaves:
             if role not in (BUFFER, FROZEN) and is_differentiable(x)
         ]
         self.values = [wide(self.all[i]) for i in self.places]
+        for i, x in zip(self.places, self.values):
+            if not is_float(x.dtype):
+                raise TypeError(
+                    f"{name}: {self.path(i)} is {x.dtype}; train its .real and .imag as two leaves"
+                )
 
     def path(self, place: int) -> str:
         return self.treedef.paths(self.root)[place]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..interpreters.core import Op, concrete
 from ..interpreters.flags import merge, others
-from ..ir import ArrayType, Raw, is_float
+from ..ir import ArrayType, Raw, is_inexact
 from ..primitives import callback as primitives
 from ..pytrees.flat import Flat, is_numeric
 from ..pytrees.tree import tree_flatten
@@ -29,7 +29,7 @@ def _call(
     selected, arguments = given.selected, given.treedef  # and not `given`, which holds tracers
 
     def checked(x: Any, t: ArrayType, path: str) -> Raw:
-        is_weak = type(x) is int or (type(x) is float and is_float(t.dtype))
+        is_weak = type(x) is int or (type(x) in (float, complex) and is_inexact(t.dtype))
         value = unwrap(x, t.dtype if is_weak else None) if is_numeric(x) else None
         if value is None or (value.shape, value.dtype) != (t.shape, t.dtype):
             found = type(x).__name__ if value is None else wrap(value).type

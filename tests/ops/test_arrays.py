@@ -125,7 +125,7 @@ MISTAKES = {
     "xp.mean(a, (0, 0))": r"mean: .*\(0, 0\)",
     "xp.softmax(a, 3)": "softmax: axis 3",
     "xp.max(a[:0])": r"max: .*\(0, 3\)",
-    "xp.zeros(2, 'complex64')": "zeros: 'complex64'",
+    "xp.zeros(2, 'datetime64')": "zeros: 'datetime64'",
     "xp.ones(-1)": r"ones: .*\(-1,\)",
     "a.reshape(-2, 3)": r"reshape: .*\(-2, 3\)",
     "a.reshape(4, -1)": r"reshape: .*\(2, 3\) to \(4, -1\)",

@@ -17,11 +17,12 @@ from nabla.interpreters.jvp import jvp
 from nabla.interpreters.partial_eval import linearize
 from nabla.interpreters.stage import stage_closed
 from nabla.interpreters.transpose import pull_back
-from nabla.ir import Primitive, check_program, is_float, sub_programs, type_of
+from nabla.ir import Primitive, check_program, is_float, is_inexact, sub_programs, type_of
 from nabla.ir.types import BFLOAT16
 from nabla.primitives.rules import filled, without
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
+TOLERANCE |= {"complex128": 1e-12, "complex64": 1e-5}
 STEP, DIFFERENCE_TOLERANCE = 1e-6, 1e-6
 every_row = pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 
@@ -38,7 +39,7 @@ def assert_same(found, expected, tolerance=None):
     assert [type_of(x) for x in found] == [type_of(x) for x in expected]
     for x, y in zip(found, expected):
         slack = tolerance or TOLERANCE.get(x.dtype.name, 0)
-        x, y = x.astype(np.float64), y.astype(np.float64)
+        x, y = x.astype(complex), y.astype(complex)
         np.testing.assert_allclose(x, y, rtol=slack, atol=slack, equal_nan=False)
 
 
@@ -53,7 +54,8 @@ def variants(row):
     yield row.operands
     fixed = {"body", "branches", "callee", "backward"} & set(row.params)
     if not fixed and any(is_float(x.dtype) for x in row.operands):
-        for dtype in (np.float32, np.float16, BFLOAT16):
+        narrow = (np.float32, np.float16, BFLOAT16)
+        for dtype in narrow[: 1 if row.primitive.name in ("complex", "rfft") else 3]:
             yield [x.astype(dtype) if is_float(x.dtype) else x for x in row.operands]
 
 
@@ -80,7 +82,9 @@ def test_value(row):
     found, expected = function_of(row)(*row.operands), row.reference(*row.operands)
     for x, y in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
         assert x.shape == np.shape(y)
-        np.testing.assert_allclose(x.astype(float), np.asarray(y, float), rtol=1e-11, atol=1e-12)
+        np.testing.assert_allclose(
+            x.astype(complex), np.asarray(y, complex), rtol=1e-11, atol=1e-12
+        )
 
 
 @every_row
@@ -124,7 +128,7 @@ def forward(function, count):
 
     def derivative(*args):
         outs, douts = jvp(function, *cut(args, count))
-        return [dx for dx in filled(outs, douts) if is_float(dx.dtype)]
+        return [dx for dx in filled(outs, douts) if is_inexact(dx.dtype)]
 
     return derivative
 
@@ -135,21 +139,23 @@ def reverse(function, count):
     def derivative(*args):
         primals, cotangents = cut(args, count)
         linear = linearize(function, primals)
-        return pull_back(linear, merge([is_float(x.dtype) for x in linear.outs], cotangents))
+        return pull_back(linear, merge([is_inexact(x.dtype) for x in linear.outs], cotangents))
 
     return derivative
 
 
 def inner(xs, ys):
-    return sum(np.vdot(x, y) for x, y in zip(xs, ys, strict=True))
+    return sum(np.sum(x * y).real for x, y in zip(xs, ys, strict=True))
 
 
 def check_derivatives(function, args, modes, order, rng):
-    like = lambda xs: [np.asarray(rng.normal(size=x.shape)) for x in xs]
+    real = lambda x: rng.normal(size=x.shape)
+    draw = lambda x: real(x) + 1j * real(x) if x.dtype.kind == "c" else real(x)
+    like = lambda xs: [np.asarray(draw(x)) for x in xs]
     moved = lambda step: function(*(np.asarray(x + step * dx) for x, dx in zip(args, tangents)))
     tangents = like(args)
     pairs = zip(moved(STEP), moved(-STEP))
-    slopes = [np.asarray((a - b) / (2 * STEP)) for a, b in pairs if is_float(a.dtype)]
+    slopes = [np.asarray((a - b) / (2 * STEP)) for a, b in pairs if is_inexact(a.dtype)]
     derivatives = [(forward(function, len(args)), [*args, *tangents])]
     assert_same(derivatives[0][0](*args, *tangents), slopes, DIFFERENCE_TOLERANCE)
     if "reverse" in modes:
@@ -169,13 +175,13 @@ def check_derivatives(function, args, modes, order, rng):
 DIFFERENTIABLE = {
     name: row
     for name, row in ROWS.items()
-    if row.modes and any(is_float(x.dtype) for x in row.operands)
+    if row.modes and any(is_inexact(x.dtype) for x in row.operands)
 }
 
 
 @pytest.mark.parametrize("row", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
 def test_derivatives_match_finite_differences_to_second_order(row):
-    floats = [is_float(x.dtype) for x in row.operands]
+    floats = [is_inexact(x.dtype) for x in row.operands]
     for moving in subsets(floats):
         function = lambda *xs, m=moving: function_of(row)(*merge(m, xs, others(m, row.operands)))
         order = 2 if sum(moving) in (1, sum(floats)) else 1
@@ -185,7 +191,7 @@ def test_derivatives_match_finite_differences_to_second_order(row):
 
 def lanes(x):
     """Three examples that are valid wherever `x` is."""
-    if is_float(x.dtype):
+    if is_inexact(x.dtype):
         return np.stack([x, x * 0.9, x * 1.1])
     return np.stack([x, np.flip(x) if x.ndim else 1 - x, np.roll(x, 1)])
 

@@ -83,3 +83,13 @@ def test_the_language_model_learns_in_one_trace_and_resumes(tmp_path):
     assert whole < 2 < train(f"--stop 5 --checkpoint {tmp_path / 'run'}")[0] and stats.misses == 1
     assert train(f"--checkpoint {tmp_path / 'run'}")[0] == whole
     assert len((EXAMPLES / "language_model.py").read_text().splitlines()) < 100
+
+
+@pytest.mark.peers
+def test_the_spectral_solver_gives_jax_s_results_from_the_same_source():
+    source, scope = (EXAMPLES / "spectral_pde.py").read_text(), {"__name__": "under_jax"}
+    exec(source.replace("import nabla", "import jax"), scope)
+    found = run("spectral_pde")
+    for ours, theirs in zip(found, scope["main"](), strict=True):
+        assert_allclose(ours, theirs, atol=2e-5 * abs(theirs).max().item(), strict=True)
+    assert_allclose(found[-1], [0.05, 0.02], rtol=1e-4)
