@@ -133,3 +133,12 @@ def test_a_generous_bound_costs_only_the_steps_taken(run, taken, bound):
         np.testing.assert_allclose(run(nb.hessian(power))(a), taken * 69 * a**68)
         with pytest.raises(RuntimeError, match="after max_steps=70"):
             run(lambda a: power(a, 71))(a)
+
+
+def test_hints_to_xla_are_accepted_and_other_options_are_not():
+    f = nb.jit(nb.remat(nb.sin, prevent_cse=False), donate_argnums=0)
+    lowered = f.lower(X)
+    assert "sin" in lowered.as_text() and nb.allclose(lowered.compile()(X), np.sin(X))
+    assert f.stats.misses == 1
+    with pytest.raises(TypeError, match="no option 'in_shardings'"):
+        nb.jit(nb.sin, in_shardings=None)

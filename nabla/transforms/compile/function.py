@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -83,6 +83,11 @@ class CompilationStats:
             f"CompilationStats(hits={self.hits}, misses={self.misses}, "
             f"fallbacks={self.fallbacks}, hit_rate={self.hit_rate:.1f}%)"
         )
+
+
+class Lowered(NamedTuple):
+    compile: Callable[[], Any]  # gives the compiled function itself
+    as_text: Callable[[], str]  # its Program
 
 
 class Symbolic:
@@ -171,6 +176,11 @@ class CompiledFunction(Generic[P, R]):
         end = None if timeout is None else time.monotonic() + timeout
         waits = [e.executable.wait for e in self._entries if e.executable]
         return all([wait(end and max(end - time.monotonic(), 0)) for wait in waits])
+
+    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
+        """Traces for these arguments and runs nothing, as in JAX's `f.lower(x).compile()`."""
+        self._remember(entry := self._make_entry(args, kwargs))
+        return Lowered(lambda: self, lambda: str(entry.traced.program if entry.traced else ""))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -308,6 +318,7 @@ def compile(  # type: ignore[misc]
     max_cache_size: int = 64,
     show_graph: bool = False,
     exact: bool = False,
+    **hints: Any,
 ) -> Any:
     """Traces `fun` once for each signature, and runs it as one Program. `jit` is the same.
 
@@ -325,7 +336,10 @@ def compile(  # type: ignore[misc]
         max_cache_size: how many signatures to keep (64).
         show_graph: print each new Program.
         exact: make no rewrite that changes rounding, here or in a compiled caller.
+        donate_argnums, donate_argnames, inline, keep_unused: hints to XLA, which change nothing.
     """
+    if unknown := hints.keys() - {"donate_argnums", "donate_argnames", "inline", "keep_unused"}:
+        raise TypeError(f"compile has no option {min(unknown)!r}")
     options = static_argnums, static_argnames, backend, fullgraph, dynamic_dims
     decorate = lambda fun: CompiledFunction(fun, *options, max_cache_size, show_graph, exact)
     return decorate if fun is None else decorate(fun)
