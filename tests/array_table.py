@@ -133,7 +133,7 @@ SMOOTH = [
         updated(u, S[k], b[0], 'power'); xp.piecewise(a, [q, a > 0], [xp.sin, 2, xp.exp])
         xp.vectorize(xp.dot, signature='(m,n),(n)->(m)')(t[:, None], a)
         xp.vectorize(lambda x, y: (x * y, x))(a[:, :1], v); xp.linalg.multi_dot([v, m, a.T, b])
-        xp.linalg.cond(a); xp.linalg.cond(m, 1); xp.histogram(u, 3, (0, 1), a)[0]
+        xp.linalg.cond(a); xp.linalg.cond(m, 1); xp.histogram(u, 3, (0, 1), weights=a)[0]
         xp.fft.irfft(a, 5, 0); xp.fft.hfft(a, norm='ortho'); xp.fft.irfft2(t); xp.fft.fftshift(t)
         xp.fft.irfftn(t, (3, 2), (2, 0), 'forward'); xp.fft.ifftshift(a, 0)
     """),

@@ -28,6 +28,7 @@ def histogram(
     a: ArrayLike,
     bins: ArrayLike = 10,
     range: Any = None,
+    *,  # NumPy and JAX have these two in opposite orders
     weights: ArrayLike = None,
     density: bool | None = None,
 ) -> tuple[Tensor, Tensor]:

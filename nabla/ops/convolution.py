@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
+from ..ir.types import refuse_complex
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, extremes
 from ..tensors.handle import ArrayLike, broadcast_raw, promote, unwrap, wrap
@@ -233,6 +234,8 @@ def _pool(
 ) -> Tensor:
     value, kernel = unwrap(x), tuple(per_axis(name, "kernel_size", size, rank))
     largest = name.startswith("max")
+    if largest:
+        refuse_complex(name, value.dtype)
     fill = extremes(value.dtype)[0] if largest else 0
     stride = kernel if stride is None else stride
     patches = windows(name, _wide(value), kernel, stride, dilation, padding, fill)

@@ -64,8 +64,14 @@ def direction(z: Raw) -> Raw:
     """z / |z|. One infinite part sets the direction by itself."""
     size = p.magnitude(z)
     size = p.select(p.eq(size, p.like(size, 0)), p.like(size, np.inf), size)
-    is_infinite = lambda part: p.eq(p.abs(part), p.like(part, np.inf))
-    return p.by_parts(lambda x: p.select(is_infinite(x), p.sign(x), p.div(x, size)), z)
+    is_infinite = lambda x: p.eq(p.abs(x), p.like(x, np.inf))
+
+    def part(x: Raw, other: Raw) -> Raw:
+        alone = p.select(is_infinite(x), p.sign(x), p.div(x, size))
+        beside = p.select(is_infinite(x), p.like(x, np.nan), p.like(x, 0))
+        return p.select(is_infinite(other), beside, alone)
+
+    return p.complex(part(p.real(z), p.imag(z)), part(p.imag(z), p.real(z)))
 
 
 def log1p(z: Raw) -> Raw:

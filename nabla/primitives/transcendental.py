@@ -19,7 +19,9 @@ def _unary(name: str, eval: Callable[..., Any], slope: Callable[..., Raw], **rul
     return elementwise(name, eval, lambda dx, out, x, **p: mul(dx, slope(out, x, **p)), **rules)
 
 
-def _saturating(name: str, eval: Callable[..., Any], slope_at: Callable[[Raw], Raw]) -> Op:
+def _saturating(
+    name: str, eval: Callable[..., Any], slope_at: Callable[[Raw], Raw], **rules: Any
+) -> Op:
     """Its slope comes from its value, and in bfloat16 tanh(3.5) has already rounded to 1."""
 
     def slope(out: Raw, x: Raw) -> Raw:
@@ -27,7 +29,7 @@ def _saturating(name: str, eval: Callable[..., Any], slope_at: Callable[[Raw], R
             return slope_at(out)
         return e.as_dtype(slope_at(op(e.as_dtype(x, wide))), x.dtype)
 
-    op = _unary(name, eval, slope)
+    op = _unary(name, eval, slope, **rules)
     return op
 
 
@@ -117,7 +119,9 @@ atan2 = elementwise(
 )
 sinh: Op = _analytic("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Op = _analytic("cosh", np.cosh, lambda out, x: sinh(x))
-tanh = _saturating("tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)))
+tanh = _saturating(
+    "tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)), dtypes=INEXACT
+)
 asinh = _analytic("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
 acosh = _analytic(
     "acosh",

@@ -25,6 +25,8 @@ def _draw(
     shape = tuple(map(int, as_shape(name, shape)))
     values = np.asarray(getattr(np.random.RandomState(seed), law)(float(a), float(b), shape))
     values = values.astype(dtype := dtype_or_default(dtype, name))
+    if dtype.kind == "c":
+        raise TypeError(f"{name} draws real numbers, not {dtype}; see nb.random.normal")
     if law == "uniform" and is_float(dtype):  # rounding may have reached the excluded bound
         low, high = dtype.type(float(a)), dtype.type(float(b))
         values[values == high] = np.nextafter(high, low)

@@ -18,8 +18,9 @@ REAL_ONLY = re.compile(
     |less\w*|greater\w*|searchsorted|digitize|histogram|astype)\b|\ >\ |//""",
     re.VERBOSE,
 )
-# NumPy refuses complex weights in the first, and leaves out a conjugate in the second.
-DIFFERENT = "bincount(j[0], v)", "cov=True"
+# NumPy refuses complex weights in the first, and leaves out a conjugate in the second. In the third
+# a part is infinite, and NumPy's assertion then allows the other no rounding.
+DIFFERENT = "bincount(j[0], v)", "cov=True", "log2(n)"
 
 
 def complex_inputs(seed, dtype="complex128"):
@@ -114,8 +115,7 @@ def test_derivatives_to_second_order(case):
 
 @pytest.mark.max
 def test_every_case_on_max():
-    # On infinities and NaN the pairs follow NumPy only as far as `test_pairs.py` says.
-    cases = [c for c in taken(SMOOTH + ROUGH + COMPLEX) if "log2(n)" not in c]
+    cases = taken(SMOOTH + ROUGH + COMPLEX)
 
     def everything(values):
         pairs = (function(case, xp) for case in cases)

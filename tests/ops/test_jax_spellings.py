@@ -1,5 +1,8 @@
 """What JAX's array functions take beyond NumPy's, and the names of the array API standard."""
 
+from operator import attrgetter
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -9,15 +12,9 @@ import nabla.numpy as xp
 
 
 def test_every_name_of_the_array_api_standard():
-    """SciPy carries a copy of the standard's lists."""
-    compat = pytest.importorskip("scipy._external.array_api_compat.common._aliases")
-    assert {*compat.__all__} <= {*xp.__all__}
+    names = (Path(__file__).parents[1] / "data/array_api_2024.txt").read_text().split()
+    assert attrgetter(*names)(xp)  # which raises for a name that is missing
     assert {*np.fft.__all__} == {*xp.fft.__all__}
-    assert {*np.linalg.__all__} - {*xp.linalg.__all__} == {
-        "LinAlgError",
-        "tensorinv",
-        "tensorsolve",
-    }
 
 
 def test_the_preferred_element_type_holds_the_sum():

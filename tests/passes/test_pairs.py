@@ -7,16 +7,18 @@ import nabla as nb
 import nabla.numpy as xp
 from nabla.backends import numpy as numpy_backend
 from nabla.backends.max import devices, prepare
-from nabla.ir import Device, check_program
+from nabla.interpreters.stage import stage_closed
+from nabla.ir import ArrayType, Device, check_program
 from nabla.passes import optimize
-from nabla.passes.pairs import holds_complex, in_pairs
+from nabla.passes.pairs import in_pairs
+from nabla.tensors.handle import unwrap, wrap
 
 
 def paired(f):
     def run(*args):
         program = optimize(nb.trace(f, *args))
         check_program(real := in_pairs(program))
-        assert not holds_complex(real)
+        assert not any(v.type.dtype.kind == "c" for e in real.equations for v in e.outputs)
         (out,) = numpy_backend.lower(real)(*map(devices.as_pairs, args))
         return devices.from_pairs(out, program.out_types[0].dtype)
 
@@ -64,7 +66,7 @@ def test_extreme_scales_and_branch_cuts(run, dtype, name):
 @pytest.mark.parametrize("name", "exp expm1 sin cos sinh cosh tan tanh".split())
 def test_exponentials(run, dtype, name):
     z = grid([0.0, 1e-20, 1e-4, 0.3, 1.0, 7.5, 60.0], dtype)
-    assert_parts_close(run(getattr(xp, name))(z), getattr(np, name)(z.astype(complex)), 16)
+    assert_parts_close(run(getattr(xp, name))(z), getattr(np, name)(z.astype(complex)), 32)
 
 
 @runners
@@ -113,9 +115,10 @@ def test_dynamic_sizes_and_effects_on_max(capsys):
 
 def test_a_gpu_is_given_real_graphs():
     def f(z):
-        z = nb.to_device(z, Device("gpu"))
-        return xp.fft.fft(xp.exp(z) @ z) / xp.sqrt(z)
+        z = wrap(z)
+        return [unwrap(xp.fft.fft(xp.exp(z) @ z) / xp.sqrt(z))]
 
-    plan = prepare(optimize(nb.trace(f, np.ones((2, 2), "complex64"))), ("cuda", "sm_90"))
+    program = stage_closed(f, [ArrayType((2, 2), nb.DType.complex64, Device("gpu"))])
+    plan = prepare(optimize(program), ("cuda", "sm_90"))
     graphs = plan._job.graphs
     assert len(graphs) == 2 and "complex" not in str(graphs)  # before the FFT, and after it

@@ -73,7 +73,7 @@ REFUSED = {
     "nb.lanczos(lambda v: v, z, 2)": "does not take complex128",
     "nb.nn.optim.adamw_init({'z': z})": "is complex128",
     "nb.optax.sgd(0.1).update(z, nb.optax.sgd(0.1).init(z.real))": "is complex128",
-    "nb.optax.l2_loss(z)": "complex128",
+    "nb.optax.l2_loss(z)": "must be floats",
     "nb.nn.functional.mse_loss(z, z)": "complex128",
     "(z.copy().requires_grad_().sum()).backward()": "needs a gradient",
     "z.real.at[0].set(1j)": "no imaginary part",
@@ -85,6 +85,7 @@ REFUSED = {
     "xp.arange(2j)": "does not take complex",
     "xp.fft.rfft(z)": "rfft does not take complex128",
     "nb.random.uniform(nb.random.key(0), dtype=complex)": "must be a float",
+    "nb.randn_like(z)": "draws real numbers",
     "nb.max_pool1d(z[:, None], kernel_size=2)": "complex128",
     "z.at[0].set(1, unique=True)": "no keyword 'unique'",
 }

@@ -19,7 +19,7 @@ from .trees import MissingClass, TreeDecoder
 UNARY = ("abs", "neg", "pos")
 BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_")
 OPERATORS = (*UNARY, *BINARY, "eq", "ne", "lt", "le", "gt", "ge")
-_KINDS = {"bool": bool, "int": int, "float": float}
+_KINDS = {"bool": bool, "int": int, "float": float, "complex": complex}
 _STREAM = {
     "key": ArrayType((2,), np.dtype("uint32")),
     "position": ArrayType((), np.dtype("int64")),

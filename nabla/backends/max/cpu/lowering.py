@@ -36,6 +36,8 @@ def is_surely_faster(program: Program, sizes: Bindings) -> bool:
 
     def may_be_slow(equation: Equation) -> bool:
         name, dtypes = equation.primitive.name, [a.type.dtype for a in equation.inputs]
+        if any(dtype.kind == "c" for dtype in dtypes):
+            return True
         return equation.primitive.host or name == "argsort" or formulas.is_per_lane(name, dtypes)
 
     return 10 * program_cost(program, sizes, may_be_slow) < program_cost(program, sizes)
