@@ -7,7 +7,7 @@ follows nabla-ml where that differs.
 # ruff: noqa: I001
 
 import sys
-from typing import Any as _Any
+import typing as _typing
 from math import e, inf, nan, pi
 
 from numpy import (
@@ -68,15 +68,20 @@ from ..ops.statistics import (
 from ..ops.einsum import einsum
 from ..tensors.tensor import Tensor as ndarray
 from ..tensors.tensor import extends_tensor as _extends_tensor
-from . import fft, ufuncs as _ufuncs  # noqa: F401
+from . import ufuncs as _ufuncs  # noqa: F401
 from .dtypes import (
     NamespaceInfo, bfloat16, bool_, can_cast, finfo, float16, float32, float64, iinfo, int16, int32,
     int64, int8, isdtype, issubdtype, promote_types, result_type, uint16, uint32, uint64, uint8,
     complex64, complex128,
 )  # fmt: skip
-from .grids import mgrid, ogrid, r_, ravel_multi_index
-from .mapping import piecewise, vectorize
-from .samples import gradient, histogram, polyfit
+
+if _typing.TYPE_CHECKING:
+    from . import fft
+    from .grids import mgrid, ogrid, r_, ravel_multi_index
+    from .mapping import piecewise, vectorize
+    from .samples import gradient, histogram, polyfit
+else:  # they are imported on first use, which keeps `import nabla` quick
+    from .late import __dir__, __getattr__  # noqa: F401
 
 __array_api_version__ = "2024.12"
 __array_namespace_info__ = NamespaceInfo
@@ -85,7 +90,7 @@ sys.modules[f"{__name__}.linalg"] = linalg  # for `from nabla.numpy.linalg impor
 
 @_extends_tensor
 class _ArrayAPI:
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> _Any:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> _typing.Any:
         if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
             raise ValueError(f"nabla.numpy follows the array API up to 2024.12, not {api_version}")
         return sys.modules[__name__]

@@ -143,8 +143,9 @@ def arange(
     bounds = [*map(size_behind, (start, stop, 1 if step is None else step))]
     if any(type(b) is not Dim and scalar_kind(b) is None and np.ndim(b) for b in bounds):
         raise TypeError(f"arange: start, stop and step must be scalars, but got {bounds}")
-    refuse_complex("arange", h.result_dtype(bounds))
-    kinds = [scalar_kind(b) or (float if unwrap(b).dtype in FLOATS else int) for b in bounds]
+    kinds = [scalar_kind(b) or (float if unwrap(b).dtype in INEXACT else int) for b in bounds]
+    if complex in kinds:
+        refuse_complex("arange", h.result_dtype(bounds))
     whole = float not in kinds
     start, stop, step = (b if whole and type(b) is Dim else k(b) for k, b in zip(kinds, bounds))
     if step == 0 or not (whole or math.isfinite((stop - start) / step)):

@@ -170,7 +170,7 @@ negative = unary("negative", p.neg, "-x.", ARITHMETIC)
 positive = unary("positive", lambda x: x, "+x.", DTYPES)
 abs = unary(
     "abs",
-    lambda x: x if x.dtype == bool else p.absolute(x),
+    formulas.absolute,
     "|x|; its slope at 0 is 1, or 0 if x is complex.",
     DTYPES,
 )

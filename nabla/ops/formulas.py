@@ -60,6 +60,10 @@ def logarithm(base: float) -> Callable[[Raw], Raw]:
     return rule
 
 
+def absolute(x: Raw) -> Raw:
+    return x if (kind := x.dtype.kind) == "b" else p.magnitude(x) if kind == "c" else p.abs(x)
+
+
 def direction(z: Raw) -> Raw:
     """z / |z|. One infinite part sets the direction by itself."""
     size = p.magnitude(z)

@@ -55,7 +55,7 @@ def updated(x: Tensor, key: Any, values: ArrayLike, op: str, mode: str | None = 
     return wrap(selection.write(value, update, op))
 
 
-def _mode(mode: str | None, **hints: bool) -> str | None:
+def _mode(mode: str | None, hints: dict[str, bool]) -> str | None:
     """Passes the mode on, if it comes with no other keywords than JAX's hints."""
     if hints and (stray := hints.keys() - {"unique_indices", "indices_are_sorted"}):
         raise TypeError(f"indexing: .at[...] takes no keyword {min(stray)!r}")
@@ -85,19 +85,19 @@ class At:
     def get(
         self, *, mode: str | None = None, fill_value: ArrayLike = None, **hints: bool
     ) -> Tensor:
-        return get(self._x, self._key, _mode(mode, **hints), fill_value)
+        return get(self._x, self._key, _mode(mode, hints), fill_value)
 
     def set(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
-        return updated(self._x, self._key, values, "set", _mode(mode, **hints))
+        return updated(self._x, self._key, values, "set", _mode(mode, hints))
 
     def add(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
-        return updated(self._x, self._key, values, "add", _mode(mode, **hints))
+        return updated(self._x, self._key, values, "add", _mode(mode, hints))
 
     def subtract(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
         return -(-self._x).at[self._key].add(values, mode=mode, **hints)
 
     def multiply(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
-        return updated(self._x, self._key, values, "mul", _mode(mode, **hints))
+        return updated(self._x, self._key, values, "mul", _mode(mode, hints))
 
     mul = multiply
 
@@ -113,7 +113,7 @@ class At:
         return self._x / ones.at[self._key].multiply(values, mode=mode, **hints)
 
     def min(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
-        return updated(self._x, self._key, values, "min", _mode(mode, **hints))
+        return updated(self._x, self._key, values, "min", _mode(mode, hints))
 
     def max(self, values: ArrayLike, *, mode: str | None = None, **hints: bool) -> Tensor:
-        return updated(self._x, self._key, values, "max", _mode(mode, **hints))
+        return updated(self._x, self._key, values, "max", _mode(mode, hints))
