@@ -5,6 +5,7 @@ A running total drops more of each term as it grows: in float32, a million terms
 Here no total takes more than a few hundred terms before it becomes a term itself.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,32 +52,29 @@ def _total_along(x: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
 
 
 def running_totals(x: np.ndarray, axis: int) -> np.ndarray:
-    """Long ones are kept in float64, and each is rounded as it is stored."""
+    """Long ones are kept in float64, a cache's worth at a time, and rounded as they are stored.
+
+    Read as complex numbers, the even and the odd terms run side by side, in half the time, which
+    pays for the conversions. For a, b, c, d that gives a, b, a + c, b + d, and the sums of
+    neighbours are the running totals.
+    """
     n = x.shape[axis]
     if n <= RUN or x.dtype not in FLOATS or x.dtype == np.float64:
         return np.cumsum(x, axis, accumulator(x.dtype)).astype(x.dtype, copy=False)
     moved = x.swapaxes(axis, -1)
-    rows = moved.reshape(-1, n)
-    out, height = np.empty(rows.shape, x.dtype), max(_CACHED // n, 1)
-    for i in range(0, len(rows), height):
-        _fill_running(out[i : i + height], rows[i : i + height])
+    rows, width = moved.reshape(-1, n), min(n + n % 2, _CACHED)
+    out, height = np.empty(rows.shape, x.dtype), _CACHED // width
+    buffer = np.zeros((min(height, len(rows)), 2 + width))  # a pair for the totals so far
+    for i, j in itertools.product(range(0, len(rows), height), range(0, n, width)):
+        block = np.s_[i : i + height, j : j + width]
+        terms = rows[block]
+        count, end = len(terms), 2 + terms.shape[1]
+        wide, pairs = buffer[:count], buffer[:count, : end + end % 2].view(np.complex128)
+        wide[:, :2] = wide[:, -2:] if j else -0.0
+        wide[:, 2:end] = terms
+        pairs.cumsum(1, out=pairs)
+        np.add(wide[:, 1 : end - 1], wide[:, 2:end], out=out[block])
     return out.reshape(moved.shape).swapaxes(axis, -1)
-
-
-def _fill_running(out: np.ndarray, rows: np.ndarray) -> None:
-    """Read as complex numbers, the even and the odd terms run side by side, in half the time.
-
-    That pays for the conversions. For a, b, c, d it gives a, b, a + c, b + d, and the sums of
-    neighbours are the running totals.
-    """
-    last: Any = -0.0
-    for j in range(0, rows.shape[1], _CACHED):
-        terms = rows[:, j : j + _CACHED]
-        n = terms.shape[1]
-        wide = np.empty((len(rows), 2 + n + n % 2))
-        wide[:, :2], wide[:, 2 : 2 + n], wide[:, 2 + n :] = last, terms, 0
-        sums = wide.view(np.complex128).cumsum(1).view(np.float64)
-        out[:, j : j + n], last = sums[:, 1 : 1 + n] + sums[:, 2 : 2 + n], sums[:, -2:]
 
 
 def add_at(out: np.ndarray, index: np.ndarray, terms: np.ndarray) -> None:

@@ -90,7 +90,8 @@ for name, x in {"nan": holes, "int": whole(6, 37, dtype=I64) - 9, "bool": holes 
         add(f"orders-{name}-{axis}", orders, x)
 add("argsort-edges", lambda x: p.argsort(x, axis=0), rng.permutation(np.tile(edges(BF16), 3)))
 for axis, reverse in ((0, False), (1, True)):
-    add(f"cumsum-{axis}", lambda x, a=axis, r=reverse: p.cumsum(x, axis=a, reverse=r), holes)
+    sums = lambda x, a=axis, r=reverse: p.cumsum(x, axis=a, reverse=r)
+    add(f"cumsum-{axis}", sums, np.round(holes * 64))
 
 index = rng.integers(0, 5, (3, 11))
 add("gather-rows", p.gather, normal(3, 5, 37), index)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import primitives as p
-from ...interpreters.summing import RUN, SHORT_PRODUCT, add_at, total
+from ...interpreters.summing import RUN, SHORT_PRODUCT, add_at, long_product, total
 from ...ir import Equation, Primitive, Program
 from ...primitives.contraction import as_matmul
 from ...primitives.rules import without
@@ -81,7 +81,7 @@ def _sum(equation: Equation, splat: Splat) -> Routine | None:
     rank, width = len(t.shape), math.prod(shape)
     first = axes == tuple(range(len(axes)))
     is_last = axes == tuple(range(len(shape), rank))
-    if t.size < _SMALL or width == 1 or not (first or is_last) or n > RUN * (4 if first else 1):
+    if t.size < _SMALL or width == 1 or not (first or (is_last and n <= RUN)):
         add = functools.partial(np.add.reduce, axis=axes) if n <= RUN else lambda x: total(x, axes)
         return Routine(add, aliases=False)
     ones = np.ones(n, t.dtype)
@@ -89,6 +89,8 @@ def _sum(equation: Equation, splat: Splat) -> Routine | None:
     def by_product(x: Any) -> Any:
         if not x.flags.c_contiguous:
             return total(x, axes)
+        if first and n > SHORT_PRODUCT:
+            return long_product(ones[None], x.reshape(n, width), np.matmul).reshape(shape)
         return (ones @ x.reshape(n, width) if first else x.reshape(width, n) @ ones).reshape(shape)
 
     return Routine(by_product, aliases=False)

@@ -109,9 +109,9 @@ def _parts(x: Value, axes: Axes) -> int:
     kept = math.prod(map(typical, x.shape)) // depth
     largest = max(views_in(x), key=lambda view: view.footprint, default=None)
     along_rows = kept >= 16 and largest and any(largest.strides[i] == 1 for i in axes)
-    if depth <= (LANES * _RUN if along_rows else _RUN if kept >= 2048 else 0):
-        return 1
-    parts = max(min(256, depth // 128, depth * kept // 8192), 2 * depth // _RUN, 1)
+    for_accuracy = (2 * depth - 1) // (LANES * _RUN if along_rows else _RUN)
+    has_tasks = (along_rows and depth <= 1 << 16) or (kept >= 2048 and depth <= 4096)
+    parts = max(1 if has_tasks else min(256, depth // 128, depth * kept // 8192), for_accuracy, 1)
     return 1 << parts.bit_length() - 1
 
 
@@ -191,8 +191,7 @@ def _scatter(
     arguments = [index.shape[axis], result, b.dense(index), b.dense(updates)]
     kernel, size = f"scatter[{combining(x.dtype, combine)}]", math.prod(updates.shape)
     if op == "add" and is_float(x.dtype) and typical(m := index.shape[axis]) > _RUN:
-        lead, room = x.shape[:axis], typical(m) // 255 + 1
-        arguments.append(_zeros(b, x.shape[: axis + 1], formulas.UINT8))
+        lead, room = x.shape[:axis], typical(m) // 250 + 1
         arguments.append(b.allocate((*lead, room), INDEX))
         arguments.append(b.allocate((*lead, room, *x.shape[axis + 1 :]), x.dtype))
         kernel = f"scatter_sum[{stored_dtype(x.dtype)}]"

@@ -59,18 +59,20 @@ def scatter[d: DType, op: StaticString](args: Int, low: Int, high: Int, scratch:
 def scatter_sum[d: DType](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
     """Like `scatter`, for so many floats that a row's running total could drift.
 
-    After every 256 updates, a row's total is set aside as one more update, and the row starts
-    again. `hits` has a zeroed byte for each row, and there is room to set aside m / 255 totals.
+    After 251 updates, a row's total is set aside as one more update, and the row starts again.
+    Rows share 4096 counters, and the prime keeps those that take turns from always missing theirs.
+    There is room to set aside m / 250 totals.
     """
     comptime size = size_of[d]()
     var (n, inner, m) = (word(args, 1), word(args, 2), word(args, 3))
     var width = inner * size
     for outer in range(low, high if n else low):
-        var (x, hits) = (word(args, 4) + outer * n * width, word(args, 7) + outer * n)
+        var x = word(args, 4) + outer * n * width
         var (indices, updates) = (word(args, 5) + outer * m * 8, word(args, 6) + outer * m * width)
-        var room = outer * (m // 255 + 1)
-        var (places, totals) = (word(args, 8) + room * 8, word(args, 9) + room * width)
+        var room = outer * (m // 250 + 1)
+        var (places, totals) = (word(args, 7) + room * 8, word(args, 8) + room * width)
         var count = m
+        _ = external_call["memset", Int](scratch, Int32(0), 4096)
         while count:
             var aside = 0
             for j in range(count):
@@ -83,9 +85,11 @@ def scatter_sum[d: DType](args: Int, low: Int, high: Int, scratch: Int) abi("C")
                         var old = load_first[d, LANES](row + i * size, inner - i)
                         var new = load_first[d, LANES](updates + j * width + i * size, inner - i)
                         store_first(row + i * size, old + new, inner - i)
-                var hit = load[DType.uint8, 1](hits + at) + 1
-                store(hits + at, hit)
-                if hit == 0:
+                var counter = scratch + (at & 4095)
+                var hits = load[DType.uint8, 1](counter) + 1
+                store(counter, hits)
+                if hits == 251:
+                    store(counter, UInt8(0))
                     set_word(places, aside, at)
                     for i in range(0, width, size):
                         store(totals + aside * width + i, load[d, 1](row + i))
