@@ -155,7 +155,7 @@ def test_other_files_are_told_apart(path):
         nb.load_checkpoint(path, 0)
     for metadata, text in [
         (None, "not a Nabla"),
-        ({"nabla.checkpoint": '{"version": 2}'}, "version 2"),
+        ({"nabla.checkpoint": '{"version": 3}'}, "version 3"),
     ]:
         safetensors.numpy.save_file({}, path, metadata)
         with pytest.raises(FormatError, match=text):

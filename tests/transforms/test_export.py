@@ -69,7 +69,7 @@ def test_values_derivatives_and_batches_survive(through, name):
 def test_every_primitive_is_storable_or_known_not_to_be():
     refused = {n for n, p in Primitive.registry.items() if p.params is None}
     talks = {n for n in refused if Primitive.registry[n].effect}
-    assert refused - talks <= {"call", "callback", "enter", "leave", "mojo"}
+    assert refused - talks <= {"call", "callback", "enter", "leave", "mojo", "on_host"}
 
 
 def test_pytrees_keywords_and_static_leaves(through):
