@@ -68,7 +68,7 @@ def _with_bias(name: str, y: Raw, bias: Raw, dtype: Any) -> Tensor:
     return wrap(p.as_dtype(y, dtype))
 
 
-def _conv(
+def convolved(
     name: str, operands: list[Raw], stride: Any, dilation: Any, padding: Any, groups: Any
 ) -> Tensor:
     (x, w), bias, dtype = map(_wide, operands[:2]), operands[2], operands[0].dtype
@@ -132,7 +132,7 @@ def conv1d(
 ) -> Tensor:
     """Slides a filter (K, Cin / groups, Cout) over x (..., L, Cin), without flipping it."""
     operands = _operands("conv1d", 1, x, filter, bias)
-    return _conv("conv1d", operands, stride, dilation, padding, groups)
+    return convolved("conv1d", operands, stride, dilation, padding, groups)
 
 
 def conv2d(
@@ -153,7 +153,7 @@ def conv2d(
     """
     layouts = {"input_layout": input_layout, "filter_layout": filter_layout}
     operands = _operands("conv2d", 2, x, filter, bias, **layouts)
-    return _conv("conv2d", operands, stride, dilation, padding, groups)
+    return convolved("conv2d", operands, stride, dilation, padding, groups)
 
 
 def conv3d(
@@ -168,7 +168,7 @@ def conv3d(
 ) -> Tensor:
     """Slides a filter (KD, KH, KW, Cin / groups, Cout) over x (..., D, H, W, Cin)."""
     operands = _operands("conv3d", 3, x, filter, bias)
-    return _conv("conv3d", operands, stride, dilation, padding, groups)
+    return convolved("conv3d", operands, stride, dilation, padding, groups)
 
 
 def conv1d_transpose(
