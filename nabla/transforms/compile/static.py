@@ -77,7 +77,7 @@ class StaticChoice:
         return {i for i, owner in enumerate(owners) if owner in chosen}
 
     def trace(
-        self, arguments: PyTreeDef, values: Sequence[Any]
+        self, arguments: PyTreeDef, values: Sequence[Any], exact: bool
     ) -> tuple[Traced | ConcretizationError, list[Argument]]:
         """Traces with as little as possible static, adding what the function turns out to need."""
         paths = argument_paths(self.fun, *arguments.children)
@@ -88,7 +88,7 @@ class StaticChoice:
             dims = by_position(self.name, self.fun, self.dynamic_dims or {}, paths, values, static)
             leaves = classify(values, static, dims, self.name)
             try:
-                traced = trace_function(self.fun, arguments, leaves, self.name)
+                traced = trace_function(self.fun, arguments, leaves, self.name, exact)
             except Specialize as request:
                 if request.names <= static:
                     raise RuntimeError(
