@@ -400,7 +400,7 @@ from .transforms.remat import checkpoint
 from .transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
-    from . import flatten_util, nn, optax, testing, tree, tree_util
+    from . import flatten_util, lax, nn, optax, testing, tree, tree_util
     from .checkpoints import load_checkpoint, save_checkpoint
     from .compat.jax import (
         clear_caches,
@@ -427,6 +427,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         laplacian,
     )
     from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .interop.jax import from_jax, jax_rule
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
     from .kernels.threads import (
         array1d,
@@ -501,7 +502,8 @@ __all__ = [
     "erfinv", "errors", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "export", "eye",
     "fabs", "finfo", "flatnonzero", "flatten", "flatten_util", "flip", "fliplr", "flipud",
     "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop",
-    "from_dlpack", "full", "full_like", "gather", "gauss_newton_operator", "gauss_newton_product",
+    "from_dlpack", "from_jax", "jax_rule", "lax",
+    "full", "full_like", "gather", "gauss_newton_operator", "gauss_newton_product",
     "gaussian", "gelu", "glorot_normal", "glorot_uniform", "gpu", "grad", "greater",
     "greater_equal", "hann_window", "he_normal", "he_uniform", "heaviside", "hessian",
     "hessian_diagonal", "hessian_operator", "hessian_product", "hstack", "hvp", "hypot", "identity",

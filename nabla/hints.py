@@ -4,7 +4,6 @@ from typing import NoReturn
 
 _INSTEAD = {
     "nabla": {
-        "lax": "nb.scan, nb.cond, nb.while_loop and nb.stop_gradient, at the top level",
         "scipy": "nb.linalg, or nb.logsumexp, nb.erf and the like",
         "pmap sharding make_mesh": "nb.shard_map and nb.DeviceMesh",
         "checkpoint_policies": "nb.checkpoint on the parts to recompute",
@@ -24,6 +23,21 @@ _INSTEAD = {
         "optim": "nb.nn.optim",
         "autograd func": "nb.grad, nb.vjp and the other transforms, at the top level",
         "save": "nb.save_checkpoint(path, tree)",
+    },
+    "nabla.lax": {
+        "linalg": "nb.linalg",
+        "fft": "nabla.numpy.fft",
+        "bessel_i0e bessel_i1e betainc igamma igammac zeta": "nabla.scipy.special",
+        "approx_max_k approx_min_k": "nb.lax.top_k, which is exact",
+        "reduce_precision": "astype, to a narrower float and back",
+        "scatter_apply": "nb.lax.gather, the function, and nb.lax.scatter",
+        "ragged_dot ragged_dot_general": "nb.einsum on each row's own matrix, rhs[group]",
+        "rng_bit_generator rng_uniform": "nb.random",
+        "with_sharding_constraint pcast pbroadcast": "nb.shard_map",
+        "psend precv": "nb.lax.ppermute",
+        "platform_dependent": "an if on x.device",
+        "optimization_barrier composite create_token after_all": "nothing: it only steers XLA",
+        "broadcast_like": "nb.broadcast_to",
     },
     "nabla.nn": {
         "init": "nn.initializers",

@@ -8,9 +8,10 @@ from typing import Any
 from .hints import hint, missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
-_LATE_MODULES = ("flatten_util", "nn", "optax", "parallel", "testing", "tree", "tree_util")
+_LATE_MODULES = ("flatten_util", "lax", "nn", "optax", "parallel", "testing", "tree", "tree_util")
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",
+    "interop.jax": "from_jax jax_rule",
     "kernels.mojo": "BinaryOperation Operation UnaryOperation call_custom_kernel",
     "kernels.threads": """array1d array2d array3d array4d atomic_add atomic_max atomic_min kernel
         launch tid""",

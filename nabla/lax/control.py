@@ -55,7 +55,9 @@ def scan(
     return loops.scan(f, init, xs, length, reverse)
 
 
-def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
+def while_loop(
+    cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
+) -> Any:
     """`while cond_fun(carry): carry = body_fun(carry)`, starting from `init_val`."""
     return loops.while_loop(cond_fun, body_fun, init_val)
 

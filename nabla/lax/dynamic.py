@@ -29,7 +29,10 @@ def _corner(name: str, shape: Shape, starts: Any, sizes: Shape, wraps: Any) -> t
     if len(sizes) != rank or any(k > n for k, n in zip(sizes, shape)):
         raise ValueError(f"{name}: a slice of shape {sizes} does not fit into {shape}")
     cut = tuple(a for a in range(rank) if sizes[a] != shape[a])
-    at = [e.where(starts[a] < 0, starts[a] + shape[a], starts[a]) if wraps[a] else starts[a] for a in cut]
+    at = [
+        e.where(starts[a] < 0, starts[a] + shape[a], starts[a]) if wraps[a] else starts[a]
+        for a in cut
+    ]
     index = stack(at) if cut else shapes.iota(DType.int64, 0)
     return index, GatherDimensionNumbers(tuple(range(rank)), (), cut)
 
@@ -88,7 +91,9 @@ def dynamic_index_in_dim(
     allow_negative_indices: bool = True,
 ) -> Tensor:
     """One position along an axis; out of range, the nearest."""
-    out = dynamic_slice_in_dim(operand, index, 1, axis, allow_negative_indices=allow_negative_indices)
+    out = dynamic_slice_in_dim(
+        operand, index, 1, axis, allow_negative_indices=allow_negative_indices
+    )
     return out if keepdims else shapes.squeeze(out, (axis,))
 
 
@@ -102,7 +107,9 @@ def dynamic_update_slice_in_dim(
 ) -> Tensor:
     """`dynamic_update_slice` along one axis."""
     x = tensor_of(operand)
-    starts = replaced([0] * x.ndim, as_axis("dynamic_update_slice_in_dim", axis, x.ndim), start_index)
+    starts = replaced(
+        [0] * x.ndim, as_axis("dynamic_update_slice_in_dim", axis, x.ndim), start_index
+    )
     return dynamic_update_slice(x, update, starts, allow_negative_indices=allow_negative_indices)
 
 

@@ -46,7 +46,9 @@ class ConvDimensionNumbers(NamedTuple):
     out_spec: Sequence[int]
 
 
-def _factors(name: str, lhs: ArrayLike, rhs: ArrayLike, preferred: Any) -> tuple[Raw, Raw, np.dtype]:
+def _factors(
+    name: str, lhs: ArrayLike, rhs: ArrayLike, preferred: Any
+) -> tuple[Raw, Raw, np.dtype]:
     """The operands in a dtype that is wide enough, and the result's dtype. Bools are counted."""
     x, y = promote(lhs, rhs)
     result = x.dtype if preferred is None else as_dtype(preferred, name)
@@ -104,7 +106,9 @@ def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: Any = None) -> Tenso
     """The products of two stacks of matrices, whose leading axes agree."""
     x, y = tensor_of(lhs), tensor_of(rhs)
     if not x.ndim == y.ndim > 1:
-        raise ValueError(f"batch_matmul: takes like stacks of matrices, not {x.shape} and {y.shape}")
+        raise ValueError(
+            f"batch_matmul: takes like stacks of matrices, not {x.shape} and {y.shape}"
+        )
     batch = tuple(range(x.ndim - 2))
     return dot_general(x, y, (((-1,), (-2,)), (batch, batch)))
 
@@ -184,7 +188,9 @@ def conv_general_dilated(
         padding = padtype_to_pads(x.shape[1:-1], spans, strides, padding)
     config = [(a, b, k - 1) for (a, b), k in zip(pairs_of(name, padding, rank), spread)]
     if batches > 1:  # the groups of the batch become groups of features
-        x = p.move_axis(p.reshape(x, shape=(batches, x.shape[0] // batches, *x.shape[1:])), 0, rank + 1)
+        x = p.move_axis(
+            p.reshape(x, shape=(batches, x.shape[0] // batches, *x.shape[1:])), 0, rank + 1
+        )
         x = p.reshape(x, shape=(*x.shape[:-2], batches * x.shape[-1]))
     x = p.as_dtype(x, accumulator(x.dtype))
     x = spaced(name, x, scalar(0, x.dtype), [(0, 0, 0), *config, (0, 0, 0)])
@@ -194,7 +200,10 @@ def conv_general_dilated(
         y = p.full(shape, 0, dtype)
     else:
         if rank == 0:
-            x, w = p.reshape(x, shape=(x.shape[0], 1, x.shape[1])), p.reshape(w, shape=(1, *w.shape))
+            x, w = (
+                p.reshape(x, shape=(x.shape[0], 1, x.shape[1])),
+                p.reshape(w, shape=(1, *w.shape)),
+            )
         y = unwrap(convolved(name, [x, w, None], strides or 1, gaps or 1, 0, features * batches))
     order = (out[0], *out[2:], out[1])
     y = permuted(p.reshaped(y, shape), [order.index(a) for a in range(rank + 2)])
@@ -263,7 +272,10 @@ def conv_transpose(
         image = (0, rank + 1, *range(1, rank + 1))
         dimension_numbers = image, (rank + 1, rank, *range(rank)), image
     image, (o, i, *taps), out = conv_dimension_numbers(x.shape, w.shape, dimension_numbers)
-    strides, gaps = steps(name, "strides", strides, rank), steps(name, "rhs_dilation", rhs_dilation, rank)
+    strides, gaps = (
+        steps(name, "strides", strides, rank),
+        steps(name, "rhs_dilation", rhs_dilation, rank),
+    )
     if isinstance(padding, str):
         spans = dilated([w.shape[a] for a in taps], gaps)
         padding = [_transposed_padding(k, s, padding) for k, s in zip(spans, strides)]

@@ -114,7 +114,11 @@ def _initial(name: str, operands: Flat, init: Any) -> list[Raw]:
     leaves = operands.treedef.flatten_up_to(init, f"{name}: the initial value")
     starts = [unwrap(leaf, x.dtype) for leaf, x in zip(leaves, operands.values, strict=True)]
     shapes = [x.shape for x in operands.values]
-    if not shapes or any(x.shape for x in starts) or not all(same_shape(s, shapes[0]) for s in shapes):
+    if (
+        not shapes
+        or any(x.shape for x in starts)
+        or not all(same_shape(s, shapes[0]) for s in shapes)
+    ):
         raise ValueError(
             f"{name}: takes operands of one shape and scalar initial values, but got the shapes "
             f"{shapes} and {[x.shape for x in starts]}"

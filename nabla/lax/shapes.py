@@ -46,7 +46,9 @@ def full(shape: Any, fill_value: ArrayLike, dtype: Any = None) -> Tensor:
 def full_like(x: ArrayLike, fill_value: ArrayLike, dtype: Any = None, shape: Any = None) -> Tensor:
     """One value everywhere, by default with the shape and dtype of x."""
     x = tensor_of(x)
-    return full(x._shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype)
+    return full(
+        x._shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype
+    )
 
 
 def broadcasted_iota(dtype: Any, shape: Sequence[int], dimension: int) -> Tensor:
@@ -222,7 +224,10 @@ def pad(operand: ArrayLike, padding_value: ArrayLike, padding_config: Sequence[A
 
 
 def padtype_to_pads(
-    in_shape: Sequence[int], window_shape: Sequence[int], window_strides: Sequence[int], padding: str
+    in_shape: Sequence[int],
+    window_shape: Sequence[int],
+    window_strides: Sequence[int],
+    padding: str,
 ) -> list[tuple[int, int]]:
     """The (before, after) of each axis for "VALID", "SAME" or "SAME_LOWER"."""
     if (kind := str(padding).upper()) not in ("VALID", "SAME", "SAME_LOWER"):

@@ -1,7 +1,7 @@
 """Pytrees: nested containers whose leaves the transforms act on.
 
-Lists, tuples, named tuples, dicts, None, dataclasses and registered types are containers, and all
-else is a leaf. Dicts keep their order, and two of them pair up by key.
+Lists, tuples, named tuples, dicts, None, dataclasses and types registered here or with JAX are
+containers, and all else is a leaf. Dicts keep their order, and two of them pair up by key.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import struct
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -54,12 +55,25 @@ def _dataclass(cls: type) -> Kind:
     )
 
 
+def _of_jax(trees: Any) -> Kind:
+    """For a type that is registered with JAX, as Flax's and Equinox's are. `trees` is its module."""
+
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        items, treedef = trees.tree_flatten_with_path(node, lambda x: x is not node)
+        return [child for _, child in items], (treedef, tuple([key for (key,), _ in items]))
+
+    names = lambda data: [_key_names([k.key])[0] if hasattr(k, "key") else str(k) for k in data[1]]
+    return Kind(flatten, lambda data, children: data[0].unflatten(children), names)
+
+
 class _Kinds(dict[type, Kind | None]):
     def __missing__(self, cls: Any) -> Kind | None:
-        kind = None
+        kind, jax = None, sys.modules.get("jax.tree_util")
         if issubclass(cls, tuple) and hasattr(cls, "_fields"):
             names = [f".{name}" for name in cls._fields]  # type: ignore[attr-defined]
             kind = Kind(lambda x: (x, None), lambda _, xs: tuple.__new__(cls, xs), lambda _: names)
+        elif jax and hasattr(jax, "is_tree_node") and jax.is_tree_node(cls):
+            kind = _of_jax(jax)
         elif dataclasses.is_dataclass(cls):
             kind = _dataclass(cls)  # type: ignore[arg-type]
         self[cls] = kind

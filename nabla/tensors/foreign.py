@@ -38,6 +38,8 @@ def viewed(x: Any) -> np.ndarray:
         if x.dtype == torch.bfloat16:  # which PyTorch cannot hand to NumPy, other than as bits
             return x.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
         return x.detach().numpy()
+    if (jax := sys.modules.get("jax")) and str(getattr(x, "dtype", "")) == "key<fry>":
+        return np.asarray(jax.random.key_data(x))  # a typed key, whose two words are Nabla's key
     if hasattr(x, "__array__"):
         refuse_masked(array := x.__array__())
         return np.asarray(array)

@@ -12,7 +12,7 @@ from nabla import hints
 @pytest.mark.parametrize(
     "code, message",
     [
-        ("nb.lax.scan", "no attribute 'lax'; use nb.scan"),
+        ("nb.lax.approx_max_k", "no attribute 'approx_max_k'; use nb.lax.top_k"),
         ("nb.nn.init", "; use nn.initializers$"),
         ("exec('from nabla import pmap')", "cannot import name 'pmap' from 'nabla'; use nb.shard"),
         ("exec('from nabla.nn import Flatten')", "; use x.flatten"),

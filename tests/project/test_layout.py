@@ -28,9 +28,10 @@ LAYERS = """
     derivatives
     random linalg kernels parallel checkpoints display debug testing
     optax
-    nn
+    nn lax
     numpy tree_util
     tree flatten_util
+    interop
     compat config lookup
     __init__
     __main__
