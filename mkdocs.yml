@@ -33,12 +33,14 @@ nav:
   - Tour: index.md
   - Coming from:
       - JAX and PyTorch: from-jax.md
+      - JAX, Flax and Equinox code as it is: from-jax-functions.md
       - nabla-ml: nabla-ml.md
   - Guide:
       - arrays.md
       - random.md
       - linalg.md
       - control-flow.md
+      - lax.md
       - training.md
       - pytrees.md
       - layers.md

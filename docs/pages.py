@@ -16,7 +16,7 @@ log = logging.getLogger("mkdocs.hooks")  # a warning fails a strict build
 # A function that several of these export is described in the first, and linked from the others.
 MODULES = """
 nabla.numpy nabla.linalg nabla.random nabla nabla.nn nabla.nn.functional nabla.nn.optim
-nabla.nn.initializers
+nabla.nn.initializers nabla.lax
 nabla.nn.finetune nabla.debug nabla.testing nabla.errors nabla.config nabla.parallel
 nabla.transforms nabla.tree_util nabla.tree nabla.flatten_util
 nabla.optax nabla.optax.contrib nabla.optax.tree nabla.optax.tree_utils

@@ -121,7 +121,8 @@ def function(case, lax):
     """From a dict of inputs to a flat list of results."""
     space = {
         "lax": lax,
-        "np": np, "I": np.int32,
+        "np": np,
+        "I": np.int32,
         "G": lax.GatherDimensionNumbers,
         "S": lax.ScatterDimensionNumbers,
     }

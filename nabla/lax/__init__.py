@@ -1,4 +1,4 @@
-"""`jax.lax` on Tensors: JAX's names, signatures and meanings, as composites of Nabla's primitives."""
+"""`jax.lax` on Tensors: JAX's names, signatures and meanings, as composites of the primitives."""
 
 # ruff: noqa: I001
 

@@ -15,12 +15,11 @@ from ..ir import Raw, Shape
 from ..ir.types import INTEGERS
 from ..ops import elementwise as e
 from ..ops.indexing.keys import missing
-from ..ops.shaping import permuted, stack
+from ..ops.shaping import permuted
 from ..primitives.rules import replaced, without
 from ..tensors.dtypes import DType
 from ..tensors.handle import (
     ArrayLike,
-    as_axis,
     broadcast_raw,
     promote,
     same_shape,

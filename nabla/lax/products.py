@@ -118,7 +118,7 @@ def conv_dimension_numbers(
 ) -> ConvDimensionNumbers:
     """The axes that letters such as `("NHWC", "HWIO", "NHWC")` name. None is "NCHW" and "OIHW"."""
     axes = tuple(range(len(lhs_shape)))
-    specs = [axes] * 3 if dimension_numbers is None else list(dimension_numbers)
+    specs: list[Any] = [axes] * 3 if dimension_numbers is None else list(dimension_numbers)
     if len(specs) == 3 and all(isinstance(spec, str) for spec in specs):
         spatial = [letter for letter in specs[1] if letter not in "OI"]
         specs = [
@@ -269,8 +269,8 @@ def conv_transpose(
     name, x, w = "conv_transpose", unwrap(lhs), unwrap(rhs)
     rank = len(x.shape) - 2
     if dimension_numbers is None:
-        image = (0, rank + 1, *range(1, rank + 1))
-        dimension_numbers = image, (rank + 1, rank, *range(rank)), image
+        last = (0, rank + 1, *range(1, rank + 1))
+        dimension_numbers = last, (rank + 1, rank, *range(rank)), last
     image, (o, i, *taps), out = conv_dimension_numbers(x.shape, w.shape, dimension_numbers)
     strides, gaps = (
         steps(name, "strides", strides, rank),

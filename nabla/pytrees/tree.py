@@ -56,7 +56,7 @@ def _dataclass(cls: type) -> Kind:
 
 
 def _of_jax(trees: Any) -> Kind:
-    """For a type that is registered with JAX, as Flax's and Equinox's are. `trees` is its module."""
+    """For a type registered with JAX, as Flax's and Equinox's are. `trees` is `jax.tree_util`."""
 
     def flatten(node: Any) -> tuple[list[Any], Any]:
         items, treedef = trees.tree_flatten_with_path(node, lambda x: x is not node)

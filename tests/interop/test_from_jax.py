@@ -40,22 +40,30 @@ odd_gradient.defvjp(lambda x, n: (odd_gradient(x, n), jnp.cos(x)), lambda r, g: 
 pool = lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (2, 3), (1, 2), "SAME")
 spd = lambda x: x @ x.T + jnp.eye(4)
 FUNCTIONS = {
-    "activations": lambda x: jax.nn.relu(x) + jax.nn.gelu(x) * jax.nn.softplus(x) + jax.nn.softmax(x),
+    "activations": lambda x: (
+        jax.nn.relu(x) + jax.nn.gelu(x) * jax.nn.softplus(x) + jax.nn.softmax(x)
+    ),
     "custom_jvp": lambda x: doubled_slope(x, jnp.int32(3)),
     "custom_vjp": lambda x: jnp.multiply(*odd_gradient(x, jnp.int32(3))),
-    "rules in a loop": lambda x: jax.lax.scan(lambda c, r: (doubled_slope(c, 1) * r, c), x[0], x)[1],
-    "remat": jax.checkpoint(lambda x: jnp.tanh(x @ x), policy=jax.checkpoint_policies.dots_saveable),
+    "scan": lambda x: jax.lax.scan(lambda c, r: (jax.nn.relu(c) * r + x[1], c), x[0], x)[1],
+    "remat": jax.checkpoint(
+        lambda x: jnp.tanh(x @ x), policy=jax.checkpoint_policies.dots_saveable
+    ),
     "cond": lambda x: jax.lax.cond(x[0, 0] > 0, jnp.sin, lambda y: y * x, x),
     "indexing": lambda x: x[jnp.array([2, -1, 0]), 1:].at[jnp.array([0, 7])].set(x[1, :3] ** 2),
     "tied pooling": lambda x: pool(x - jax.lax.stop_gradient(x - jnp.round(x))),
     "jax's own grad": jax.grad(lambda x: jax.checkpoint(lambda x: pool(jnp.sin(x)) ** 2)(x).sum()),
     "jax's own jvp": lambda x: jax.jvp(jnp.cumprod, (x,), (x * x,))[1],
-    "clamp at a bound": lambda x: jax.lax.clamp(jax.lax.stop_gradient(x[0, 0]), x, x[1, 2]),
-    "searching": lambda x: jnp.interp(x, jnp.sort(x[0]) + 0.1, x[1]) + jnp.diagonal(x) + jnp.median(x),
+    "clamp at a bound": lambda x: jax.lax.clamp(x.T, x, x[::-1]),
+    "searching": lambda x: (
+        jnp.interp(x, jnp.sort(x[0]) + 0.1, x[1]) + jnp.diagonal(x) + jnp.median(x)
+    ),
     "cholesky": lambda x: jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(spd(x)), True), x),
-    "solve": lambda x: jnp.linalg.solve(x, x[0] ** 2) + jnp.linalg.inv(x) + jnp.linalg.slogdet(x)[1],
-    "spectra": lambda x: jnp.linalg.eigh(spd(x))[1] ** 2 + jnp.linalg.svd(x)[2] ** 2 + jnp.linalg.qr(x)[1] ** 2,
-}  # fmt: skip
+    "lu": lambda x: jnp.multiply(*jax.lax.linalg.lu(jnp.stack([x, x[::-1] ** 2]))[0]),
+    "spectra": lambda x: (
+        jnp.linalg.eigh(spd(x))[1] ** 2 + jnp.linalg.svd(x)[2] ** 2 + jnp.linalg.qr(x)[1] ** 2
+    ),
+}
 
 
 @pytest.mark.peers
@@ -82,7 +90,9 @@ def test_keys_give_jaxs_bits(make):
 
     def draws(key, seed):
         keys = random.split(random.fold_in(key, seed), (2, 3))
-        last, rows = jax.lax.scan(lambda k, _: (random.split(k)[0], random.bits(k, (2,))), key, length=3)
+        last, rows = jax.lax.scan(
+            lambda k, _: (random.split(k)[0], random.bits(k, (2,))), key, length=3
+        )
         each = jax.vmap(jax.vmap(lambda k: random.uniform(k, (2,))))(keys)
         words = random.key_data(jax.vmap(random.key)(jnp.stack([seed, -seed])))
         samples = random.randint(keys[1, seed], (9,), -5, 70), random.permutation(key, 9)
@@ -103,6 +113,19 @@ def test_keys_that_would_give_other_bits_are_refused():
         nb.from_jax(lambda n: jax.random.bits(jax.random.key(n, impl="rbg")))(0)
     with jax.threefry_partitionable(False), pytest.raises(NotImplementedError, match="other bits"):
         nb.from_jax(jax.random.bits)(nb.random.key(0))
+
+
+def test_a_custom_rule_in_a_loop_holds_to_second_order():
+    """JAX itself loses the rule there, so the reference is the loop written out."""
+    step = lambda _, c: doubled_slope(c, 1) * c
+    second = lambda f: nb.grad(nb.grad(nb.from_jax(f)))(0.5).item()
+    looped = second(lambda x: jax.lax.fori_loop(0, 2, step, x))
+    assert looped == pytest.approx(second(lambda x: step(0, step(0, x))), rel=1e-5)
+
+
+def test_a_callback():
+    f = nb.from_jax(lambda x: jax.pure_callback(np.sort, x, x, vmap_method="sequential"))
+    np.testing.assert_array_equal(nb.compile(nb.vmap(f))(SINGLE), np.sort(SINGLE))
 
 
 def test_a_loop_that_jax_has_batched():
@@ -220,7 +243,10 @@ def test_a_derivative_with_no_rule_matters_only_if_it_is_taken():
 
 def test_a_nan_is_blamed_on_the_line_in_jax():
     f = lambda x: jnp.log(x) + 1
-    with nb.debug.nans(), pytest.raises(FloatingPointError, match=f"py:{f.__code__.co_firstlineno} "):
+    with (
+        nb.debug.nans(),
+        pytest.raises(FloatingPointError, match=f"py:{f.__code__.co_firstlineno} "),
+    ):
         nb.from_jax(f)(-1.0)
 
 

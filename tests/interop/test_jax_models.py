@@ -53,7 +53,11 @@ def nnx():
 
     graph, state = nnx.split(nnx.eval_shape(make))
     x = RNG.normal(size=(BATCH, 64)).astype("float32")
-    return (lambda state, x, key: nnx.merge(graph, state)(x)), at_random(lambda: nnx.state(make())), x
+    return (
+        (lambda state, x, key: nnx.merge(graph, state)(x)),
+        at_random(lambda: nnx.state(make())),
+        x,
+    )
 
 
 def equinox():

@@ -13,7 +13,7 @@ import nabla as nb
 
 ROOT = Path(__file__).parents[2]
 MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
-    nn.initializers testing transforms flatten_util tree tree_util
+    nn.initializers testing transforms lax flatten_util tree tree_util
     optax optax.contrib optax.tree optax.tree_utils"""
 CLASSES = (
     nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,

@@ -35,7 +35,7 @@ class _Trace(NamedTuple):
     consts: list[Raw]
     treedef: PyTreeDef
     computed: list[bool]  # which leaves of the result are the Program's
-    rest: list[Callable[[list[Any]], Any]]  # each other leaf, given the leaves of the arguments
+    rest: list[tuple[int | None, Any]]  # each other leaf: its place in the arguments, or itself
 
 
 def _number_kind(leaf: Any) -> type | None:
@@ -70,7 +70,7 @@ class Converted:
         weak = {int: DType.int64, float: DType.float64 if x64 else DType.float32}
         for attempt in _ATTEMPTS:
             flags = [x is not None or kind in attempt for x, kind in zip(arrays, kinds)]
-            values = [
+            values: list[Raw] = [
                 unwrap(leaf, weak[kind]) if kind else x
                 for leaf, x, kind in chosen(flags, zip(leaves, arrays, kinds))
             ]
@@ -79,7 +79,7 @@ class Converted:
             types = [type_of(x).with_shape(tuple(map(int, x.shape))) for x in values]
             sorts = [_sort(x) for x in chosen(flags, leaves)]
             fixed = PyTreeDef(tuple, statics, [])  # for its equality, which needs no hash
-            key = treedef, fixed, *map(tuple, (flags, types, sorts)), x64, named_axes()
+            key = treedef, fixed, (*flags, *types, *sorts), x64, named_axes()
             if key not in self.traces:
                 retry = any(kind in attempt for kind in kinds)
                 self.traces[key] = self._trace(treedef, flags, statics, types, sorts, x64, retry)
@@ -87,7 +87,8 @@ class Converted:
                 break
         assert trace
         outs = map(wrap, eval_program(trace.program, trace.consts + values))
-        return trace.treedef.unflatten(merge(trace.computed, outs, [f(leaves) for f in trace.rest]))
+        rest = [x if i is None else leaves[i] for i, x in trace.rest]
+        return trace.treedef.unflatten(merge(trace.computed, outs, rest))
 
     def _trace(
         self,
@@ -111,7 +112,7 @@ class Converted:
             is_computed = lambda x: isinstance(x, (jax.Array, np.ndarray, np.generic))
             computed = [is_computed(x) and id(x) not in passed for x in leaves]
             rest = [
-                (lambda given, i=passed[id(x)]: given[i]) if id(x) in passed else (lambda _, x=x: x)
+                (passed.get(id(x)), None if id(x) in passed else x)
                 for x in others(computed, leaves)
             ]
             result[:] = structure, computed, rest

@@ -9,12 +9,13 @@ import os
 import sys
 import sysconfig
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from ... import primitives as p
 from ...errors import PACKAGE
@@ -30,14 +31,15 @@ from .table import ALWAYS_HINTS, HINTS, RULES
 from .unsupported import Unsupported
 
 _INSTALLED = os.path.dirname(os.path.dirname(jax.__file__)) + os.sep
-_NOT_THE_USERS = _INSTALLED, PACKAGE, sysconfig.get_path("stdlib") + os.sep
+_NOT_THE_USERS = "<frozen ", _INSTALLED, PACKAGE, sysconfig.get_path("stdlib") + os.sep
 
 
-class _Found(threading.local):
-    problems: dict[str, dict[str, None]]  # what has no rule, and its lines in order
+class _Current(threading.local):
+    problems: Any = None  # what has no rule, and for each a dict of its lines
+    values: Any = None  # the Tensor for each variable of the running jaxpr, and of those around it
 
 
-_found = _Found()
+current = _Current()
 
 
 def is_key(dtype: Any) -> bool:
@@ -65,6 +67,11 @@ def _zeros(aval: Any) -> Tensor:
 
 def _constant(value: Any, aval: Any) -> Tensor:
     if isinstance(value, jax.core.Tracer):
+        # JAX traces a custom rule late, so what that closes over is a tracer of a finished jaxpr.
+        if isinstance(atom := getattr(value, "val", None), Literal):
+            return _constant(atom.val, aval)
+        if isinstance(atom, Var) and atom in current.values:
+            return current.values[atom]
         raise Unsupported("that closes over a traced value; pass that value as an argument")
     dtype = type_for(aval).dtype
     if is_key(aval.dtype):
@@ -78,7 +85,7 @@ def _line(equation: Any, outer: Line) -> Line:
     for code, offset in zip(*traceback.raw_frames()) if traceback else ():
         if code.co_name.startswith("trace_to_jaxpr"):
             break
-        if not code.co_filename.startswith(_NOT_THE_USERS) and code.co_filename != "<frozen abc>":
+        if not code.co_filename.startswith(_NOT_THE_USERS):
             return Line(code.co_filename, traceback.code_addr2line(code, offset), outer.derivative)
     return outer
 
@@ -126,7 +133,8 @@ def run(jaxpr: Any, *args: Tensor) -> list[Tensor]:
             env[atom] = _constant(closed[atom], atom.aval)
         return env[atom]
 
-    before, outer = state.line, user_line()
+    before, outer = (state.line, current.values), user_line()
+    current.values = current.values.new_child(env)
     try:
         for equation in jaxpr.eqns:
             state.line, outs = _line(equation, outer), None
@@ -134,32 +142,35 @@ def run(jaxpr: Any, *args: Tensor) -> list[Tensor]:
                 outs = _apply(equation, [read(atom) for atom in equation.invars])
             except Unsupported as error:
                 what = f"{equation.primitive.name} {error}".strip()
-                _found.problems.setdefault(what, {})[str(state.line)] = None
+                current.problems.setdefault(what, {})[str(state.line)] = None
             except Exception:
-                if not _found.problems:  # or else a stand-in may be the cause
+                if not current.problems:  # or else a stand-in may be the cause
                     raise
             outs = [_zeros(v.aval) for v in equation.outvars] if outs is None else outs
             env.update(zip(equation.outvars, outs))
         return [read(atom) for atom in jaxpr.outvars]
     finally:
-        state.line = before
+        state.line, current.values = before
 
 
 @contextlib.contextmanager
-def converting(name: str, x64: bool, error: type = NotImplementedError) -> Iterator[None]:
+def converting(
+    name: str, x64: bool, error: type = NotImplementedError, values: Any = None
+) -> Iterator[None]:
     """Where JAX may trace and `run` may run. At its end, one error lists all that had no rule.
 
     `compile` does not observe this block, or it would guard the insides of JAX.
     """
-    outer, profiler = getattr(_found, "problems", {}), sys.getprofile()
-    problems = _found.problems = {}
+    outer, profiler = (current.problems, current.values), sys.getprofile()
+    problems: dict[str, dict[str, None]] = {}
+    current.problems, current.values = problems, values or ChainMap()
     if is_observer := getattr(profiler, "__module__", "").startswith("nabla."):
         sys.setprofile(None)
     try:
         with jax.enable_x64(x64):
             yield
     finally:
-        _found.problems = outer
+        current.problems, current.values = outer
         if is_observer:
             sys.setprofile(profiler)
     if problems:

@@ -18,7 +18,7 @@ from ...ir import is_float
 from ...tensors.tensor import Tensor
 from ...transforms.custom import custom_jvp, custom_vjp
 from ...transforms.remat import checkpoint
-from .interpreter import converting, run, traced
+from .interpreter import converting, current, run, traced
 from .table import platform
 
 
@@ -71,20 +71,17 @@ def _reduce_window(*xs: Tensor, jaxpr: Any, consts: Any, **window: Any) -> Any:
 class _CustomCall:
     """A call with a rule of its own. JAX differentiates just this call, and that is converted.
 
-    The values that the function closes over come first. Its rule knows nothing of their tangents,
-    so Nabla's function closes over them too, and takes their derivative from the body.
+    The first operands are what the function closes over. Its rule knows nothing of their
+    tangents, so Nabla's function closes over them too, and takes their derivative from the body.
     """
 
     def __init__(self, primitive: Any, xs: Sequence[Tensor], params: dict[str, Any]) -> None:
         self.primitive, self.params, self.jaxpr = primitive, params, params["call_jaxpr"]
-        self.x64, self.line = jax.config.jax_enable_x64, user_line()
+        self.x64, self.line, self.visible = jax.config.jax_enable_x64, user_line(), current.values
         self.varies = [i >= params["num_consts"] and is_float(x.dtype) for i, x in enumerate(xs)]
-        self.floats = [is_float(a.dtype) for a in self.jaxpr.out_avals]
+        self.floats = [is_float(aval.dtype) for aval in self.jaxpr.out_avals]
         self.fixed, self.args = others(self.varies, xs), chosen(self.varies, xs)
-        self.types = (
-            others(self.varies, self.jaxpr.in_avals),
-            chosen(self.varies, self.jaxpr.in_avals),
-        )
+        self.types = [pick(self.varies, self.jaxpr.in_avals) for pick in (others, chosen)]
 
     def body(self, *args: Tensor) -> list[Tensor]:
         return run(self.jaxpr, *merge(self.varies, args, self.fixed))
@@ -98,13 +95,10 @@ class _CustomCall:
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         """A rule may be staged much later. Its failure counts only if its derivative is taken."""
-        name, before, state.line = (
-            f"from_jax, in the custom rule at {self.line}",
-            state.line,
-            self.line,
-        )
+        name = f"from_jax, in the custom rule at {self.line}"
+        before, state.line = state.line, self.line
         try:
-            with converting(name, self.x64, NotDifferentiableError):
+            with converting(name, self.x64, NotDifferentiableError, self.visible):
                 yield
         except NotDifferentiableError:
             raise
@@ -114,7 +108,7 @@ class _CustomCall:
             state.line = before
 
     def results(self, outs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The call's own results from the start of a list, as `in_jax` orders them; and the rest."""
+        """The call's results, which start this list in the order of `in_jax`; and the rest."""
         floats, count = sum(self.floats), len(self.floats)
         return merge(self.floats, outs[:floats], outs[floats:count]), outs[count:]
 

@@ -14,13 +14,14 @@ from ...ops.shaping import stack
 from ...tensors.dtypes import extremes
 from ...tensors.tensor import Tensor
 from ...transforms.autodiff import jvp, vjp
+from ...transforms.callbacks import pure_callback
 from . import keys, matrices
 from .unsupported import Unsupported
 
 _SAME = """abs acos acosh add asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt
     ceil clamp clz conv_general_dilated cos cosh cumlogsumexp cummax cummin cumprod cumsum digamma
     div dot_general empty eq erf erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow
-    is_finite le lgamma log log1p logistic lt max min ne neg nextafter pad polygamma
+    is_finite le lgamma log log1p logistic lt max min ne neg nextafter pad polygamma pow
     population_count reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
     rem reshape rev round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
     sin sinh slice split sqrt square squeeze stop_gradient sub tan tanh tile top_k transpose
@@ -33,8 +34,8 @@ HINTS = {
     "debug_print": "has_placeholders np_printoptions ordered partitioned",
     "device_put": "copy_semantics devices srcs",
     "eigh": "algorithm",
-    "jit": """compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline keep_unused
-        name out_layouts out_shardings""",
+    "jit": """compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline
+        keep_unused name out_layouts out_shardings""",
     "name": "name",
     "qr": "use_magma",
     "remat2": "differentiated policy prevent_cse",
@@ -135,6 +136,11 @@ def _print(*xs: Tensor, fmt: str, in_tree: Any, static_args: Any, logging_record
     return ()
 
 
+def _callback(*xs: Tensor, callback: Any, result_avals: Any, vmap_method: Any) -> Any:
+    flat = lambda *arrays: list(callback(*arrays))
+    return pure_callback(flat, list(result_avals), *xs, vmap_method=vmap_method)
+
+
 def platform(platforms: Any) -> int:
     """Which of the branches for these platforms is the CPU's, or else the default."""
     for wanted in (lambda names: names and "cpu" in names, lambda names: names is None):
@@ -174,7 +180,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "lt_to": lambda x, y: ~_le_total(y, x),
     "mul": _mul,
     "platform_index": lambda platforms: lax.full((), platform(platforms), "int32"),
-    "pow": lax.pow,
+    "pure_callback": _callback,
     "reduce_precision": _reduce_precision,
     "reduce_window_max": _pool(lax.max),
     "reduce_window_min": _pool(lax.min),
