@@ -82,7 +82,7 @@ lax.dot(b, b, preferred_element_type="int32"), lax.dot(k > 0, k.T > 2), lax.stop
 lax.reduce(x, 5.0, lax.add, (0,)), lax.reduce(x[:0], 1.0, lax.mul, (0,)), lax.reduce_window(v, 0.0, lax.add, (9,), (1,))
 lax.reduce_window(k, I(-99), lax.max, (2, 2), (1, 1), "SAME"), lax.reduce_window(x, 1.0, lax.mul, (2, 3), (1, 1), "SAME")
 lax.gather(k, i[:, None], G((1,), (0,), (0,)), (1, 4), mode="fill"), lax.gather(v, i[:, None], G((), (0,), (0,)), (1,), mode="fill")
-lax.while_loop(lambda c: c.sum() < 40, lambda c: c * 2, u)
+lax.reduce_max(x[:0], (0,)), lax.reduce_min(k[:, :0], (1,)), lax.while_loop(lambda c: c.sum() < 40, lambda c: c * 2, u)
 """
 SMOOTH, ROUGH = SMOOTH.strip().splitlines(), ROUGH.strip().splitlines()
 

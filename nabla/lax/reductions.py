@@ -53,14 +53,20 @@ def reduce_prod(operand: ArrayLike, axes: Axes) -> Tensor:
     return _keeping_dtype(r.prod, operand, axes)
 
 
+def _extreme(function: Callable[..., Tensor], end: int, x: ArrayLike, axes: Axes) -> Tensor:
+    x = tensor_of(x)
+    empty = {"initial": extremes(x.dtype)[end]} if 0 in x._shape else {}
+    return function(x, axis=tuple(axes), **empty)
+
+
 def reduce_max(operand: ArrayLike, axes: Axes) -> Tensor:
     """The largest over these axes. Ties share the slope."""
-    return _keeping_dtype(r.max, operand, axes)
+    return _extreme(r.max, 0, operand, axes)
 
 
 def reduce_min(operand: ArrayLike, axes: Axes) -> Tensor:
     """The smallest over these axes. Ties share the slope."""
-    return _keeping_dtype(r.min, operand, axes)
+    return _extreme(r.min, 1, operand, axes)
 
 
 def _bitwise(name: str, join: Any, on_bools: Any, operand: ArrayLike, axes: Axes) -> Tensor:
@@ -135,7 +141,7 @@ def _as_rows(x: Raw, axes: Axes) -> Raw:
 
 def _reduced(name: str, flat: Flat, xs: list[Raw], starts: list[Raw], join: Any, axes: Axes) -> Any:
     shape, count = without(xs[0].shape, axes), int(math.prod(xs[0].shape[a] for a in axes))
-    if (direct := _direct(join)) and len(xs) == 1 and count:
+    if (direct := _direct(join)) and len(xs) == 1:
         return flat.fill([_with_start(direct(wrap(xs[0]), axes), starts[0], join)])
 
     def joined(early: list[Raw], late: list[Raw]) -> list[Raw]:

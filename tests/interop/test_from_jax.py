@@ -219,6 +219,11 @@ def test_one_error_names_everything_that_has_no_rule():
     ]
 
 
+def test_a_dtype_that_nabla_lacks():
+    with pytest.raises(NotImplementedError, match=r"JAX's:\n  convert_element_type on int4, at"):
+        nb.from_jax(jax.jit(lambda x: x.astype(jnp.int4)))(SINGLE)
+
+
 def test_a_users_rule(monkeypatch):
     monkeypatch.setitem(RULES, "scale", None)  # so that the test leaves none behind
     scale = primitive("scale")

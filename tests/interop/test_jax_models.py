@@ -161,4 +161,5 @@ def test_an_equinox_module_goes_through_whole():
     assert same.layers[0].activation is jax.nn.relu and type(same.layers[1].p) is float
     grads = nb.compile(nb.grad(nb.from_jax(loss)), fullgraph=True)(same, x)
     assert_same(grads.layers[0], eqx.filter_jit(eqx.filter_grad(loss))(model, x).layers[0])
+    assert nb.from_jax(lambda drop, x: drop(x))(eqx.nn.Dropout(0.0), x).tolist() == [1, 1, 1]
     assert nb.tree_structure(model).paths("m")[0] == "m.layers[0].layers[0].weight"

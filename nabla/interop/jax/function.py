@@ -150,7 +150,7 @@ class Converted:
         with converting(self.name, x64):
             try:
                 jaxpr, _ = traced(in_jax, *map(example, types, sorts))
-            except (TypeError, ValueError, IndexError):  # as JAX raises where it needs a value
+            except Exception:  # Equinox's Dropout, for one, asks for a key unless it sees p == 0
                 if retry:
                     return None
                 raise

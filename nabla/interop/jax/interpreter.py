@@ -105,7 +105,8 @@ def _apply(equation: Any, args: list[Tensor]) -> list[Tensor]:
     name, params = equation.primitive.name, equation.params
     if name not in RULES:
         raise Unsupported("")
-    expected = [type_for(v.aval) for v in equation.outvars]
+    # What is wrong with the results of a `jit` is reported by the equations inside it.
+    expected = None if name == "jit" else [type_for(v.aval) for v in equation.outvars]
     if (known := _keywords(RULES[name])) is not None:
         hints = f"{ALWAYS_HINTS} {HINTS.get(name, '')}".split()
         if others := [key for key in params if key not in known and key not in hints]:
@@ -114,7 +115,7 @@ def _apply(equation: Any, args: list[Tensor]) -> list[Tensor]:
     out = RULES[name](*args, **params)
     outs = list(out) if isinstance(out, (tuple, list)) else [out]
     found = [ArrayType(x._shape, x.dtype) if is_tensor(x) else type(x).__name__ for x in outs]
-    if found != expected:
+    if expected is not None and found != expected:
         raise TypeError(
             f"from_jax: the rule for {name} gave {found}, but JAX has {expected} at {state.line}"
         )
