@@ -57,6 +57,7 @@ lax.reduce((x, y), (-np.inf, 0.0), lambda a, b: (lax.max(a[0], b[0]), lax.select
 lax.reduce_window(im, 0.0, lax.add, (1, 1, 2, 3), (1, 2, 2, 1), "SAME")
 lax.reduce_window(x, 0.0, lax.add, (2, 2), (1, 2), [(1, 0), (2, 1)], (2, 1), (1, 2))
 lax.reduce_window(im, -np.inf, lax.max, (1, 1, 3, 2), (1, 1, 2, 2), "SAME"), lax.reduce_window(v, np.inf, lax.min, (3,), (1,))
+lax.reduce_window(x.reshape(2, 6), np.inf, lax.min, (2, 9), (1, 2), "SAME"), lax.reduce_window(x.reshape(12), -np.inf, lax.max, (9,), (2,))
 lax.cumsum(x, 1, True), lax.cumprod(x, 1, True), lax.cummax(v), lax.cummin(x, 1, True), lax.cumlogsumexp(v)
 lax.sort(x, 0), lax.sort((k % 2, k // 3, x), num_keys=2), lax.sort_key_val(y, x), lax.top_k(x, 2), lax.top_k(x, 2, axis=0)
 lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (u, x), axis=1)
@@ -82,6 +83,7 @@ lax.dot(b, b, preferred_element_type="int32"), lax.dot(k > 0, k.T > 2), lax.stop
 lax.reduce(x, 5.0, lax.add, (0,)), lax.reduce(x[:0], 1.0, lax.mul, (0,)), lax.reduce_window(v, 0.0, lax.add, (9,), (1,))
 lax.reduce_window(k, I(-99), lax.max, (2, 2), (1, 1), "SAME"), lax.reduce_window(x, 1.0, lax.mul, (2, 3), (1, 1), "SAME")
 lax.gather(k, i[:, None], G((1,), (0,), (0,)), (1, 4), mode="fill"), lax.gather(v, i[:, None], G((), (0,), (0,)), (1,), mode="fill")
+lax.reduce_window(h / h, -np.inf, lax.max, (2,), (1,))
 lax.reduce_max(x[:0], (0,)), lax.reduce_min(k[:, :0], (1,)), lax.while_loop(lambda c: c.sum() < 40, lambda c: c * 2, u)
 """
 SMOOTH, ROUGH = SMOOTH.strip().splitlines(), ROUGH.strip().splitlines()

@@ -15,7 +15,7 @@ from ..ops import reduction as r
 from ..ops import sorting, statistics
 from ..ops.indexing.gathering import gather_along
 from ..ops.shaping import flip, permuted
-from ..primitives.rules import without
+from ..primitives.rules import replaced, without
 from ..pytrees.flat import Flat
 from ..tensors.dtypes import DType, as_dtype, extremes
 from ..tensors.handle import (
@@ -215,12 +215,26 @@ def reduce_window(
             axis = a + len(taps)
             xs = [p.windows(x, axis=axis, size=size, stride=stride, dilation=gap) for x in xs]
             taps.append(axis + 1)
-    find = {reduce_max: p.argmax, reduce_min: p.argmin}.get(_direct(computation))
-    if find is None or len(xs) > 1 or xs[0].dtype not in FLOATS:
+    beats = {reduce_max: e.greater, reduce_min: e.less}.get(_direct(computation))
+    if beats is None or len(xs) > 1 or xs[0].dtype not in FLOATS:
         return _reduced(name, flat, xs, starts, computation, taps)
-    rows = _as_rows(xs[0], taps)
-    best = p.gather(rows, p.reshape(find(rows, axis=1), shape=(rows.shape[0], 1)))
-    return flat.fill([_with_start(wrap(p.reshape(best, shape=counts)), starts[0], computation)])
+    (best,) = xs
+    for axis in reversed(taps):
+        best = _first_extreme(best, axis, beats)
+    return flat.fill([_with_start(wrap(best), starts[0], computation)])
+
+
+def _first_extreme(x: Raw, axis: int, beats: Any) -> Raw:
+    """Picks one element along an axis, where `reduce_max` would share the slope among equals."""
+    shape, count = without(x.shape, [axis]), x.shape[axis]
+    if count > 8:  # each comparison below is a few equations, but they fuse into one loop
+        index = (p.argmax if beats is e.greater else p.argmin)(x, axis=axis)
+        index = p.reshape(index, shape=replaced(x.shape, axis, 1))
+        return p.reshape(gather_along(x, index, axis), shape=shape)
+    best, *rest = (wrap(p.reshape(p.slice_axis(x, axis, i, 1), shape=shape)) for i in range(count))
+    for tap in rest:
+        best = e.where(beats(tap, best) | e.isnan(tap), tap, best)
+    return unwrap(best)
 
 
 def cumsum(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:

@@ -75,9 +75,10 @@ def test_collectives_and_helpers_are_jaxs():
         assert eval(code, dict(vars(lax))) == eval(code, dict(vars(jax.lax)))
 
 
-def test_a_tied_pooling_window_gives_the_slope_to_its_first():
-    pooled = lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (2,)).sum()
-    assert nb.grad(pooled)(nb.ones(4)).tolist() == [1, 0, 1, 0]
+@pytest.mark.parametrize("size", [2, 9])
+def test_a_tied_pooling_window_gives_the_slope_to_its_first(size):
+    pooled = lambda x: lax.reduce_window(x, -np.inf, lax.max, (size,), (size,)).sum()
+    assert nb.flatnonzero(nb.grad(pooled)(nb.ones(2 * size))).tolist() == [0, size]
 
 
 def test_bfloat16_stays_bfloat16():
