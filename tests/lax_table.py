@@ -44,6 +44,8 @@ lax.conv(im, w, (1, 2), "SAME"), lax.conv_with_general_padding(im, w, (1, 1), [(
 lax.conv_general_dilated(im, w[:, :2], (2, 1), "SAME_LOWER", feature_group_count=2)
 lax.conv_general_dilated(im, w, (1, 1), "VALID", batch_group_count=2), lax.conv(im[..., :1], w, (1, 1), "VALID")
 lax.conv_general_dilated(im.transpose(3, 2, 1, 0), w.transpose(3, 2, 1, 0), (2, 1), "SAME", None, (1, 2), ("WHCN", "WHIO", "NHWC"))
+lax.conv_general_dilated(im, w[:, :2], (1, 1), [(4, -1), (0, 1)], (2, 3), None, None, 2)
+lax.conv_with_general_padding(im, w, (2, 1), [(0, 1), (1, 0)], (2, 2), None)
 lax.conv(im[..., 0], w[..., 0], (2,), "SAME"), lax.conv(x, y, (), "VALID")
 lax.conv(im.reshape(2, 4, 1, 5, 2, 3), w.reshape(6, 4, 1, 3, 1, 2), (1, 2, 1, 1), "SAME")
 lax.conv_transpose(im.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0), (2, 3), "SAME")

@@ -25,6 +25,11 @@ from ..parallel.collectives import (
 from ..transforms.autodiff import stop_gradient
 from .collectives import axis_index, pshuffle, pswapaxes
 from .control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
+from .convolution import (
+    ConvDimensionNumbers, conv, conv_dimension_numbers, conv_general_dilated,
+    conv_general_dilated_local, conv_general_dilated_patches, conv_transpose,
+    conv_with_general_padding,
+)  # fmt: skip
 from .dynamic import (
     dynamic_index_in_dim, dynamic_slice, dynamic_slice_in_dim, dynamic_update_index_in_dim,
     dynamic_update_slice, dynamic_update_slice_in_dim, index_take,
@@ -38,11 +43,7 @@ from .indexing import (
     GatherDimensionNumbers, GatherScatterMode, ScatterDimensionNumbers, gather, scatter,
     scatter_add, scatter_max, scatter_min, scatter_mul, scatter_sub,
 )  # fmt: skip
-from .products import (
-    ConvDimensionNumbers, Precision, batch_matmul, conv, conv_dimension_numbers,
-    conv_general_dilated, conv_general_dilated_local, conv_general_dilated_patches, conv_transpose,
-    conv_with_general_padding, dot, dot_general,
-)  # fmt: skip
+from .products import Precision, batch_matmul, dot, dot_general
 from .reductions import (
     argmax, argmin, cumlogsumexp, cummax, cummin, cumprod, cumsum, reduce, reduce_and, reduce_max,
     reduce_min, reduce_or, reduce_prod, reduce_sum, reduce_window, reduce_xor, sort, sort_key_val,

@@ -33,7 +33,7 @@ from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.vmap import vmap
 from .control import associative_scan
-from .products import dilated, steps
+from .convolution import dilated, steps
 from .shapes import padtype_to_pads, pairs_of, spaced
 
 Axes = Sequence[int]

@@ -85,7 +85,7 @@ def convolved(
     return _with_bias(name, p.reshaped(y, (*y.shape[: len(x.shape) - 1], w.shape[-1])), bias, dtype)
 
 
-def _conv_transpose(
+def overlapped(
     name: str,
     operands: list[Raw],
     stride: Any,
@@ -185,7 +185,7 @@ def conv1d_transpose(
     """The transpose of `conv1d` as a linear map; the filter is (K, Cout / groups, Cin)."""
     name = "conv1d_transpose"
     operands = _operands(name, 1, x, filter, bias)
-    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+    return overlapped(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
 def conv2d_transpose(
@@ -208,7 +208,7 @@ def conv2d_transpose(
     name = "conv2d_transpose"
     layouts = {"input_layout": input_layout, "filter_layout": filter_layout}
     operands = _operands(name, 2, x, filter, bias, **layouts)
-    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+    return overlapped(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
 def conv3d_transpose(
@@ -225,7 +225,7 @@ def conv3d_transpose(
     """The transpose of `conv3d` as a linear map; the filter is (KD, KH, KW, Cout / groups, Cin)."""
     name = "conv3d_transpose"
     operands = _operands(name, 3, x, filter, bias)
-    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+    return overlapped(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
 def _pool(
