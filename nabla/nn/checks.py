@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from .. import primitives as p
+from ..errors import warn
 from ..ir import Shape
 from ..tensors.dtypes import DType
-from ..tensors.handle import ArrayLike, as_size, same_size, unwrap, wrap
+from ..tensors.handle import ArrayLike, as_size, same_size, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
 from .module import Module
 
@@ -44,6 +46,29 @@ def require_features(layer: Module, x: ArrayLike, *sizes: int, rank: int = 0) ->
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target))
     return len(shape) <= len(target) and all(m == 1 or same_size(m, n) for m, n in pairs)
+
+
+def per_feature(name: str, what: str, value: ArrayLike, y: Tensor, axes: Any = (-1,)) -> ArrayLike:
+    """A weight or bias for the features of y, on these negative `axes`. It may vary by example too."""
+    if scalar_kind(value):
+        return value
+    shape, full = unwrap(value).shape, y._shape
+    if shape in (full[-1:], (1, *full[-1:])) and axes == (-1,):
+        return value
+    rank = max(len(shape), y.ndim, 1)
+    own, full = ((1,) * (rank - len(s)) + s for s in (shape, full))
+    given, features = (tuple([s[axis] for axis in axes]) for s in (own, full))
+    where = "the last axis" if axes == (-1,) else f"the axes {axes}"
+    message = f"{name}: {what} has shape {shape}, but the features of {y._shape} are on {where}"
+    is_across = math.prod(given) == 1 and math.prod(own) != 1  # it varies on other axes alone
+    if not broadcasts_to(given, features) or (is_across and not broadcasts_to(own, full)):
+        raise ValueError(message)
+    if is_across and math.prod(own) == math.prod(features):
+        advice = "; reshape it to lie along them, or broadcast it yourself if it is meant as it is"
+        if axes == (-1,):
+            raise ValueError(message + advice)
+        warn(message + advice)  # over other axes, a weight for each channel is common
+    return value
 
 
 def integers(name: str, what: str, values: ArrayLike) -> Tensor:

@@ -29,7 +29,7 @@ from .activations import (
     standardize,
     tanh,
 )
-from .checks import in_range
+from .checks import in_range, per_feature
 from .heads import rotary_embedding, scaled_dot_product_attention
 from .losses import (
     binary_cross_entropy_with_logits,
@@ -102,7 +102,7 @@ def he_normal(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Tensor:
     """x @ weight + bias, with `weight` of shape (in, out)."""
     y = matmul(x, weight)
-    return y if bias is None else y + bias
+    return y if bias is None else y + per_feature("linear", "bias", bias, y)
 
 
 def padding_row(name: str, padding_idx: int, rows: int) -> int:
@@ -131,14 +131,14 @@ def layer_norm(
 ) -> Tensor:
     """(x - mean) / √(variance + eps) * weight + bias, over one axis or a tuple of them."""
     x, dtype = accumulating("layer_norm", x)
-    return affine(standardize(x, axis, epsilon=eps), dtype, weight, bias)
+    return affine("layer_norm", standardize(x, axis, epsilon=eps), dtype, weight, bias, axis)
 
 
 def rms_norm(x: ArrayLike, weight: ArrayLike = None, eps: float = 1e-6, axis: Any = -1) -> Tensor:
     """x / √(mean(x²) + eps) * weight."""
     x, dtype = accumulating("rms_norm", x)
     x, _ = tamed(x, axis)
-    return affine(x * inverse_root(x, axis, eps), dtype, weight, None)
+    return affine("rms_norm", x * inverse_root(x, axis, eps), dtype, weight, None, axis)
 
 
 def _under_vmap() -> bool:
@@ -180,4 +180,4 @@ def group_norm(
     groups = standardize(
         x.reshape(*x._shape[:first], size, num_groups, width), (-3, -1), epsilon=eps
     )
-    return affine(groups.reshape(x._shape), dtype, weight, bias)
+    return affine("group_norm", groups.reshape(x._shape), dtype, weight, bias)

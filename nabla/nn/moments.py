@@ -8,8 +8,9 @@ import numpy as np
 
 from ..ops.elementwise import maximum, sqrt
 from ..ops.special import constant
-from ..tensors.handle import ArrayLike, result_dtype
+from ..tensors.handle import ArrayLike, as_axes, result_dtype
 from ..tensors.tensor import Tensor
+from .checks import per_feature
 
 
 def excess(x: Tensor, axes: Any, where: ArrayLike = None) -> Tensor:
@@ -33,9 +34,12 @@ def inverse_root(x: Tensor, axes: Any, eps: ArrayLike, where: ArrayLike = None) 
     return 1 / sqrt((x * x).mean(axes, keepdims=True, where=where) + eps)
 
 
-def affine(y: Tensor, dtype: Any, weight: ArrayLike, bias: ArrayLike) -> Tensor:
+def affine(
+    name: str, y: Tensor, dtype: Any, weight: ArrayLike, bias: ArrayLike, axis: Any = -1
+) -> Tensor:
     """y * weight + bias, rounded once, to the dtype that an input of `dtype` would have given."""
     given = [x for x in (weight, bias) if x is not None]
-    y = y if weight is None else y * weight
-    y = y if bias is None else y + bias
+    axes = tuple([a - y.ndim for a in as_axes(name, axis, y.ndim)])
+    y = y if weight is None else y * per_feature(name, "weight", weight, y, axes)
+    y = y if bias is None else y + per_feature(name, "bias", bias, y, axes)
     return y.astype(result_dtype([np.empty(0, dtype), *given])) if dtype.itemsize == 2 else y

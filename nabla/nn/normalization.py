@@ -144,7 +144,8 @@ class BatchNorm(_Norm):
         else:
             centred = x - self.running_mean.detach()
             variance, _ = accumulating("BatchNorm", self.running_var.detach())
-        return affine(centred * (1 / sqrt(variance + self.eps)), dtype, self.weight, self.bias)
+        y = centred * (1 / sqrt(variance + self.eps))
+        return affine("BatchNorm", y, dtype, self.weight, self.bias)
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x - mean and the variance, both of x without its `excess`."""

@@ -340,3 +340,29 @@ def test_nf4_takes_the_nearest_code():
     restored = (finetune.NF4_CODEBOOK[codes] * scales).ravel()[:20].reshape(4, 5)
     adapter = finetune.init_lora_adapter(w, 2)
     assert_allclose(nb.compile(finetune.qlora_linear)(X, quantized, adapter), X @ restored, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, b: F.linear(x, np.eye(x.shape[-1]), b),
+        lambda x, b: F.layer_norm(x, b),
+        lambda x, b: F.layer_norm(x, None, b),
+        lambda x, b: F.rms_norm(x, b),
+    ],
+)
+def test_a_weight_or_a_bias_lies_along_the_features(call):
+    for x, b in [((4, 4), (4, 1)), ((4,), (4, 1)), ((3, 4), (2, 1, 1)), ((3, 1), (3,))]:
+        with pytest.raises(ValueError, match="are on the last axis"):
+            call(np.ones(x), np.ones(b))
+    for shape in [(), (1,), (4,), (1, 4), (5, 4), (5, 1), (2, 1, 4), (3, 1, 1, 4)]:
+        b = RNG.normal(size=shape)
+        whole = np.broadcast_to(b, np.broadcast_shapes(shape, X.shape))
+        assert_allclose(call(X, b), call(X, whole))
+
+
+def test_a_weight_that_seems_meant_for_another_axis_warns():
+    with pytest.warns(UserWarning, match="reshape it"):
+        F.layer_norm(np.ones((2, 4, 4)), np.ones(4), axis=1)
+    F.layer_norm(np.ones((2, 4, 4)), np.ones((4, 1)), axis=1)
+    F.layer_norm(IMAGES, np.ones(4), axis=(1, 2))
