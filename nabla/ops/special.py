@@ -227,10 +227,13 @@ def logsumexp(
     axis: Any = None,
     b: ArrayLike = None,
     keepdims: bool = False,
-    *,
+    return_sign: bool = False,
     where: ArrayLike = None,
-) -> Tensor:
-    """log(sum(b * exp(x))), without overflow. Where that is -inf, its gradient is 0."""
+) -> Any:
+    """log(sum(b * exp(x))), without overflow. Where that is -inf, its gradient is 0.
+
+    With `return_sign` the sum may be negative: it gives the log of its size, and its sign.
+    """
     if b is not None:
         x, b = _floats("logsumexp", x, b)
     x, dtype = r.accumulating("logsumexp", x)
@@ -243,8 +246,9 @@ def logsumexp(
         terms = b * e.where((b == 0) & ~e.isfinite(terms), 0, terms)
     total = r.sum(terms, axes, keepdims=keepdims)
     empty = total == 0
-    out = e.log(e.where(empty, 1, total)) + peak.reshape(total._shape)
-    return e.where(empty, -math.inf, out).astype(dtype)
+    out = e.log(e.where(empty, 1, abs(total) if return_sign else total))
+    out = e.where(empty, -math.inf, out + peak.reshape(total._shape)).astype(dtype)
+    return (out, e.sign(total).astype(dtype)) if return_sign else out
 
 
 def below_peak(name: str, x: ArrayLike, axis: Any, mask: ArrayLike, sloped: bool = False) -> Any:

@@ -26,6 +26,7 @@ CALLS = {
     "leaky_relu slope": lambda f, x: f(x, 0.3),
     "log1mexp": lambda f, x: f(x * x + 0.1),
     "logmeanexp where": lambda f, x: f(x, 1, MASK, True),
+    "logsumexp sign": lambda f, x: sum(f(x, 1, -x, True, True, MASK)),
     "one_hot": lambda f, x: f(np.array([1, 7]), 6) * x,
     "softmax where": lambda f, x: f(x, (0, 1), MASK),
     "squareplus b": lambda f, x: f(x, 0.5),
