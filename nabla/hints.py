@@ -32,7 +32,6 @@ _INSTEAD = {
         "MSELoss": "nn.functional.mse_loss",
         "CrossEntropyLoss": "nn.functional.cross_entropy",
         "BCEWithLogitsLoss": "nn.functional.binary_cross_entropy_with_logits",
-        "dot_product_attention": "nn.functional.scaled_dot_product_attention, heads first",
         "BatchNorm1d BatchNorm2d": "nn.BatchNorm, with channels last",
         "MultiheadAttention": "nn.MultiHeadAttention",
         "Flatten": "x.flatten(1); nn.Sequential also takes functions",

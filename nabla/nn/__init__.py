@@ -52,6 +52,7 @@ from .convolution import (
     MaxPool2d,
     MaxPool3d,
 )
+from .heads import dot_product_attention
 from .layers import (
     ELU,
     GELU,
@@ -83,10 +84,10 @@ __all__ = [
     "GRU", "GroupNorm", "LSTM", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool1d",
     "MaxPool2d", "MaxPool3d", "Mish", "Module", "MultiHeadAttention", "RMSNorm", "ReLU",
     "RotaryEmbedding", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh",
-    "TransformerDecoderLayer", "TransformerEncoderLayer", "celu", "elu", "finetune", "functional",
-    "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity",
-    "initializers", "leaky_relu", "log1mexp", "log_sigmoid", "log_softmax", "logmeanexp",
-    "logsumexp", "mish", "one_hot", "optim", "relu", "relu6", "selu", "sigmoid", "silu",
-    "soft_sign", "softmax", "softplus", "sparse_plus", "sparse_sigmoid", "squareplus",
+    "TransformerDecoderLayer", "TransformerEncoderLayer", "celu", "dot_product_attention", "elu",
+    "finetune", "functional", "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh",
+    "identity", "initializers", "leaky_relu", "log1mexp", "log_sigmoid", "log_softmax",
+    "logmeanexp", "logsumexp", "mish", "one_hot", "optim", "relu", "relu6", "selu", "sigmoid",
+    "silu", "soft_sign", "softmax", "softplus", "sparse_plus", "sparse_sigmoid", "squareplus",
     "standardize", "swish", "tanh", "using_key",
 ]  # fmt: skip

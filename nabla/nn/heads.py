@@ -7,19 +7,20 @@ and NaN is added at the end to just those results that could see it.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from ..ir import Shape, is_float
 from ..ops.creation import asarray, iota
-from ..ops.elementwise import cos, isfinite, sin, where
+from ..ops.elementwise import cos, isfinite, logical_and, sin, where
 from ..ops.reduction import accumulating
 from ..ops.shaping import broadcast_to, concatenate, stack, swapaxes
 from ..ops.special import constant, softmax
 from ..tensors.dtypes import DType
-from ..tensors.handle import ArrayLike, broadcast_shapes, promote, same_size, wrap
+from ..tensors.handle import ArrayLike, broadcast_shapes, promote, same_shape, same_size, wrap
 from ..tensors.tensor import Tensor
-from .checks import broadcasts_to
+from .checks import broadcasts_to, integers
 from .noise import dropout
 
 
@@ -132,6 +133,61 @@ def scaled_dot_product_attention(
     if visible is not None:
         out = spoiled(out, reached(visible, bad_q, bad_k | bad_v))
     return out.astype(dtype)
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike = None,
+    mask: ArrayLike = None,
+    *,
+    scale: ArrayLike = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike = None,
+    key_value_seq_lengths: ArrayLike = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """JAX's attention, for operands (batch, sequence, heads, d) or (sequence, heads, d).
+
+    `bias` and the bool `mask` broadcast to (batch, heads, queries, keys). Key and value may have
+    fewer heads than the query. `local_window_size` is how many keys a query sees (before, after)
+    itself. A query that sees nothing gives zeros. `implementation` is only a hint to XLA.
+    """
+    name, (q, k, v) = "dot_product_attention", map(asarray, (query, key, value))
+    if not q.ndim == k.ndim == v.ndim in (3, 4) or not same_shape(k._shape[:-1], v._shape[:-1]):
+        raise ValueError(
+            f"{name}: expected (batch, sequence, heads, d), with or without the batch, and as many "
+            f"keys as values, but got {q.shape}, {k.shape} and {v.shape}"
+        )
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f'{name}: implementation is "xla" or "cudnn", not {implementation!r}')
+    batch, rows, columns = q._shape[:-3], iota(q._shape[-3])[:, None], iota(k._shape[-3])
+    scores = (*(batch or (1,)), q._shape[-2], q._shape[-3], k._shape[-3])
+    for what, x in ("bias", bias), ("mask", mask):
+        if x is not None and not broadcasts_to(shape := asarray(x)._shape, scores):
+            raise ValueError(f"{name}: a {what} of shape {shape} does not broadcast to {scores}")
+    masks = [] if mask is None else [asarray(mask)]
+    if masks and masks[0].dtype != DType.bool:
+        raise TypeError(f"{name}: the mask must be bools, not {masks[0].dtype}; floats are a bias")
+    for places, lengths in (rows, query_seq_lengths), (columns, key_value_seq_lengths):
+        if lengths is not None:
+            if (lengths := integers(name, "length", lengths))._shape not in (batch, scores[:1]):
+                raise ValueError(f"{name}: lengths need shape {scores[:1]}, not {lengths.shape}")
+            masks.append(places < lengths[..., None, None, None])
+    if (window := local_window_size) is not None:
+        before, after = window if isinstance(window, (tuple, list)) else (window, window)
+        masks.append((columns >= rows - before) & (columns <= rows + after))
+    mask = functools.reduce(logical_and, masks) if masks else None
+    if bias is not None:
+        bias, _ = accumulating(name, bias)
+        mask = bias if mask is None else where(mask, bias, -math.inf)
+    out = scaled_dot_product_attention(
+        swapaxes(q, -2, -3), swapaxes(k, -2, -3), swapaxes(v, -2, -3), mask,
+        is_causal=is_causal, scale=scale, enable_gqa=True,
+    )  # fmt: skip
+    return swapaxes(out if out.ndim == q.ndim else out[0], -2, -3)
 
 
 def rotary_embedding(

@@ -85,3 +85,28 @@ def test_initializers():
 def test_an_initializer_refuses_a_vector(name):
     with pytest.raises(ValueError, match=r"shape.* \(3,\)"):
         getattr(nn.initializers, name)()(nb.random.key(0), (3,))
+
+
+@pytest.mark.parametrize("batch", [(2,), ()])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 0.3, "is_causal": True, "implementation": "xla"},
+        {"bias": X[:1, None, None, :], "mask": MASK, "local_window_size": (2, 1)},
+        {"query_seq_lengths": [4, 5], "key_value_seq_lengths": [3, 6], "local_window_size": 2},
+    ],
+)
+def test_dot_product_attention(batch, options):
+    rng = np.random.default_rng(0)
+    operands = [rng.normal(size=(*batch, n, heads, 3)) for n, heads in [(5, 4), (6, 2), (6, 2)]]
+    lengths = lambda x: np.int32(x if batch else x[:1])
+    options = {k: lengths(x) if type(x) is list else x for k, x in options.items()}
+
+    def results(lib, *qkv):
+        f = lambda *qkv: lib.nn.dot_product_attention(*qkv, **options)
+        return f(*qkv), *lib.grad(lambda *qkv: (f(*qkv) ** 2).sum(), (0, 1, 2))(*qkv)
+
+    expected = from_jax(lambda *qkv: results(jax, *qkv), *operands)
+    for found in results(nb, *operands), nb.compile(lambda *qkv: results(nb, *qkv))(*operands):
+        for a, b in zip(found, expected, strict=True):
+            assert_allclose(a, b, atol=1e-5)  # JAX's softmax is float32
