@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..ops.shaping import swapaxes
-from ..tensors.handle import ArrayLike, broadcast_shapes, tensor_of
+from ..tensors.handle import ArrayLike, broadcast_shapes, same_size, tensor_of
 from ..tensors.tensor import Tensor
 from . import functional as F
 from .checks import check_probability, configure, positive, require_features
@@ -38,6 +38,7 @@ class MultiHeadAttention(Module):
 
     With `num_kv_heads`, groups of consecutive heads share their keys and values. A `rotary`
     embedding turns each head's queries and keys, by the call's `positions` (..., sequence).
+    Keys that are not at the queries' positions need `key_positions` too.
     """
 
     num_kv_heads: int | None = None
@@ -81,6 +82,11 @@ class MultiHeadAttention(Module):
         heads = y.shape[-1] // self.head_dim
         return swapaxes(y.reshape(*y.shape[:-1], heads, self.head_dim), -2, -3)
 
+    def _turned(self, x: Tensor, positions: ArrayLike) -> Tensor:
+        if positions is not None and (positions := tensor_of(positions)).ndim > 1:
+            positions = positions[..., None, :]  # the same for every head
+        return self.rotary(x, positions)  # type: ignore[misc]
+
     def _reached(self, mask: ArrayLike, is_causal: bool, queries: Tensor, keys: Tensor) -> Tensor:
         """`heads.reached`, for any of the heads."""
         name = type(self).__name__
@@ -104,6 +110,7 @@ class MultiHeadAttention(Module):
         is_causal: bool = False,
         *,
         positions: ArrayLike = None,
+        key_positions: ArrayLike = None,
         dropout_key: ArrayLike = None,
     ) -> Tensor:
         for x in query, key, value:
@@ -118,10 +125,15 @@ class MultiHeadAttention(Module):
             flags = self._reached(attn_mask, is_causal, bad_q, bad_k | bad_v)
         q, k, v = map(self._heads, (self.q_proj, self.k_proj, self.v_proj), (query, key, value))
         if self.rotary is not None:
-            if positions is not None and (positions := tensor_of(positions)).ndim > 1:
-                positions = positions[..., None, :]  # the same for every head
-            q, k = self.rotary(q, positions), self.rotary(k, positions)
-        elif positions is not None:
+            if key_positions is None and same_size(q._shape[-2], k._shape[-2]):
+                key_positions = positions
+            elif positions is None or key_positions is None:
+                raise ValueError(
+                    f"MultiHeadAttention: to place {q._shape[-2]} queries among {k._shape[-2]} "
+                    "keys, rotary needs both positions= and key_positions="
+                )
+            q, k = self._turned(q, positions), self._turned(k, key_positions)
+        elif positions is not None or key_positions is not None:
             raise ValueError("MultiHeadAttention: positions need a layer built with rotary=")
         options = {"enable_gqa": self.num_kv_heads is not None, "dropout_key": dropout_key}
         y = F.scaled_dot_product_attention(

@@ -366,3 +366,11 @@ def test_a_weight_that_seems_meant_for_another_axis_warns():
         F.layer_norm(np.ones((2, 4, 4)), np.ones(4), axis=1)
     F.layer_norm(np.ones((2, 4, 4)), np.ones((4, 1)), axis=1)
     F.layer_norm(IMAGES, np.ones(4), axis=(1, 2))
+
+
+def test_a_rotary_query_among_more_keys_needs_its_position():
+    attend = nn.MultiHeadAttention(4, 2, rotary=nn.RotaryEmbedding(), dtype="float64")
+    last = attend(X[:, -1:], X, X, positions=[4], key_positions=np.arange(5))
+    assert_allclose(last.detach(), attend(X, X, X, is_causal=True)[:, -1:].detach())
+    with pytest.raises(ValueError, match="key_positions"):
+        attend(X[:, -1:], X, X)
