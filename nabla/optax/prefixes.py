@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..pytrees.roles import AnyModule
+from ..pytrees.roles import AnyModule, AnyView
 from ..pytrees.tree import KINDS, LEAF, PyTreeDef, tree_leaves
 from .leaves import Leaves, by_path
 
@@ -30,6 +30,8 @@ def _spread(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]:
         if tree_leaves(prefix):
             raise ValueError(f"{path} is {prefix!r:.60}, but the value there is a single leaf")
         return [None]
+    if issubclass(treedef.cls, AnyView):  # its leaves have the paths of its module's
+        (treedef,) = treedef.children
     if issubclass(treedef.cls, AnyModule):
         return _spread_over_module(prefix, treedef, path)
     parts = zip(treedef.children_of(prefix, lambda: path), treedef.children, treedef.names())

@@ -255,3 +255,15 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises((TypeError, ValueError, KeyError, AttributeError), match=message):
         MISTAKES[message]()
+
+
+def test_a_view_of_trainable_leaves_takes_the_masks_of_its_module():
+    view = nb.trainable(model := Net())
+    grads = nb.grad(lambda m: m(X).sum())(view)
+    for mask in (
+        {"layers": False, "tied": False, "norm": True},
+        nb.tree_map(lambda x: x.ndim == 1, model),
+    ):
+        tx = optax.masked(optax.set_to_zero(), mask)
+        updates, _ = tx.update(grads, tx.init(view), view)
+        assert updates.tied.any() and not updates.norm.bias.any()
