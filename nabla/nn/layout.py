@@ -24,6 +24,13 @@ from ..tensors.tape import Edits, own_leaf
 Place = tuple[Any, ...]  # an attribute's name, and then a position in each container on the way
 
 
+class Tie(str):
+    """The role of a tied weight: one object, in each of its places.
+
+    Tensors show a tie by their identity. The None or the bool that a rebuilt module holds does not.
+    """
+
+
 class _Storage(AnyModule):
     __slots__ = ("__dict__", "__weakref__", "_born", "_flat", "_marked", "_roles")
     _born: int
@@ -263,6 +270,7 @@ class _Walk:
         self.parts: list[tuple[Any, ...]] = []
         self.built: list[Any] = []  # the object behind each part
         self.seen: dict[int, tuple[Any, tuple[int, int]]] = {}
+        self.firsts: dict[Any, tuple[int, dict[Place, str], Place]] = {}  # where each leaf was met
 
     def module(self, module: Rebuildable, path: str, depth: int) -> tuple[int, int]:
         if depth > MAX_DEPTH:
@@ -303,14 +311,18 @@ class _Walk:
                 self.seen[id(value)] = value, self.module(value, path, depth + 1)
             return self.seen[id(value)][1]
         if declared or is_tensor(value):
-            if not is_array(value) or id(value) not in self.seen:
-                self.seen[id(value)] = value, (0, len(self.leaves))
-                self.leaves.append(value)
-                self.paths.append(path)
-                self.roles.append(role_of(value, declared))
-            reference = self.seen[id(value)][1]
-            roles[place] = self.roles[reference[1]]
-            return reference
+            key = id(value), None if is_array(value) else id(declared)
+            if key in self.firsts and (is_array(value) or type(declared) is Tie):
+                number, holder, at = self.firsts[key]
+                tie = holder[at] if type(holder[at]) is Tie else Tie(holder[at])
+                roles[place] = holder[at] = tie
+                return 0, number
+            self.firsts[key] = len(self.leaves), roles, place
+            roles[place] = str(role_of(value, declared))
+            self.leaves.append(value)
+            self.paths.append(path)
+            self.roles.append(roles[place])
+            return 0, len(self.leaves) - 1
         if (container := opened(value, depth)) is None:
             self.constants.append(value)
             return 1, len(self.constants) - 1

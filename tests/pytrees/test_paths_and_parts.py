@@ -227,3 +227,15 @@ def test_a_view_trains_and_sees_its_modules_frozen_weights_change():
     captured()
     view.gain = nb.zeros(1)
     assert captured() == 0
+
+
+@pytest.mark.parametrize("again", [lambda m: pickle.loads(pickle.dumps(m)), lambda m: m.eval()])
+def test_a_half_remembers_a_tie_where_it_holds_none(again):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[2].weight = model[0].weight
+    model[1].bias = model[0].bias
+    halves = nb.partition(model, lambda x: x is model[0].weight)
+    whole = nb.combine(*(again(again(half)) for half in halves))
+    assert whole[0].weight is whole[1].weight is whole[2].weight
+    assert whole[0].bias is whole[1].bias is not whole[2].bias
+    assert nb.tree.structure(whole) == nb.tree.structure(again(model))
