@@ -244,3 +244,18 @@ def test_no_setting_of_a_group_is_ignored():
         with pytest.raises((TypeError, ValueError, AttributeError), match=message):
             mistake()
     assert len(optimizer.param_groups) == 1
+
+
+def test_a_state_loads_in_any_order_and_after_freezing():
+    params = {"b": nb.ones(2), "a": nb.ones(3)}
+    optimizer = optim.Adam(params, lr=0.1)
+    optimizer.load_state_dict(nb.tree.map(lambda x: x, optimizer.state_dict()))
+    assert_allclose(optimizer.step(params)["a"], [0.9] * 3, rtol=1e-6)
+    with pytest.raises(ValueError, match="other shapes"):
+        optimizer.load_state_dict(optim.adam_init({"a": nb.ones(2), "b": nb.ones(3)}))
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    saved = optim.Adam(model, lr=0.1).state_dict()
+    model[0].freeze()
+    (optimizer := optim.Adam(model, lr=0.1)).load_state_dict(saved)
+    assert optimizer.m[0].weight is saved["m"][0].weight

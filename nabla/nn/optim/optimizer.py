@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...optax.leaves import Leaves
+from ...optax.leaves import Leaves, by_path
 from ...pytrees.flat import tensor_leaves
-from ...pytrees.tree import same_static, tree_flatten, tree_leaves, tree_map
+from ...pytrees.tree import same_static, tree_flatten, tree_leaves
 from ...tensors.devices import as_device
 from ...tensors.handle import assign, is_tensor, unwrap
 from ...tensors.tape import refuse_under_transforms
@@ -169,8 +169,12 @@ class Optimizer:
         saved = state.pop("param_groups", None)
         if self.state.keys() - state.keys() or state.keys() - self.state.keys() & _MOMENTS:
             raise ValueError(f"{name}: expected a state with {[*self.state]}, but got {[*state]}")
-        shapes = lambda tree: tree_leaves(tree_map(lambda x: getattr(x, "shape", ()), tree))
-        if shapes(self.state) != shapes({key: state[key] for key in self.state}):
+        mine, given = by_path(self.state), by_path({key: state[key] for key in self.state})
+        if mine.keys() == given.keys():  # in any order, and a frozen parameter may have no moments
+            paths = [path for path in mine if mine[path] is not None and given[path] is not None]
+            mine, given = ({path: side[path] for path in paths} for side in (mine, given))
+        shapes = lambda side: [getattr(x, "shape", ()) for x in side.values() if x is not None]
+        if shapes(mine) != shapes(given):
             raise ValueError(f"{name}: this state is for parameters of other shapes")
         if saved is not None:
             if not self._is_grouped or len(saved) != len(self._groups):
