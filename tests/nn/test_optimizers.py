@@ -248,7 +248,7 @@ def test_no_setting_of_a_group_is_ignored():
 
 def test_a_state_loads_in_any_order_and_after_freezing():
     params = {"b": nb.ones(2), "a": nb.ones(3)}
-    optimizer = optim.Adam(params, lr=0.1)
+    optimizer = optim.Adam(params, 0.1)
     optimizer.load_state_dict(nb.tree.map(lambda x: x, optimizer.state_dict()))
     assert_allclose(optimizer.step(params)["a"], [0.9] * 3, rtol=1e-6)
     with pytest.raises(ValueError, match="other shapes"):

@@ -24,8 +24,8 @@ class SGD(BuiltIn):
     def __init__(
         self,
         params: Any,
-        *,
         lr: Rate = None,
+        *,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         device: Any = None,
@@ -56,8 +56,8 @@ class Adam(BuiltIn):
     def __init__(
         self,
         params: Any,
-        *,
         lr: Rate = None,
+        *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -111,8 +111,8 @@ class RMSProp(BuiltIn):
     def __init__(
         self,
         params: Any,
-        *,
         lr: Rate = None,
+        *,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
