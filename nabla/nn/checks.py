@@ -49,7 +49,7 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 
 def per_feature(name: str, what: str, value: ArrayLike, y: Tensor, axes: Any = (-1,)) -> ArrayLike:
-    """A weight or bias for the features of y, on these negative `axes`. It may vary by example too."""
+    """A weight or bias for y's features, on these negative `axes`. It may vary by example too."""
     if scalar_kind(value):
         return value
     shape, full = unwrap(value).shape, y._shape
