@@ -114,6 +114,14 @@ ROWS |= {
         (PAD, PAD, PAD), attn_mask=np.where(KEYS[:, 0] & ~PAD, 0.5, -np.inf).astype("float16")
     ),
     "scaled_dot_product_attention (causal)": attention((FUTURE,) * 3, is_causal=True),
+    "dot_product_attention": Row(
+        lambda *qkv: nn.dot_product_attention(
+            *qkv, query_seq_lengths=LENGTHS, key_value_seq_lengths=LENGTHS
+        ),
+        tuple(np.random.default_rng(1).normal(size=(3, 3, 5, 2, 4))),
+        hidden=(PAD[..., None],) * 3,
+        scales=(1e-20,),
+    ),
     "MultiHeadAttention": layer(
         lambda: nn.MultiHeadAttention(4, 2, num_kv_heads=1, rotary=nn.RotaryEmbedding()),
         normal(3, 5, 4),
