@@ -33,6 +33,7 @@ nav:
   - Tour: index.md
   - Coming from:
       - JAX and PyTorch: from-jax.md
+      - JAX, Flax and Equinox code as it is: from-jax-functions.md
       - nabla-ml: nabla-ml.md
   - Guide:
       - arrays.md
@@ -40,6 +41,7 @@ nav:
       - linalg.md
       - complex.md
       - control-flow.md
+      - lax.md
       - training.md
       - pytrees.md
       - layers.md

@@ -415,7 +415,7 @@ from .transforms.remat import checkpoint
 from .transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
-    from . import flatten_util, nn, optax, testing, tree, tree_util
+    from . import flatten_util, lax, nn, optax, testing, tree, tree_util
     from .checkpoints import load_checkpoint, save_checkpoint
     from .compat.jax import (
         clear_caches,
@@ -442,6 +442,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         laplacian,
     )
     from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .interop.jax import from_jax, jax_rule
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
     from .kernels.threads import (
         array1d,
@@ -529,30 +530,30 @@ __all__ = [
     "errors", "euler_gamma", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "export", "eye",
     "fabs", "fft", "finfo", "flatnonzero", "flatten", "flatten_util", "flip", "fliplr", "flipud",
     "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop",
-    "from_dlpack", "full", "full_like", "gather", "gauss_newton_operator", "gauss_newton_product",
-    "gaussian", "gelu", "glorot_normal", "glorot_uniform", "gpu", "grad", "gradient", "greater",
-    "greater_equal", "hann_window", "he_normal", "he_uniform", "heaviside", "hessian",
-    "hessian_diagonal", "hessian_operator", "hessian_product", "histogram", "hstack", "hvp",
-    "hypot", "identity", "iinfo", "imag", "indices", "inf", "inner", "int16", "int32", "int64",
-    "int8", "interp", "invert", "is_inf", "is_nan", "is_tensor", "isclose", "iscomplex",
+    "from_dlpack", "from_jax", "full", "full_like", "gather", "gauss_newton_operator",
+    "gauss_newton_product", "gaussian", "gelu", "glorot_normal", "glorot_uniform", "gpu", "grad",
+    "gradient", "greater", "greater_equal", "hann_window", "he_normal", "he_uniform", "heaviside",
+    "hessian", "hessian_diagonal", "hessian_operator", "hessian_product", "histogram", "hstack",
+    "hvp", "hypot", "identity", "iinfo", "imag", "indices", "inf", "inner", "int16", "int32",
+    "int64", "int8", "interp", "invert", "is_inf", "is_nan", "is_tensor", "isclose", "iscomplex",
     "iscomplexobj", "isdtype", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf",
-    "isreal", "isrealobj", "issubdtype", "jacfwd", "jacobian", "jacrev", "jit", "jvp", "kernel",
-    "kron", "lanczos", "laplacian", "launch", "lecun_normal", "lecun_uniform", "left_shift", "less",
-    "less_equal", "lexsort", "lgamma", "linalg", "linear_transpose", "linearize", "linspace",
-    "load", "load_checkpoint", "load_sharded", "local_device_count", "local_devices", "log",
-    "log10", "log1p", "log2", "log_sigmoid", "log_softmax", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsoftmax", "logspace", "logsumexp", "make_jaxpr",
-    "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum",
-    "mean", "median", "meshgrid", "mgrid", "min", "minimum", "minmax", "mod", "moveaxis", "mul",
-    "multiply", "named_call", "named_scope", "nan", "nan_to_num", "nanargmax", "nanargmin",
-    "nanmax", "nanmean", "nanmin", "nanstd", "nansum", "nanvar", "ndarange", "ndim", "neg",
-    "negate", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normal", "not_equal",
-    "numpy", "ogrid", "one_hot", "ones", "ones_like", "optax", "outer", "pad", "partition",
-    "percentile", "permute", "permute_dims", "pi", "piecewise", "pmax", "pmean", "pmin", "polyfit",
-    "polyval", "positive", "pow", "power", "ppermute", "printoptions", "process_count",
-    "process_index", "prod", "profile", "promote_types", "psum", "ptp", "pure_callback",
-    "put_along_axis", "quantile", "r_", "rad2deg", "radians", "rand", "rand_like", "randn",
-    "randn_like", "random", "ravel", "ravel_multi_index", "real", "realize_all", "rebind",
+    "isreal", "isrealobj", "issubdtype", "jacfwd", "jacobian", "jacrev", "jax_rule", "jit", "jvp",
+    "kernel", "kron", "lanczos", "laplacian", "launch", "lax", "lecun_normal", "lecun_uniform",
+    "left_shift", "less", "less_equal", "lexsort", "lgamma", "linalg", "linear_transpose",
+    "linearize", "linspace", "load", "load_checkpoint", "load_sharded", "local_device_count",
+    "local_devices", "log", "log10", "log1p", "log2", "log_sigmoid", "log_softmax", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsoftmax", "logspace",
+    "logsumexp", "make_jaxpr", "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d",
+    "max_pool3d", "maximum", "mean", "median", "meshgrid", "mgrid", "min", "minimum", "minmax",
+    "mod", "moveaxis", "mul", "multiply", "named_call", "named_scope", "nan", "nan_to_num",
+    "nanargmax", "nanargmin", "nanmax", "nanmean", "nanmin", "nanstd", "nansum", "nanvar",
+    "ndarange", "ndim", "neg", "negate", "negative", "newaxis", "nextafter", "nn", "no_grad",
+    "nonzero", "normal", "not_equal", "numpy", "ogrid", "one_hot", "ones", "ones_like", "optax",
+    "outer", "pad", "partition", "percentile", "permute", "permute_dims", "pi", "piecewise", "pmax",
+    "pmean", "pmin", "polyfit", "polyval", "positive", "pow", "power", "ppermute", "printoptions",
+    "process_count", "process_index", "prod", "profile", "promote_types", "psum", "ptp",
+    "pure_callback", "put_along_axis", "quantile", "r_", "rad2deg", "radians", "rand", "rand_like",
+    "randn", "randn_like", "random", "ravel", "ravel_multi_index", "real", "realize_all", "rebind",
     "reciprocal", "reduce_max", "reduce_min", "reduce_scatter", "reduce_sum",
     "register_pytree_node", "relu", "remainder", "remat", "repeat", "reshape", "result_type",
     "right_shift", "rint", "roll", "round", "rsqrt", "save_checkpoint", "scan", "scatter",
