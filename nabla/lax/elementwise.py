@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..ir.types import DTYPES, FLOATS, INTEGERS, NUMBERS
+from ..ir.types import (
+    ARITHMETIC,
+    DTYPES,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    complex_dtype,
+    real_dtype,
+)
 from ..ops import elementwise as e
 from ..ops.shaping import stack
 from ..ops.special import fmod
@@ -91,10 +100,17 @@ def _truncated(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return e.where(by_zero, ~wrap(p.full((), 0, x.dtype)), quotient), e.where(by_zero, x, left)
 
 
+def complex(x: ArrayLike, y: ArrayLike) -> Tensor:
+    """x + iy, which leaves infinities and the signs of zeros as they are."""
+    x, y = _alike("complex", FLOATS, x, y)
+    dtype = real_dtype(complex_dtype(x.dtype))
+    return wrap(p.complex(unwrap(x, dtype), unwrap(y, dtype)))
+
+
 def div(x: ArrayLike, y: ArrayLike) -> Tensor:
     """x / y. Integers stay integers, rounded towards zero; a zero divisor sets every bit."""
-    x, y = _alike("div", NUMBERS, x, y)
-    return x / y if x.dtype in FLOATS else _truncated(x, y)[0]
+    x, y = _alike("div", ARITHMETIC, x, y)
+    return x / y if x.dtype in INEXACT else _truncated(x, y)[0]
 
 
 def rem(x: ArrayLike, y: ArrayLike) -> Tensor:
@@ -124,8 +140,8 @@ def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Tensor:
 
 def integer_pow(x: ArrayLike, y: int) -> Tensor:
     """x ** y by multiplication, for a fixed integer y."""
-    (value,), y = e.operands("integer_pow", NUMBERS, x), operator.index(y)
-    if y < 0 and value.dtype not in FLOATS:
+    (value,), y = e.operands("integer_pow", ARITHMETIC, x), operator.index(y)
+    if y < 0 and value.dtype not in INEXACT:
         raise TypeError(f"integer_pow: integers cannot be raised to the negative power {y}")
     return wrap(p.integer_pow(value, n=y))
 
@@ -186,7 +202,7 @@ def _cases(name: str, which: Tensor, cases: tuple[ArrayLike, ...]) -> list[Tenso
 
 def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Tensor:
     """`where`, for two cases of one shape, and a `pred` of that shape or none."""
-    if (pred := tensor_of(pred)).dtype in FLOATS:
+    if (pred := tensor_of(pred)).dtype in INEXACT:
         raise TypeError(f"select: pred must be bool or an integer, but is {pred.dtype}")
     return e.where(*_cases("select", pred, (on_true, on_false)))
 
@@ -195,7 +211,7 @@ def select_n(which: ArrayLike, *cases: ArrayLike) -> Tensor:
     """Each element from the case that `which` names; False is 0. Out of range, the nearest."""
     which = tensor_of(which)
     is_bool = which.dtype == DType.bool
-    if which.dtype in FLOATS or not cases or (is_bool and len(cases) > 2):
+    if which.dtype in INEXACT or not cases or (is_bool and len(cases) > 2):
         raise TypeError(
             f"select_n: {which.dtype} cannot choose among {len(cases)} cases; it takes an integer "
             "and at least one, or a bool and at most two"

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import primitives as p
 from ..ir import Raw
-from ..ir.types import BITS, FLOATS, NUMBERS, accumulator
+from ..ir.types import ARITHMETIC, BITS, FLOATS, accumulator
 from ..ops import elementwise as e
 from ..ops import reduction as r
 from ..ops import sorting, statistics
@@ -239,13 +239,13 @@ def _first_extreme(x: Raw, axis: int, beats: Any) -> Raw:
 
 def cumsum(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
     """Running sums along an axis; with `reverse`, from its end."""
-    (x,) = e.operands("cumsum", NUMBERS, operand)
+    (x,) = e.operands("cumsum", ARITHMETIC, operand)
     return wrap(p.cumsum(x, axis=as_axis("cumsum", axis, len(x.shape)), reverse=bool(reverse)))
 
 
 def cumprod(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
     """Running products along an axis."""
-    x = wrap(*e.operands("cumprod", NUMBERS, operand))
+    x = wrap(*e.operands("cumprod", ARITHMETIC, operand))
     axis = as_axis("cumprod", axis, x.ndim)
     out = statistics.cumprod(flip(x, axis) if reverse else x, axis, x.dtype)
     return flip(out, axis) if reverse else out

@@ -73,7 +73,7 @@ def _lu(a: Tensor) -> Any:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "cholesky": lambda a: linalg.cholesky(tril(a) + tril(a, -1).mT),
+    "cholesky": lambda a: linalg.cholesky(tril(a) + tril(a, -1).mT.conj()),
     "eigh": _eigh,
     "lu": _lu,
     "qr": _qr,

@@ -14,7 +14,7 @@ from ... import lax
 from ...errors import NotDifferentiableError
 from ...interpreters.core import state, user_line
 from ...interpreters.flags import chosen, merge, others
-from ...ir import is_float
+from ...ir import is_inexact
 from ...tensors.tensor import Tensor
 from ...transforms.custom import custom_jvp, custom_vjp
 from ...transforms.remat import checkpoint
@@ -78,8 +78,8 @@ class _CustomCall:
     def __init__(self, primitive: Any, xs: Sequence[Tensor], params: dict[str, Any]) -> None:
         self.primitive, self.params, self.jaxpr = primitive, params, params["call_jaxpr"]
         self.x64, self.line, self.visible = jax.config.jax_enable_x64, user_line(), current.values
-        self.varies = [i >= params["num_consts"] and is_float(x.dtype) for i, x in enumerate(xs)]
-        self.floats = [is_float(aval.dtype) for aval in self.jaxpr.out_avals]
+        self.varies = [i >= params["num_consts"] and is_inexact(x.dtype) for i, x in enumerate(xs)]
+        self.floats = [is_inexact(aval.dtype) for aval in self.jaxpr.out_avals]
         self.fixed, self.args = others(self.varies, xs), chosen(self.varies, xs)
         self.types = [pick(self.varies, self.jaxpr.in_avals) for pick in (others, chosen)]
 

@@ -25,7 +25,7 @@ _SAME = """abs acos acosh add asin asinh atan atan2 atanh bitcast_convert_type b
     population_count reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
     rem reshape rev round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
     sin sinh slice split sqrt square squeeze stop_gradient sub tan tanh tile top_k transpose
-    unstack convert_element_type"""
+    unstack convert_element_type complex imag real"""
 
 # What only steers XLA, or says where JAX keeps an array: of any primitive, and then of some.
 ALWAYS_HINTS = "accuracy out_sharding sharding"
@@ -168,6 +168,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "argmin": lambda x, axes, index_dtype: lax.argmin(x, axes[0], index_dtype),
     "axis_index": lax.axis_index,
     "concatenate": lambda *xs, dimension: lax.concatenate(xs, dimension),
+    "conj": lambda x, input_dtype: lax.conj(x),
     "debug_print": _print,
     "dynamic_slice": lambda x, *starts, slice_sizes: lax.dynamic_slice(
         x, starts, slice_sizes, allow_negative_indices=False
