@@ -120,6 +120,16 @@ def _outermost(x: Value, axes: Axes) -> int:
     return max(axes, key=lambda i: (x.shape[i] != 1, largest and abs(typical(largest.strides[i]))))
 
 
+def _is_one_run(x: Value, axes: Axes) -> bool:
+    """Whether every view goes through these axes at one stride, so that a loop merges them."""
+    for view in views_in(x):
+        steps = [(view.strides[i], x.shape[i]) for i in axes if x.shape[i] != 1]
+        steps.sort(key=lambda step: abs(typical(step[0])))
+        if any(stride * n != outer for (stride, n), (outer, _) in zip(steps, steps[1:])):
+            return False
+    return True
+
+
 def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
     """Reduces a value that is already `accumulated`."""
     kept = [i for i in range(len(x.shape)) if i not in axes]
@@ -131,10 +141,15 @@ def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
         return reshape(b, ArrayType(shape, x.dtype), x, shape)
     parts, outermost = _parts(x, axes), _outermost(x, axes)
     depth = math.prod(typical(x.shape[i]) for i in axes if i != outermost)
-    if depth > LANES * _RUN and is_float(x.dtype):  # parts may cut the outermost axis alone
-        rest = tuple(i for i in axes if i != outermost)
-        inner = reduce(b, x, operation, rest)
-        return reduce(b, inner, operation, (outermost - sum(i < outermost for i in rest),))
+    # Parts cut one axis alone: the outermost, or else a short one if vectors run along that.
+    first: Axes = ()
+    if depth > LANES * _RUN:
+        first = tuple(i for i in axes if i != outermost)
+    elif depth < _RUN < typical(x.shape[outermost]) // 4 and not _is_one_run(x, axes):
+        first = (outermost,)
+    if first and is_float(x.dtype):
+        rest = tuple(k - sum(i < k for i in first) for k in axes if k not in first)
+        return reduce(b, reduce(b, x, operation, first), operation, rest)
     partial = b.allocate((parts, *shape), x.dtype)
     result = dense(partial.buffer, x.dtype, shape)
     spread = result.broadcast(x.shape, kept)
