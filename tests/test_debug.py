@@ -11,6 +11,11 @@ def noisy(x):
     return nb.sin(x)
 
 
+def bounded(x, step=noisy):
+    body = lambda c: step(c) * 0 + c + 1
+    return nb.while_loop(lambda c: c < 3, body, x[0], max_steps=5000)
+
+
 def total(x):
     return nb.vmap(noisy)(x).sum()
 
@@ -24,6 +29,9 @@ def total(x):
         nb.compile(nb.grad(total)),
         nb.grad(nb.compile(total)),
         nb.grad(nb.checkpoint(total)),
+        nb.grad(nb.checkpoint(nb.compile(total))),
+        nb.grad(bounded),
+        nb.compile(nb.grad(lambda x: bounded(x, nb.compile(noisy)))),
         nb.vmap(nb.grad(noisy), chunk_size=1),
         nb.compile(lambda x: [total(x), 0][1]),
         nb.compile(nb.grad(lambda x: nb.scan(lambda c, v: (c * noisy(v), None), 1.0, x)[0])),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .effects import Effect
+from .effects import Effect, Local
 from .primitive import Primitive
 from .printer import format_program
 from .types import ArrayType, Raw, type_of
@@ -86,6 +86,21 @@ def sub_programs(params: dict[str, Any]) -> Iterator[Program]:
         yield from _programs_in(value)
 
 
+def _silenced(equation: Equation) -> Equation:
+    """Without the prints inside it, for a loop or a call that is run again for its results."""
+    if Local.PRINT not in equation.effects:
+        return equation
+
+    def quiet(program: Program) -> Program:
+        kept = [e for e in program.equations if e.outputs or e.effects != {Local.PRINT}]
+        return Program(program.inputs, [_silenced(e) for e in kept], program.outputs)
+
+    if callee := equation.params.get("callee"):
+        silent = callee.sibling(quiet(callee.program))
+        return equation._replace(params=equation.params | {"callee": silent})
+    return equation.map_programs(quiet)
+
+
 class Program:
     def __init__(
         self, inputs: Sequence[Var], equations: Sequence[Equation], outputs: Sequence[Atom]
@@ -125,7 +140,7 @@ class Program:
         live, kept = set(outputs), []
         for equation in reversed(self.equations):
             if not live.isdisjoint(equation.outputs) or (effects and equation.effects):
-                kept.append(equation)
+                kept.append(equation if effects else _silenced(equation))
                 live.update(equation.inputs)
         return Program(self.inputs, kept[::-1], outputs)
 
