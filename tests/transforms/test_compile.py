@@ -62,6 +62,7 @@ def test_numbers_are_inputs_and_give_the_eager_answer():
         lambda x, n: x * max(n, 2),
         lambda x, n: x * 2 ** (n - 2),
         lambda x, n: x * n.bit_length(),
+        lambda x, n: x * ((1 << n) + (n >> 1) + (n ^ 3) + ~n),
         lambda x, n: x.sum() + nb.ones(n).sum(),
         lambda x, n: x[n - 1],
         lambda x, n: (x - 2) ** n,
