@@ -146,7 +146,9 @@ def truncated_normal(
         p.nextafter(rounded := p.as_dtype(p.stop_gradient(end), dtype), p.like(rounded, towards))
         for end, towards in zip(ends, (math.inf, -math.inf))
     ]
-    return wrap(_clipped(p.as_dtype(x, dtype), *spread(name, shape, *inside)))
+    x, (first, last) = p.as_dtype(x, dtype), spread(name, shape, *inside)
+    # If the dtype has no value between the bounds, the nearest one is the best there is.
+    return wrap(p.select(p.lt(last, first), x, _clipped(x, first, last)))
 
 
 def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Tensor:

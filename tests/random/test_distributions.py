@@ -95,6 +95,11 @@ def test_truncated_normals_follow_their_law_however_far_out(run, dtype):
         assert_follows(x[(x != inner[0]) & (x != inner[1])], stats.truncnorm(*edges), (a, b))
 
 
+@pytest.mark.parametrize("a, b, dtype", [(4, 4.01, "bfloat16"), (1, 1, "float32")])
+def test_a_draw_between_bounds_with_no_value_between_them_is_the_nearest(a, b, dtype):
+    assert (r.truncated_normal(KEY, a, b, (9,), dtype) == a).all()
+
+
 @pytest.mark.parametrize("a, b", [(6.0, 9.0), (-30.0, -29.9), (5.8, np.inf)])
 def test_a_far_draw_is_the_quantile_of_its_uniform_and_has_its_slope(a, b):
     u = np.asarray(r.uniform(KEY, (50,), "float64"))
