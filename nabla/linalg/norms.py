@@ -29,8 +29,8 @@ def _of_vectors(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
         raise ValueError(f"{name}: the order of a vector's norm must be a number, not {order!r}")
     axes, order = tuple(sorted(axes)), 2.0 if order is None else float(order)
     if order == 2:
-        x, scale = rescaled(x, axes)
-        return p.div(la.root(p.reduce_sum(p.mul(x, x), axes=axes), order=2.0), scale)
+        _, total, scale = rescaled(x, axes)
+        return p.div(la.root(total, order=2.0), scale)
     if order == 0:
         return p.reduce_sum(p.as_dtype(p.ne(x, p.like(x, 0)), x.dtype), axes=axes)
     if math.isinf(order):

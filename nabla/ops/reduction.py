@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -187,6 +188,7 @@ def _host_std(x: np.ndarray, *options: Any) -> Raw:
     return np.sqrt(variance) if _squares_fit(variance := _host_var(x, *options)) else None
 
 
+@functools.cache
 def _least_square(dtype: np.dtype) -> float:
     return 2.0 ** (-0.7 * np.finfo(dtype).maxexp)
 
@@ -197,21 +199,23 @@ def _squares_fit(total: np.ndarray) -> bool:
     )
 
 
-def rescaled(x: Raw, axes: tuple[int, ...]) -> tuple[Raw, Raw]:
-    """`x * scale` and `scale`, a power of two with which the squares of x sum within range.
+def rescaled(x: Raw, axes: tuple[int, ...]) -> tuple[Raw, Raw, Raw]:
+    """`x * scale`, the sum of its squares, and `scale`, a power of two that keeps that in range.
 
     In float32 the norm of [3e20, 4e20] fits, though its square does not. The scale is 1 unless the
     plain sum has failed, so it changes no other result.
     """
     fixed = p.stop_gradient(x)
     total = p.reduce_sum(p.mul(fixed, fixed), axes=axes)
-    step = 2.0 ** int(0.55 * np.finfo(x.dtype).maxexp)
     if type(total) in HOST and _squares_fit(np.asarray(total)):
-        return x, p.like(total, 1)
+        total = total if type(x) in HOST else p.reduce_sum(p.mul(x, x), axes=axes)
+        return x, total, p.like(total, 1)
+    step = 2.0 ** int(0.55 * np.finfo(x.dtype).maxexp)
     is_small = p.lt(total, p.like(total, _least_square(x.dtype)))
     scale = p.select(p.eq(total, p.like(total, np.inf)), p.like(total, 1 / step), p.like(total, 1))
     scale = p.select(is_small, p.like(total, step), scale)
-    return p.mul(x, p.unreduce(scale, x.shape, axes)), scale
+    x = p.mul(x, p.unreduce(scale, x.shape, axes))
+    return x, p.reduce_sum(p.mul(x, x), axes=axes), scale
 
 
 def _deviations(
@@ -266,8 +270,10 @@ def std(
             return wrap(out)
     x, dtype = accumulating("std", x, dtype)
     centred, count = _deviations("std", x, axis, ddof, correction, keepdims, where)
-    scaled, scale = rescaled(unwrap(centred), tuple(sorted(as_axes("std", axis, x.ndim))))
-    variance = sum(wrap(scaled) ** 2, axis, keepdims=keepdims) / count
+    axes = tuple(sorted(as_axes("std", axis, x.ndim)))
+    _, total, scale = rescaled(unwrap(centred), axes)
+    kept = [1 if a in axes else n for a, n in enumerate(x._shape)]
+    variance = wrap(p.reshaped(total, kept) if keepdims else total) / count
     flat = variance == 0
     root = e.where(flat, 0, e.sqrt(e.where(flat, 1, variance)))
     return (root / wrap(p.reshaped(scale, root._shape))).astype(dtype)
