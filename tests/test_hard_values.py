@@ -49,6 +49,15 @@ def test_long_sums_do_not_drift(run, shape, axis):
     assert run(lambda x: x.std(axis), constant(*shape)).max() < 2e-3
 
 
+@pytest.mark.parametrize("options", [{}, {"dynamic_dims": {0: {0: "n"}}}])
+def test_long_sums_over_short_rows_with_gaps_do_not_drift(run, options):
+    def means(x, centre):
+        return x[:, :2].mean(), (x - centre).mean(), x.reshape(-1, 2, 2).mean((0, 2))
+
+    for mean in run(means, constant(10**6, 4), np.zeros(4, np.float32), **options):
+        np.testing.assert_allclose(mean, 100.1, rtol=1.5e-5)
+
+
 def test_a_long_sum_of_a_dynamic_size_does_not_drift(run):
     tenths = np.full(10**7, 0.1, np.float32)
     np.testing.assert_allclose(run(xp.mean, tenths, dynamic_dims={0: {0: "n"}}), 0.1, rtol=1e-5)
@@ -299,3 +308,23 @@ def test_each_reduction_on_hard_values(run, name):
         value, slope = run(total, np.where(keep, x, hidden))
         np.testing.assert_allclose(value, judge(x, axis=0, where=keep).sum())
         np.testing.assert_allclose(slope, np.where(keep, total(nb.asarray(x))[1], 0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float32", 1e-25), ("float32", 1e25), ("float16", 300)]
+)
+def test_slopes_fit_where_a_square_does_not(run, dtype, size):
+    y, x = np.asarray([3 * size, 4 * size], dtype)
+    slopes = run(nb.grad(xp.arctan2, (0, 1)), y, x)
+    np.testing.assert_allclose(np.float64(slopes) * size, [4 / 25, -3 / 25], rtol=3e-3)
+    if size > 1:
+        np.testing.assert_allclose(float(run(nb.grad(xp.arccosh), x)) * size, 1 / 4, rtol=3e-3)
+    assert run(nb.grad(xp.arctan), np.asarray(np.inf, dtype)) == 0
+
+
+def test_round_and_sinc_keep_the_digits_of_large_values(run):
+    x = np.float32([1e37, 1.5, 0, np.inf])
+    for decimals in (3, 40):
+        np.testing.assert_array_equal(run(partial(xp.round, decimals=decimals), x), x)
+    x = np.float32([1.0001, -2.9999, 1000.001, 30000.25])
+    np.testing.assert_allclose(run(xp.sinc, x), np.sinc(x.astype(float)), rtol=1e-6)

@@ -52,8 +52,10 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
         return e.rint(x)
     wide = x.astype(accumulator(x.dtype) if x.dtype in FLOATS else DType.float64)
     scale = 10.0 ** abs(decimals)
-    out = e.rint(wide * scale) / scale if decimals > 0 else e.rint(wide / scale) * scale
-    return out.astype(x.dtype)
+    if decimals < 0:
+        return (e.rint(wide / scale) * scale).astype(x.dtype)
+    scaled = wide * scale  # where that overflows, x has no digits so far down
+    return where(e.isfinite(scaled), e.rint(scaled) / scale, constant(wide)).astype(x.dtype)
 
 
 def copysign(x: ArrayLike, y: ArrayLike, /) -> Tensor:
@@ -111,12 +113,14 @@ def heaviside(x: ArrayLike, at_zero: ArrayLike, /) -> Tensor:
 
 def sinc(x: ArrayLike, /) -> Tensor:
     """sin(pi x) / (pi x). Near 0 it is a series, so that its derivatives are right there."""
-    t = _floats("sinc", x)[0] * math.pi
+    x, dtype = r.accumulating("sinc", x)
+    t, whole = x * math.pi, e.rint(x)
+    sine = e.sin((x - whole) * math.pi) * (1 - 2 * (whole % 2))  # t has lost its last digits
     near = abs(t) < 0.5
     far, square, series = where(near, 1, t), where(near, t, 0) ** 2, 1.0
     for k in range(14, 0, -2):
         series = 1 - square * series / (k * (k + 1))  # type: ignore[assignment]
-    return where(near, series, e.sin(far) / far)
+    return where(near, series, sine / far).astype(dtype)
 
 
 def xlogy(x: ArrayLike, y: ArrayLike, /) -> Tensor:

@@ -57,6 +57,14 @@ def _one_minus_square(x: Raw) -> Raw:
     return mul(sub(like(x, 1), x), _plus(1, x))
 
 
+def _over_squares(x: Raw, y: Raw) -> Raw:
+    """x / (x² + y²), in units of the larger, since the squares may not fit."""
+    unit = e.stop_gradient(e.maximum(e.abs(x), e.abs(y)))
+    unit = select(eq(unit, like(unit, math.inf)), like(unit, 1), unit)
+    x, y = div(x, unit), div(y, unit)
+    return div(div(x, add(mul(x, x), mul(y, y))), unit)
+
+
 def _integer_pow(x: Raw, n: int, mul: Any = mul, div: Any = div, like: Any = like) -> Raw:
     """By repeated squaring, which is exact for small powers and far quicker than `pow`."""
     if n <= 0:
@@ -107,14 +115,16 @@ acos = _unary("acos", np.arccos, lambda out, x: _over(-1, sqrt(_one_minus_square
 atan2 = elementwise(
     "atan2",
     np.arctan2,
-    lambda dy, out, y, x: mul(dy, div(x, add(mul(x, x), mul(y, y)))),
-    lambda dx, out, y, x: mul(dx, div(neg(y), add(mul(x, x), mul(y, y)))),
+    lambda dy, out, y, x: mul(dy, _over_squares(x, y)),
+    lambda dx, out, y, x: mul(dx, neg(_over_squares(y, x))),
 )
 sinh: Op = _unary("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Op = _unary("cosh", np.cosh, lambda out, x: sinh(x))
 tanh = _saturating("tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)))
 asinh = _unary("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
-acosh = _unary("acosh", np.arccosh, lambda out, x: _over(1, sqrt(neg(_one_minus_square(x)))))
+acosh = _unary(
+    "acosh", np.arccosh, lambda out, x: _over(1, mul(sqrt(_plus(-1, x)), sqrt(_plus(1, x))))
+)
 atanh = _unary("atanh", np.arctanh, lambda out, x: _over(1, _one_minus_square(x)))
 
 
