@@ -185,6 +185,25 @@ def fallbacks(function, *args):
     return [~x for x in eval_program(program.pruned(sound), args)]
 
 
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda g: nb.linalg.norm(g, axis=(1, 2)),
+        lambda g: nb.linalg.norm(g, axis=0),
+        lambda g: g.std(0),
+    ],
+)
+def test_zeros_do_not_send_a_norm_to_the_fallback(reduce, rewritten):
+    x, c = normal((64, 200), (64, 100))
+    x[50:], x[:, 0] = 0, 0  # padding, and a dead unit
+    statistic = lambda x, c: reduce(x[:, :, None] * c[:, None, :])
+    assert not any(rows.any() for rows in fallbacks(statistic, x, c))
+    x[3], x[:, 1] = x[3] * 1e-30, x[:, 1] * 1e-30  # whose squares are zeros too
+    for scale in (1, 1e25):
+        args = nb.asarray(x), nb.asarray(c * scale)
+        np.testing.assert_allclose(rewritten(statistic, *args), statistic(*args), rtol=1e-5)
+
+
 def test_only_the_example_that_cancels_falls_back():
     w, u, a, b = normal((256, 256), 256, (8, 256), (8, 256))
     w /= 16

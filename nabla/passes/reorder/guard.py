@@ -57,6 +57,7 @@ def build(x: Factored, type: ArrayType) -> tuple[Raw, list[Sum]]:
 
 def _sum(terms: Sequence[Term], dtype: np.dtype) -> Sum:
     """Delicate terms are computed and added in float64, so that float32 seldom has to fall back."""
+    terms = [t._replace(delicate=True) if len(t.axes) > 1 and is_rescaled(t) else t for t in terms]
     dtypes = [dtype, *(f.value.dtype for term in terms for f in term.factors)]
     dtype = max(filter(is_float, dtypes), key=lambda dtype: dtype.itemsize)
     values, tails = zip(*(evaluate(t, FLOAT64 if t.delicate else dtype) for t in terms))
@@ -86,11 +87,16 @@ class Guard:
         checks, magnitudes, squares = [], [], []
         for term, tail in zip(terms, tails):
             is_squared = may_cancel and not term.expanded
-            high, low = self._extremes(term, dtype)
+            wide = FLOAT64 if term.delicate and not (is_fed_back or is_squared) else dtype
+            high, low = self._extremes(term, wide)
             checks.append(_is_in_range(high, low, 0.5 if is_squared else 1))
             if term.expanded:
-                magnitude = p.add(_magnitude(tail, dtype), _underflow(high, total))
-                magnitudes.append(_scaled(magnitude, share if term.delicate else 1))
+                magnitude = p.add(_magnitude(tail, wide), _underflow(high, total))
+                magnitude = _scaled(magnitude, share if term.delicate else 1)
+                magnitudes.append(magnitude := p.as_dtype(magnitude, dtype))
+                if wide != dtype:
+                    peak = _reduced(p.reduce_max, magnitude, range(1, len(total.shape)))
+                    checks.append(p.lt(peak, p.like(peak, np.finfo(dtype).max / CANCELLATION)))
             elif is_squared:
                 squares.append(evaluate(_squares(tail), dtype)[0])
         if magnitudes:
@@ -103,20 +109,33 @@ class Guard:
         peaks = [self._peak(term, f, ()) for f in term.factors if is_float(f.value.dtype)]
         return [p.lt(peak, p.like(peak, math.inf)) for peak in peaks]
 
+    def is_zero(self, term: Term) -> Raw:
+        """For each row, whether one factor is all zeros there, and the others are finite."""
+        floats = {(id(f.value), f.labels): f for f in term.factors if is_float(f.value.dtype)}
+        peaks = [_per_row(term, p.reduce_max, self._peaks_of(term, f)) for f in floats.values()]
+        flags = np.dtype(bool)
+        nonzero = combined(p.and_, [p.ne(x, p.like(x, 0)) for x in peaks], flags)
+        finite = [p.lt(x, p.like(x, math.inf)) for x in peaks]
+        return combined(p.and_, [p.not_(nonzero), *finite], flags)
+
     def _extremes(self, term: Term, dtype: np.dtype) -> tuple[Raw, Raw]:
         """The largest and the smallest product of some of the factors' peaks, leaving out zeros."""
         floats = [f for f in term.factors if is_float(f.value.dtype)]
-        labels, visible = [k for f in term.factors for k in f.labels], sum(term.axes, ())
         highs, lows = [], []
         for factor in floats:
-            # In x[b,i] x[b,i], each example's x meets only itself, so it needs a peak of its own.
-            kept = tuple(k for k in factor.labels if k in visible and labels.count(k) > 1)
-            peaks = p.as_dtype(self._peak(term, factor, kept), dtype)
+            own = self._peaks_of(term, factor)
+            peaks, kept = p.as_dtype(own.value, dtype), own.labels
             one = p.like(peaks, 1)
             low = p.select(p.eq(peaks, p.like(peaks, 0)), one, p.minimum(peaks, one))
             highs.append(_per_row(term, p.reduce_max, Factor(p.maximum(peaks, one), kept)))
             lows.append(_per_row(term, p.reduce_min, Factor(low, kept)))
         return combined(p.mul, highs, dtype), combined(p.mul, lows, dtype)
+
+    def _peaks_of(self, term: Term, factor: Factor) -> Factor:
+        """In x[b,i] x[b,i], each example's x meets only itself, so it needs a peak of its own."""
+        labels, visible = [k for f in term.factors for k in f.labels], sum(term.axes, ())
+        kept = tuple(k for k in factor.labels if k in visible and labels.count(k) > 1)
+        return Factor(self._peak(term, factor, kept), kept)
 
     def _peak(self, term: Term, factor: Factor, kept: Axes) -> Raw:
         """The largest magnitude for each index of the kept labels."""
@@ -127,6 +146,19 @@ class Guard:
         peaks = _reduced(p.reduce_max, p.abs(term.array(factor)), axes)
         self._peaks[id(factor.value)] = factor.value, peaks
         return peaks
+
+
+def is_rescaled(term: Term) -> bool:
+    """Whether each element has the square of a factor of its own, as a norm has to keep in range.
+
+    Such a norm scales zeros by far more than the check of the range allows, and zeros are common.
+    For a vector, `Guard.is_zero` excuses them. A larger result is computed in float64.
+    """
+    visible = set(sum(term.axes, ()))
+    own = [
+        id(f.value) for f in term.factors if set(f.labels) == visible and is_float(f.value.dtype)
+    ]
+    return len(set(own)) < len(own)
 
 
 def _reduced(reduce: Callable[..., Raw], x: Raw, axes: Iterable[int]) -> Raw:

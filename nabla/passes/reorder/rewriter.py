@@ -16,7 +16,7 @@ from ..cost import LAUNCH, elements, equation_cost
 from . import factored as f
 from .fallback import branches, index_of
 from .forms import Forms
-from .guard import Guard, Sum, all_of, build, combined
+from .guard import Guard, Sum, all_of, build, combined, is_rescaled
 from .rules import RULES
 from .terms import Opaque
 from .written import Written
@@ -163,8 +163,14 @@ class Rewriter(StageTrace):
         by_lines = is_matrix and all(atom in self.regions for atom in equation.inputs)
         is_fed_back = equation.outputs[0] in self.fed_back
         checks = [c for own in sums for c in self.guard.check_sum(own, by_lines, is_fed_back)]
+        terms = [term for own in sums for term in own.terms]
         if axis == 0:  # each piece has only some of the rows
             checks = [*map(all_of, checks)]
+        elif len(result.shape) == 1 and any(map(is_rescaled, terms)):
+            zero = combined(p.and_, [*map(self.guard.is_zero, terms)], np.dtype(bool))
+            zero = p.leading(zero, result.shape)
+            result = p.select(zero, p.like(result, 0), result)
+            checks = [p.or_(zero, p.leading(combined(p.and_, checks, zero.dtype), zero.shape))]
         for term in (t for e in old.equations for t in self.forms.zeroed.get(e.outputs[0], ())):
             checks += self.guard.check_finite(term)
         sound = combined(p.and_, checks, np.dtype(bool))

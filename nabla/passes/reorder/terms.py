@@ -49,7 +49,7 @@ class Term(NamedTuple):
     sizes: dict[int, Size]
     bare: bool = False  # a contraction as the program wrote it, at most moved about
     expanded: bool = False  # comes from multiplying out two sums, which squares any cancellation
-    delicate: bool = False  # expanded, and likely to cancel, as the square of a difference is
+    delicate: bool = False  # taken in float64, mostly as it may cancel like a difference's square
     inner: Axes = ()  # the labels that the program sums before the reduction that made this term
 
     def shape_of(self, labels: Iterable[int]) -> Shape:
