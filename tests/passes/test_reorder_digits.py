@@ -204,6 +204,17 @@ def test_zeros_do_not_send_a_norm_to_the_fallback(reduce, rewritten):
         np.testing.assert_allclose(rewritten(statistic, *args), statistic(*args), rtol=1e-5)
 
 
+@pytest.mark.parametrize("scale", [1e-9, 1e9])
+def test_the_norm_of_joined_layers_does_not_fall_back_at_ordinary_scales(scale):
+    def norms(x, c, d):
+        layers = [(x[:, :, None] * v[:, None, :]).reshape(64, -1) for v in (c, d)]
+        return nb.linalg.norm(nb.concatenate(layers, 1), axis=1)
+
+    x, c, d = normal((64, 200), (64, 100), (64, 100))
+    found = fallbacks(norms, x * scale, c, d)
+    assert found and not any(rows.any() for rows in found)
+
+
 def test_only_the_example_that_cancels_falls_back():
     w, u, a, b = normal((256, 256), 256, (8, 256), (8, 256))
     w /= 16

@@ -11,6 +11,7 @@ So the largest elements of the factors must allow their product to be taken in a
 rules out infinity and NaN, which would spread differently.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -83,7 +84,7 @@ class Guard:
         dtype = total.dtype
         share = max(np.finfo(FLOAT64).eps / np.finfo(dtype).eps, is_fed_back / CANCELLATION**2)
         # One product with no sum inside it can cancel only where the program's own reduction does.
-        may_cancel = len(terms) > 1 or bool(terms[0].inner)
+        may_cancel = (len(terms) > 1 or bool(terms[0].inner)) and not all(map(_is_square, terms))
         checks, magnitudes, squares = [], [], []
         for term, tail in zip(terms, tails):
             is_squared = may_cancel and not term.expanded
@@ -146,6 +147,11 @@ class Guard:
         peaks = _reduced(p.reduce_max, p.abs(term.array(factor)), axes)
         self._peaks[id(factor.value)] = factor.value, peaks
         return peaks
+
+
+def _is_square(term: Term) -> bool:
+    counts = collections.Counter((id(f.value), f.labels, f.hot) for f in term.factors)
+    return all(n % 2 == 0 for n in counts.values())
 
 
 def is_rescaled(term: Term) -> bool:
