@@ -142,13 +142,10 @@ def truncated_normal(
         a, b = spread(name, shape, a, b)
         require(p.not_(p.lt(b, a)), f"{name}: lower must not be above upper")
         x = unwrap(with_tails(*map(wrap, (x, u, a, b, p.sub(high, low)))))
-    inside = [
-        p.nextafter(rounded := p.as_dtype(p.stop_gradient(end), dtype), p.like(rounded, towards))
-        for end, towards in zip(ends, (math.inf, -math.inf))
-    ]
-    x, (first, last) = p.as_dtype(x, dtype), spread(name, shape, *inside)
-    # If the dtype has no value between the bounds, the nearest one is the best there is.
-    return wrap(p.select(p.lt(last, first), x, _clipped(x, first, last)))
+    # Each end steps towards the other, so that bounds which round to one value give that value.
+    a, b = spread(name, None, *(p.as_dtype(p.stop_gradient(end), dtype) for end in ends))
+    inside = spread(name, shape, p.nextafter(a, b), p.nextafter(b, a))
+    return wrap(_clipped(p.as_dtype(x, dtype), *inside))
 
 
 def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Tensor:
