@@ -28,7 +28,7 @@ from .factored import Factored
 from .terms import Factor, Term
 
 CANCELLATION = 16  # how many times larger than a result its terms may be
-FLOAT64 = np.dtype("float64")
+BOOL, FLOAT64 = np.dtype(bool), np.dtype("float64")
 
 
 class Sum(NamedTuple):
@@ -110,14 +110,21 @@ class Guard:
         peaks = [self._peak(term, f, ()) for f in term.factors if is_float(f.value.dtype)]
         return [p.lt(peak, p.like(peak, math.inf)) for peak in peaks]
 
-    def is_zero(self, term: Term) -> Raw:
+    def excuse_zeros(
+        self, result: Raw, terms: list[Term], checks: list[Raw]
+    ) -> tuple[Raw, list[Raw]]:
+        """A vector and its checks, with the elements whose terms are all zero set and passed."""
+        zero = p.leading(combined(p.and_, [*map(self._is_zero, terms)], BOOL), result.shape)
+        sound = p.or_(zero, p.leading(combined(p.and_, checks, BOOL), result.shape))
+        return p.select(zero, p.like(result, 0), result), [sound]
+
+    def _is_zero(self, term: Term) -> Raw:
         """For each row, whether one factor is all zeros there, and the others are finite."""
         floats = {(id(f.value), f.labels): f for f in term.factors if is_float(f.value.dtype)}
         peaks = [_per_row(term, p.reduce_max, self._peaks_of(term, f)) for f in floats.values()]
-        flags = np.dtype(bool)
-        nonzero = combined(p.and_, [p.ne(x, p.like(x, 0)) for x in peaks], flags)
+        nonzero = combined(p.and_, [p.ne(x, p.like(x, 0)) for x in peaks], BOOL)
         finite = [p.lt(x, p.like(x, math.inf)) for x in peaks]
-        return combined(p.and_, [p.not_(nonzero), *finite], flags)
+        return combined(p.and_, [p.not_(nonzero), *finite], BOOL)
 
     def _extremes(self, term: Term, dtype: np.dtype) -> tuple[Raw, Raw]:
         """The largest and the smallest product of some of the factors' peaks, leaving out zeros."""
@@ -158,7 +165,7 @@ def is_rescaled(term: Term) -> bool:
     """Whether each element has the square of a factor of its own, as a norm has to keep in range.
 
     Such a norm scales zeros by far more than the check of the range allows, and zeros are common.
-    For a vector, `Guard.is_zero` excuses them. A larger result is computed in float64.
+    For a vector, `Guard.excuse_zeros` passes them. A larger result is computed in float64.
     """
     visible = set(sum(term.axes, ()))
     own = [

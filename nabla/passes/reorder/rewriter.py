@@ -167,10 +167,7 @@ class Rewriter(StageTrace):
         if axis == 0:  # each piece has only some of the rows
             checks = [*map(all_of, checks)]
         elif len(result.shape) == 1 and any(map(is_rescaled, terms)):
-            zero = combined(p.and_, [*map(self.guard.is_zero, terms)], np.dtype(bool))
-            zero = p.leading(zero, result.shape)
-            result = p.select(zero, p.like(result, 0), result)
-            checks = [p.or_(zero, p.leading(combined(p.and_, checks, zero.dtype), zero.shape))]
+            result, checks = self.guard.excuse_zeros(result, terms, checks)
         for term in (t for e in old.equations for t in self.forms.zeroed.get(e.outputs[0], ())):
             checks += self.guard.check_finite(term)
         sound = combined(p.and_, checks, np.dtype(bool))
