@@ -122,3 +122,15 @@ def test_a_gpu_is_given_real_graphs():
     plan = prepare(optimize(program), ("cuda", "sm_90"))
     graphs = plan._job.graphs
     assert len(graphs) == 2 and "complex" not in str(graphs)  # before the FFT, and after it
+
+
+def test_a_gpu_graph_does_no_arithmetic_on_gathered_pairs():
+    """MAX's compiler crashes on that."""
+
+    def f(z):
+        return [unwrap(nb.scan(lambda c, x: (c * x, None), wrap(z)[0], wrap(z))[0])]
+
+    program = stage_closed(f, [ArrayType((2, 2), nb.DType.complex64, Device("gpu"))])
+    graphs = prepare(optimize(program), ("cuda", "sm_90"))._job.graphs.values()
+    found = [{node[0] for node in graph["nodes"]} & {"gather", "sub"} for graph in graphs]
+    assert {"gather"} in found and {"sub"} in found and {"gather", "sub"} not in found

@@ -48,7 +48,8 @@ class Plan:
 
     def _lower_for_gpu(self, program: Program) -> Stage:
         symbols = [*map(symbol, self._symbols)]
-        run = gpu.Lowering(self._stages, self._devices[0], symbols).program(program)
+        lowering = gpu.Lowering(self._stages, self._devices[0], symbols, bool(self._complex))
+        run = lowering.program(program)
         homes = [t.device for t in program.out_types]
 
         def placed(x: Raw, device: Device) -> Raw:

@@ -59,8 +59,16 @@ def _all(flags: ArrayType) -> Program:
 
 
 class Lowering:
-    def __init__(self, stages: Stages, device: Device, symbols: Sequence[Dim]) -> None:
-        self.stages, self.device, self.symbols = stages, device, symbols
+    """`in_pairs` says that the Program had complex values.
+
+    MAX 26.7's compiler crashes on two gathers that each feed two results, as the parts of a row do
+    in a complex product. So in such a Program a graph ends before arithmetic that follows a gather.
+    """
+
+    def __init__(
+        self, stages: Stages, device: Device, symbols: Sequence[Dim], in_pairs: bool = False
+    ) -> None:
+        self.stages, self.device, self.symbols, self.in_pairs = stages, device, symbols, in_pairs
 
     def program(self, program: Program) -> Stage:
         """The stage leaves each result wherever it was computed."""
@@ -103,7 +111,9 @@ class Lowering:
         for equation in equations:
             named = next((v.type.device for v in equation.outputs if v.type.device != CPU), device)
             fits = supports(equation)
-            if group and (named != device or not fits):
+            may_crash = self.in_pairs and equation.primitive.elementwise
+            may_crash = may_crash and any(e.primitive is p.gather for e in group)
+            if group and (named != device or not fits or may_crash):
                 yield device, group
                 group = []
             device = named
