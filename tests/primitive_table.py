@@ -34,7 +34,7 @@ ROWS = {}
 rng = np.random.default_rng(0)
 
 
-def row(name, reference, *operands, modes=("forward", "reverse"), **params):
+def row(name, reference, /, *operands, modes=("forward", "reverse"), **params):
     number = sum(r.primitive.name == name for r in ROWS.values())
     ROWS[f"{name}-{number}"] = Row(Primitive.registry[name], reference, operands, params, modes)
 
@@ -114,6 +114,7 @@ row("polygamma", lambda x: scipy.special.zeta(2, x), POSITIVE, n=1)
 for n in (-3, 0, 1, 2, 5):
     row("integer_pow", lambda x, n=n: x ** float(n), -POSITIVE, n=n)
 row("integer_pow", lambda x: x * x * x, I, n=3)
+row("special", scipy.special.gammainc, POSITIVE, POSITIVE + 1, modes=(), name="gammainc")
 row("root", np.sqrt, POSITIVE, order=2.0)
 row("root", np.cbrt, POSITIVE, order=3.0)
 row("convert", np.trunc, 3 * X, dtype=np.dtype("int16"))
@@ -258,3 +259,10 @@ LINEAR = {"backward": BACKWARD, "residuals": 1, "name": "flipped"}
 ROWS["custom_linear-0"] = Row(
     p.custom_linear, lambda r, t: np.sin(r) * t[::-1], (U, V), LINEAR, ("forward", "reverse")
 )
+
+DIVIDE = program(lambda w, b: [p.flip(p.div(b, p.exp(w)), axes=(0,))], U, V)
+DIVIDE_T = program(lambda w, b: [p.div(p.flip(b, axes=(0,)), p.exp(w))], U, V)
+TIMES = program(lambda w, x: [p.mul(p.flip(x, axes=(0,)), p.exp(w))], U, V)
+for inverse in ((), (TIMES,)):
+    MAPS = {"maps": (DIVIDE, DIVIDE, DIVIDE_T), "inverse": inverse, "consts": 1, "symmetric": False}
+    row("linear_map", lambda w, b: (b / np.exp(w))[::-1], U, V, **MAPS)

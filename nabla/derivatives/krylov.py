@@ -23,14 +23,14 @@ from ..tensors.handle import as_size, is_array, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
-from ..transforms.autodiff import stop_gradient, vjp
+from ..transforms.autodiff import stop_gradient
 from ..transforms.control.loops import scan, while_loop
-from ..transforms.custom import custom_vjp
 from ..transforms.vmap import vmap
+from .implicit import linear_solve
 
 __all__ = ["Solution", "Spectrum", "conjugate_gradient", "lanczos"]
 
-Product = Callable[[list[Tensor], Tensor], Tensor]  # (what it closed over, vector) -> vector
+Product = Callable[[Tensor], Tensor]
 
 
 class Solution(NamedTuple):
@@ -46,7 +46,7 @@ class Spectrum(NamedTuple):
     errors: Tensor  # the norms of A @ v - value * v: some eigenvalue is at least that close
 
 
-class _Space:
+class Space:
     """The pytrees that are like one, as flat vectors of at least 32 bits."""
 
     def __init__(self, name: str, tree: Any) -> None:
@@ -65,7 +65,7 @@ class _Space:
         values = self.flat.matching(tree, f"{self.name}: {what}")
         return wrap(common(values)).astype(self.vector.dtype)
 
-    def product(self, matrix: Any, what: str) -> tuple[Product, list[Tensor]]:
+    def product(self, matrix: Any, what: str) -> Product:
         """Traces the product once, so that every step meets one matrix, random or not."""
         if not callable(matrix) and not is_array(matrix):
             raise TypeError(
@@ -79,36 +79,35 @@ class _Space:
                 return [unwrap(self.ravel(apply(self.tree(wrap(v))), f"the product with {what}"))]
 
         program, captured = stage(flat, [self.vector.type], self.name)
-        product = lambda held, v: wrap(*eval_program(program, [*map(unwrap, held), unwrap(v)]))
-        return product, [wrap(x) for x in captured]
+        return lambda v: wrap(*eval_program(program, [*captured, unwrap(v)]))
 
 
-def _norm(v: Tensor) -> Tensor:
+def length(v: Tensor) -> Tensor:
     return sqrt(v @ v)
 
 
-def _scale(v: Tensor) -> Tensor:
+def scale_of(v: Tensor) -> Tensor:
     """What to divide by so that no square overflows or underflows."""
     largest = concatenate([abs(v), zeros(1, v.dtype)]).max()
     return stop_gradient(where(largest > 0, largest, 1))
 
 
-def _iterate(
-    times: Callable[[Tensor], Tensor],
-    precondition: Callable[[Tensor], Tensor],
+def conjugate_steps(
+    times: Product,
+    precondition: Product,
     b: Tensor,
     start: Tensor | None,
     limits: tuple[Any, Any, Any],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (rtol, atol, max_steps), scale = limits, _scale(b)
+    (rtol, atol, max_steps), scale = limits, scale_of(b)
     b = b / scale
     x = zeros_like(b) if start is None else where((b != 0).any(), start / scale, 0)
     r = b if start is None else b - times(x)
-    goal = maximum(rtol * _norm(b), atol / scale)
+    goal = maximum(rtol * length(b), atol / scale)
 
     def unfinished(state: Any) -> Tensor:
         _, r, _, _, steps, convex = state
-        return (_norm(r) > goal) & (steps < max_steps) & convex
+        return (length(r) > goal) & (steps < max_steps) & convex
 
     def step(state: Any) -> Any:
         x, r, direction, rz, steps, _ = state
@@ -122,7 +121,7 @@ def _iterate(
 
     z = precondition(r)
     x, r, _, _, steps, _ = while_loop(unfinished, step, (x, r, z, r @ z, 0, True))
-    return x * scale, _norm(r) <= goal, steps, _norm(r) * scale
+    return x * scale, length(r) <= goal, steps, length(r) * scale
 
 
 @entry_point
@@ -143,40 +142,28 @@ def conjugate_gradient(
     `max(rtol * norm(b), atol)`. It also stops, with `converged` false, after `max_steps` (ten times
     the size by default) and before any direction whose curvature is not positive.
 
-    Reverse mode differentiates the exact solution, by one more solve, which gives NaN if it does
-    not converge. There is no forward mode.
+    A derivative, in either mode, is that of the exact solution. It takes one more solve, which
+    gives NaN if it does not converge.
     """
-    space = _Space("conjugate_gradient", b)
-    product, held = space.product(matrix, "the matrix")
-    inverse, extra = space.product(
+    space = Space("conjugate_gradient", b)
+    product = space.product(matrix, "the matrix")
+    inverse = space.product(
         (lambda v: v) if preconditioner is None else preconditioner, "the preconditioner"
     )
     start = None if x0 is None else space.ravel(x0, "x0")
     steps = 10 * space.vector._size if max_steps is None else max_steps
-    limits = (
-        asarray(rtol, space.vector.dtype),
-        asarray(atol, space.vector.dtype),
-        asarray(steps),
-    )
+    limits = asarray(rtol, space.vector.dtype), asarray(atol, space.vector.dtype), asarray(steps)
 
-    def conjugate_gradient(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
-        return _iterate(lambda v: product(held, v), lambda v: inverse(extra, v), b, start, limits)
+    def solve(times: Product, b: Tensor) -> Any:
+        x, *report = conjugate_steps(times, inverse, b, start, limits)
+        return x, report
 
-    solve: Any = custom_vjp(conjugate_gradient)  # errors give the name of this function
+    def again(times: Product, b: Tensor) -> Any:
+        x, converged, _, _ = conjugate_steps(times, inverse, b, None, limits)
+        return where(converged, x, np.nan), None
 
-    def forward(held: Any, b: Tensor, start: Any, extra: Any, limits: Any) -> Any:
-        out = solve(held, b, start, extra, limits)
-        return out, (held, out[0], extra, limits)
-
-    def backward(saved: Any, cotangents: Any) -> Any:
-        held, x, extra, limits = saved
-        u, converged, _, _ = solve(held, cotangents[0], None, extra, limits)
-        u = where(converged, u, np.nan)
-        return vjp(product, held, x)[1](-u)[0], u, None, None, None
-
-    solve.defvjp(forward, backward)
-    x, converged, steps, residual = solve(held, space.vector, start, extra, limits)
-    return Solution(space.tree(x), converged, steps, stop_gradient(residual))
+    x, report = linear_solve(space.name, product, space.vector, (solve, again, again), True, True)
+    return Solution(space.tree(x), *report)
 
 
 @entry_point
@@ -187,11 +174,11 @@ def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
     It keeps `steps` vectors and holds them orthogonal, so with as many steps as there are elements
     the whole spectrum is found, repeated eigenvalues included.
     """
-    space = _Space("lanczos", v0)
+    space = Space("lanczos", v0)
     size, dtype = int(space.vector._size), space.vector.dtype
     if not 1 <= (steps := int(as_size("lanczos", steps))) <= size:
         raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
-    product, held = space.product(matrix, "the matrix")
+    product = space.product(matrix, "the matrix")
 
     def outside(basis: Tensor, v: Tensor) -> Tensor:
         return v - (basis @ v) @ basis
@@ -200,14 +187,14 @@ def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
         basis, covered, w, left = state
         # When the vectors so far span an invariant space, it goes on from the least covered axis.
         ended = left <= 0
-        v = where(ended, arange(size) == argmin(covered), w / _scale(w))
+        v = where(ended, arange(size) == argmin(covered), w / scale_of(w))
         v = outside(basis, v)
-        v = v / _norm(v)
+        v = v / length(v)
         basis = where((arange(steps) == i)[:, None], v, basis)
-        image = product(held, v)
-        scale, w = _scale(image), outside(basis, image)
-        left = _norm(w / scale)
-        left = where(left <= 8 * np.finfo(dtype).eps * _norm(image / scale), 0, left * scale)
+        image = product(v)
+        scale, w = scale_of(image), outside(basis, image)
+        left = length(w / scale)
+        left = where(left <= 8 * np.finfo(dtype).eps * length(image / scale), 0, left * scale)
         return (basis, covered + v * v, w, left), (v @ image, left)
 
     start = zeros((steps, size), dtype), zeros(size, dtype), space.vector

@@ -12,6 +12,7 @@ from .elementwise import (
     sign, stop_gradient, sub, xor,
 )  # fmt: skip
 from .indexing import gather, scatter
+from .linear_map import linear_map
 from .reduction import argmax, argmin, argsort, cumsum, reduce_max, reduce_min, reduce_prod
 from .scan import scan
 from .shape import (
@@ -19,6 +20,7 @@ from .shape import (
     reduce_sum, repeat, reshape, reshaped, size_value, slice, slice_axis, transfer, transpose,
     unreduce, windows,
 )  # fmt: skip
+from .special import special
 from .threefry import threefry
 from .transcendental import (
     acos, acosh, asin, asinh, atan2, atanh, cos, cosh, erf, erf_inv, erfc, exp, expm1, integer_pow,

@@ -51,7 +51,7 @@ def subsets(allowed):
 def variants(row):
     """The operands; and, unless a Program fixes their types, the same in each narrower float."""
     yield row.operands
-    fixed = {"body", "branches", "callee", "backward"} & set(row.params)
+    fixed = {"body", "branches", "callee", "backward", "maps"} & set(row.params)
     if not fixed and any(is_float(x.dtype) for x in row.operands):
         for dtype in (np.float32, np.float16, BFLOAT16):
             yield [x.astype(dtype) if is_float(x.dtype) else x for x in row.operands]
@@ -105,7 +105,8 @@ def test_what_a_primitive_declares_is_true(row):
         assert params.keys() == primitive.params.keys()
         assert all(kind(params[key]) for key, kind in primitive.params.items())
     assert (primitive.inlines or primitive.control_flow) == (
-        any(sub_programs(params)) and primitive is not primitives.custom_linear
+        any(sub_programs(params))
+        and primitive not in (primitives.custom_linear, primitives.linear_map)
     )
     if primitive.view and outs[0].size and x.ndim:
         assert np.shares_memory(outs[0], x)

@@ -29,6 +29,7 @@ LAYERS = """
     random linalg kernels parallel checkpoints display debug testing
     nn
     numpy tree_util
+    scipy experimental
     tree flatten_util
     compat lookup
     __init__
