@@ -8,12 +8,13 @@ import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .. import primitives as p
 from ..errors import warn
 from ..interpreters.record import leaf_of, mode, plain
 from ..ir import is_float
+from ..ir.types import accumulator
 from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, role_of
 from ..pytrees.tree import register_pytree_node, tree_map
 from ..tensors.devices import as_device, is_device, place
@@ -24,8 +25,16 @@ from ..tensors.tape import Edits, is_declined, make_leaf
 from ..tensors.tensor import Tensor
 from ..transforms.compile.outside import observed
 from .layout import RESERVED, Layout, Rebuildable, flatten, flattened, members
+from .ties import under_own_names
 
 M = TypeVar("M", bound="Module")
+
+
+class Unmatched(NamedTuple):
+    """The names that `load_state_dict` found on one side only."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 def _modules_in(function: Any) -> Iterator[Module]:
@@ -81,6 +90,7 @@ class Module(Rebuildable):
 
     __slots__ = ()
     training: bool
+    _wide_buffers: tuple[str, ...] = ()  # the buffers that `to` leaves with at least 32 bits
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -283,11 +293,14 @@ class Module(Rebuildable):
         device, dtype = (as_device(target), None) if is_device(target) else (None, as_dtype(target))
         if dtype is not None and not is_float(dtype):
             raise TypeError(f"{type(self).__name__}.to: parameters must stay floats, not {dtype}")
+        wide = {id(getattr(m, name, None)) for m in self.modules() for name in m._wide_buffers}
         for x in filter(is_tensor, flattened(self).leaves):
             if dtype is None:
                 assign(x, place(plain(unwrap(x)), device))
             elif is_float(x.dtype):
-                assign(x, p.as_dtype(plain(unwrap(x)), dtype))
+                assign(
+                    x, p.as_dtype(plain(unwrap(x)), accumulator(dtype) if id(x) in wide else dtype)
+                )
             if leaf := leaf_of(x._value):
                 leaf.grad = None
         return self
@@ -299,20 +312,29 @@ class Module(Rebuildable):
         """The present values of the parameters and then the buffers, by dotted name."""
         return OrderedDict((name, wrap(plain(unwrap(x)))) for name, x in self._state().items())
 
-    def load_state_dict(self, state_dict: Mapping[str, ArrayLike]) -> None:
-        """Takes these values in place, in this module's dtypes; on any mismatch, none of them."""
+    def load_state_dict(
+        self, state_dict: Mapping[str, ArrayLike], strict: bool = True
+    ) -> Unmatched:
+        """Takes these values in place, in this module's dtypes; on any mismatch, none of them.
+
+        Without `strict`, names that only one side has are passed over, and are returned.
+        """
         own, name = self._state(), f"{type(self).__name__}.load_state_dict"
-        missing, extra = own.keys() - state_dict.keys(), state_dict.keys() - own.keys()
-        if missing or extra:
+        state_dict = under_own_names(name, self, own, state_dict)
+        missing = [key for key in own if key not in state_dict]
+        extra = [key for key in state_dict if key not in own]
+        if strict and (missing or extra):
             raise ValueError(
                 f"{name}: missing {sorted(missing)}, and unexpected {sorted(map(str, extra))}"
             )
+        own = {key: x for key, x in own.items() if key in state_dict}
         values = [place(plain(unwrap(state_dict[k], x.dtype)), x.device) for k, x in own.items()]
         for (key, x), value in zip(own.items(), values):
             if value.shape != x._shape:
                 raise ValueError(f"{name}: {key} has shape {x.shape}, but was given {value.shape}")
         for x, value in zip(own.values(), values):
             assign(x, value)
+        return Unmatched(missing, extra)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[Any, str]]:
         found = ((at, x, self._roles.get(at)) for at, _, x in self._members())

@@ -89,6 +89,8 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
     y = tensor_of(y)
     y = moveaxis(y, as_axis("trapezoid", axis, y.ndim), -1)
     if x is not None:
+        if dx is not None and not (h.scalar_kind(dx) and dx == 1):
+            raise ValueError("trapezoid: give the positions x or their spacing dx, not both")
         x = tensor_of(x)
         dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
     dtype = h.promote(y, dx, inexact=True)[0].dtype
@@ -144,6 +146,8 @@ def cov(
     ddof: int | None = None,
 ) -> Tensor:
     """The covariance matrix of variables that are rows, or without `rowvar` columns."""
+    if bias and ddof:
+        raise ValueError(f"cov: bias=True means ddof=0, but ddof is {ddof}")
     data, dtype = _centred("cov", x, y, rowvar)
     freedom = max(data._shape[1] - (int(not bias) if ddof is None else ddof), 0)
     return squeeze(data @ data.T / freedom).astype(dtype)

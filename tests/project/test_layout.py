@@ -14,7 +14,7 @@ import nabla as nb
 PACKAGE, DATA = Path(nb.__file__).parent, Path(__file__).parents[1] / "data"
 # From the bottom up, as in docs/architecture.md. Those on one line stand side by side.
 LAYERS = """
-    errors hints config
+    errors hints
     tracebacks
     ir
     interpreters
@@ -31,7 +31,7 @@ LAYERS = """
     numpy tree_util
     scipy experimental
     tree flatten_util
-    compat lookup
+    compat config lookup
     __init__
     __main__
 """
