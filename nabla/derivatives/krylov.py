@@ -98,7 +98,9 @@ def conjugate_steps(
     b: Tensor,
     start: Tensor | None,
     limits: tuple[Any, Any, Any],
+    definite: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of a `Solution`. Unless `definite`, it goes on through negative curvature."""
     (rtol, atol, max_steps), scale = limits, scale_of(b)
     b = b / scale
     x = zeros_like(b) if start is None else where((b != 0).any(), start / scale, 0)
@@ -113,7 +115,7 @@ def conjugate_steps(
         x, r, direction, rz, steps, _ = state
         product = times(direction)
         curvature = direction @ product
-        convex = curvature > 0
+        convex = (curvature if definite else abs(curvature)) > 0
         x = where(convex, x + rz / curvature * direction, x)
         r = where(convex, r - rz / curvature * product, r)
         z = precondition(r)

@@ -1,6 +1,6 @@
 """The primitives, one family to a file, each with all of its rules. They apply to raw values."""
 
-from . import callback, collectives, linalg, mojo
+from . import callback, collectives, linalg, matrix_functions, mojo
 from .call import barrier, call, checkpoint
 from .cond import cond
 from .contraction import dot

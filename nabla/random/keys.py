@@ -91,3 +91,28 @@ def bits(key: ArrayLike, shape: Any = (), dtype: Any = DType.uint32) -> Tensor:
     if (dtype := as_dtype(dtype)).kind != "u":
         raise TypeError(f"bits: the dtype must be an unsigned integer, but is {dtype}")
     return wrap(random_bits(as_key("bits", key), as_shape("bits", shape), dtype))
+
+
+def _keys(name: str, keys: ArrayLike) -> Tensor:
+    value = unwrap(keys) if is_array_like(keys) else None
+    if value is None or value.shape[-1:] != (2,) or value.dtype != DType.uint32:
+        found = type(keys).__name__ if value is None else type_of(value)
+        raise TypeError(f"{name}: expected keys (ui32[..., 2]), but got {found}")
+    return wrap(value)
+
+
+def key_data(keys: ArrayLike) -> Tensor:
+    """The words of these keys. A key is its two words, so this only checks them."""
+    return _keys("key_data", keys)
+
+
+def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None) -> Tensor:
+    """The keys with these words. The only `impl` is "threefry2x32"."""
+    if impl not in (None, "threefry2x32"):
+        raise ValueError(f'wrap_key_data: the only generator is "threefry2x32", not {impl!r}')
+    return _keys("wrap_key_data", key_bits_array)
+
+
+def clone(key: ArrayLike) -> Tensor:
+    """The same key, which marks its reuse as deliberate."""
+    return _keys("clone", key)

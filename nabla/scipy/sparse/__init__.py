@@ -1,0 +1,5 @@
+"""Iterative solvers. For sparse matrices themselves, see `nb.SparseMatrix`."""
+
+from . import linalg
+
+__all__ = ["linalg"]
