@@ -42,6 +42,7 @@ nav:
       - training.md
       - pytrees.md
       - layers.md
+      - optimizers.md
       - checkpoints.md
       - per-example.md
       - hessians.md

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -85,6 +85,11 @@ class CompilationStats:
         )
 
 
+class Lowered(NamedTuple):
+    compile: Callable[[], Any]  # gives the compiled function itself
+    as_text: Callable[[], str]  # its Program
+
+
 class Symbolic:
     """The callee of a Program with symbolic sizes: it takes a witness of each after its inputs."""
 
@@ -126,6 +131,7 @@ class CompiledFunction(Generic[P, R]):
         dynamic_dims: DynamicDims | None = None,
         max_cache_size: int = 64,
         show_graph: bool = False,
+        exact: bool = False,
     ) -> None:
         self._name = label("compile", fun)
         functools.update_wrapper(self, fun, updated=())
@@ -138,7 +144,7 @@ class CompiledFunction(Generic[P, R]):
             raise ValueError(f"{self._name}: max_cache_size must be at least 1")
         self._static = StaticChoice(self._name, fun, static_argnums, static_argnames, dynamic_dims)
         self._fullgraph = fullgraph or self._backend == "max"
-        self._capacity, self._show_graph = max_cache_size, show_graph
+        self._capacity, self._show_graph, self._exact = max_cache_size, show_graph, exact
         self._lock = threading.RLock()
         self.clear_cache()
         _everyone.add(self)
@@ -171,6 +177,11 @@ class CompiledFunction(Generic[P, R]):
         waits = [e.executable.wait for e in self._entries if e.executable]
         return all([wait(end and max(end - time.monotonic(), 0)) for wait in waits])
 
+    def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
+        """Traces for these arguments and runs nothing, as in JAX's `f.lower(x).compile()`."""
+        self._remember(entry := self._make_entry(args, kwargs))
+        return Lowered(lambda: self, lambda: str(entry.traced.program if entry.traced else ""))
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -186,14 +197,16 @@ class CompiledFunction(Generic[P, R]):
         if owner is self:
             return name
         static = self._static
-        options: Any = self._backend, self._fullgraph, static.dynamic_dims, self._capacity
-        options += (self._show_graph,)
-        return type(self), (self.__wrapped__, static.argnums, static.argnames, *options)
+        chosen = self.__wrapped__, static.argnums, static.argnames
+        options = self._backend, self._fullgraph, static.dynamic_dims, self._capacity
+        return type(self), (*chosen, *options, self._show_graph, self._exact)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if scopes.capture or _switch.off or state.observer:
                 # Inside another compiled function, it joins that one's Program.
+                if self._exact and scopes.capture:
+                    scopes.capture.make_exact(self._name)
                 return self.__wrapped__(*args, **kwargs)
             start, stats, entries = time.perf_counter(), self.stats, self._entries
             for entry in entries:
@@ -252,7 +265,7 @@ class CompiledFunction(Generic[P, R]):
     def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         values, arguments = tree_flatten((args, kwargs))
         with Outside() as outside:
-            traced, leaves = self._static.trace(arguments, values)
+            traced, leaves = self._static.trace(arguments, values, self._exact)
         bindings = outside.bindings()
         if isinstance(traced, Exception):
             if self._fullgraph:
@@ -264,7 +277,9 @@ class CompiledFunction(Generic[P, R]):
         self.stats.misses += 1
         if self._show_graph:
             print(traced.program)
-        make = functools.partial(Executable, backend=self._backend, name=self._name)
+        make = functools.partial(
+            Executable, backend=self._backend, name=self._name, exact=traced.exact
+        )
         symbols = [symbol(size) for size in symbol_places(traced.program.in_types)]
         callee: Any = Symbolic(traced.program, symbols, make) if symbols else make(traced.program)
         serve = serve_traced(traced, bindings, callee, symbols)
@@ -302,6 +317,8 @@ def compile(  # type: ignore[misc]
     dynamic_dims: DynamicDims | None = None,
     max_cache_size: int = 64,
     show_graph: bool = False,
+    exact: bool = False,
+    **hints: Any,
 ) -> Any:
     """Traces `fun` once for each signature, and runs it as one Program. `jit` is the same.
 
@@ -318,9 +335,13 @@ def compile(  # type: ignore[misc]
         fullgraph: raise, instead of running eagerly, if Python branches on a tensor's value.
         max_cache_size: how many signatures to keep (64).
         show_graph: print each new Program.
+        exact: make no rewrite that changes rounding, here or in a compiled caller.
+        donate_argnums, donate_argnames, inline, keep_unused: hints to XLA, which change nothing.
     """
+    if unknown := hints.keys() - {"donate_argnums", "donate_argnames", "inline", "keep_unused"}:
+        raise TypeError(f"compile has no option {min(unknown)!r}")
     options = static_argnums, static_argnames, backend, fullgraph, dynamic_dims
-    decorate = lambda fun: CompiledFunction(fun, *options, max_cache_size, show_graph)
+    decorate = lambda fun: CompiledFunction(fun, *options, max_cache_size, show_graph, exact)
     return decorate if fun is None else decorate(fun)
 
 
