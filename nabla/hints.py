@@ -1,11 +1,13 @@
 """What to write in place of the names that people bring from JAX and PyTorch."""
 
+import sys
+from functools import partial
 from typing import NoReturn
 
+_SCIPY = "SciPy's, through nb.pure_callback if its arguments are traced"
 _INSTEAD = {
     "nabla": {
         "lax": "nb.scan, nb.cond, nb.while_loop and nb.stop_gradient, at the top level",
-        "scipy": "nb.linalg, or nb.logsumexp, nb.erf and the like",
         "pmap sharding make_mesh": "nb.shard_map and nb.DeviceMesh",
         "checkpoint_policies": "nb.checkpoint on the parts to recompute",
         "closure_convert": "the function as it is: custom rules may close over traced values",
@@ -25,6 +27,26 @@ _INSTEAD = {
         "autograd func": "nb.grad, nb.vjp and the other transforms, at the top level",
         "save": "nb.save_checkpoint(path, tree)",
     },
+    "nabla.experimental": {
+        "checkify": "Python's own errors: index checks raise in compiled code too",
+        "io_callback": "nb.debug.callback, or nb.pure_callback for a result",
+        "sparse": "nb.sparse_jacobian and nb.SparseMatrix",
+        "jet": "nested nb.jvp, or nb.laplacian",
+    },
+    "nabla.scipy": {"cluster spatial": _SCIPY},
+    "nabla.scipy.linalg": {
+        """companion convolution_matrix dft fiedler fiedler_companion hadamard helmert invhilbert
+        invpascal leslie pascal""": "nb.asarray(scipy.linalg.{}(...))",
+        "eigh_tridiagonal": "eigh on the whole matrix",
+        "qr_multiply": "qr and a product",
+        "funm hessenberg rsf2csf schur solve_sylvester": _SCIPY,
+    },
+    "nabla.scipy.signal": {"csd detrend istft stft welch": _SCIPY},
+    "nabla.scipy.special": {
+        "loggamma": "gammaln",
+        "bernoulli bessel_jn dawsn fresnel owens_t sici sph_harm_y wofz": _SCIPY,
+    },
+    "nabla.scipy.stats": {"mode wrapcauchy": _SCIPY},
     "nabla.nn": {
         "init": "nn.initializers",
         "Parameter": "a tensor with requires_grad=True, or Module.register_parameter",
@@ -63,3 +85,9 @@ def missing(module: str, name: str) -> NoReturn:
     if not advice and module.startswith("nabla.optax"):
         advice = "; Nabla has only a part of Optax, which dir() lists"
     raise AttributeError(f"module {module!r} has no attribute {name!r}{advice}")
+
+
+def hinting(*modules: str) -> None:
+    """Gives each a `__getattr__` with the hints. A type checker that saw one would accept any name."""
+    for module in modules:
+        vars(sys.modules[module])["__getattr__"] = partial(missing, module)

@@ -8,7 +8,9 @@ from typing import Any
 from .hints import hint, missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
-_LATE_MODULES = ("flatten_util", "nn", "optax", "parallel", "testing", "tree", "tree_util")
+_LATE_MODULES = (
+    "experimental", "flatten_util", "nn", "optax", "parallel", "scipy", "testing", "tree", "tree_util",
+)  # fmt: skip
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",
     "kernels.mojo": "BinaryOperation Operation UnaryOperation call_custom_kernel",

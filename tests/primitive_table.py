@@ -267,3 +267,11 @@ TIMES = program(lambda w, x: [p.mul(p.flip(x, axes=(0,)), p.exp(w))], U, V)
 for inverse in ((), (TIMES,)):
     MAPS = {"maps": (DIVIDE, DIVIDE, DIVIDE_T), "inverse": inverse, "consts": 1, "symmetric": False}
     row("linear_map", lambda w, b: (b / np.exp(w))[::-1], U, V, **MAPS)
+
+for matrix in (real(3, 3), TALL):
+    ORDER = np.argsort(scipy.linalg.lu(matrix, p_indices=True)[0])
+    MODES = ("forward", "reverse") if len(matrix) == 3 else ()
+    row("lu", lambda a, order=ORDER: (*scipy.linalg.lu_factor(a), order), matrix, modes=MODES)
+row("sqrtm", lambda a: scipy.linalg.fractional_matrix_power(a, 0.5).real, SQUARE[0])
+BOTH_SIDES = lambda a: np.kron(a, np.eye(3)) + np.kron(np.eye(3), a.T)
+row("sylvester", lambda a, c: np.linalg.solve(BOTH_SIDES(a), c.ravel()).reshape(3, 3), *SQUARE)

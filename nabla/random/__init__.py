@@ -1,30 +1,27 @@
 """Random numbers from explicit keys, which give what JAX's keys give."""
 
+# ruff: noqa: I001
+
 from .continuous import exponential, gumbel, normal, truncated_normal, uniform
+from .counts import binomial, geometric, multinomial, poisson
 from .discrete import bernoulli, categorical, choice, permutation
+from .gammas import ball, beta, chisquare, dirichlet, f, gamma, generalized_normal, loggamma, t
 from .integers import randint
 from .keyless import get_state, seed, set_state
-from .keys import bits, fold_in, key, split
+from .keys import bits, clone, fold_in, key, key_data, split, wrap_key_data
+from .transformed import (
+    cauchy, double_sided_maxwell, laplace, logistic, lognormal, maxwell, multivariate_normal,
+    orthogonal, pareto, rademacher, rayleigh, triangular, wald, weibull_min,
+)  # fmt: skip
 
 __all__ = [
-    "PRNGKey",
-    "bernoulli",
-    "bits",
-    "categorical",
-    "choice",
-    "exponential",
-    "fold_in",
-    "get_state",
-    "gumbel",
-    "key",
-    "normal",
-    "permutation",
-    "randint",
-    "seed",
-    "set_state",
-    "split",
-    "truncated_normal",
-    "uniform",
-]
+    "PRNGKey", "ball", "bernoulli", "beta", "binomial", "bits", "categorical", "cauchy",
+    "chisquare", "choice", "clone", "dirichlet", "double_sided_maxwell", "exponential", "f",
+    "fold_in", "gamma", "generalized_normal", "geometric", "get_state", "gumbel", "key", "key_data",
+    "laplace", "loggamma", "logistic", "lognormal", "maxwell", "multinomial", "multivariate_normal",
+    "normal", "orthogonal", "pareto", "permutation", "poisson", "rademacher", "randint", "rayleigh",
+    "seed", "set_state", "split", "t", "triangular", "truncated_normal", "uniform", "wald",
+    "weibull_min", "wrap_key_data",
+]  # fmt: skip
 
 PRNGKey = key

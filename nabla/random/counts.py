@@ -19,7 +19,6 @@ from ..tensors.tensor import Tensor
 from ..transforms.control.loops import scan, while_loop
 from .continuous import float_dtype, uniform
 from .draws import Draw
-from .integers import default_integer
 from .keys import split
 
 _F64 = DType.float64
@@ -32,7 +31,7 @@ def _uniform(key: Tensor, fine: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def _integers(draw: Draw, counts: Tensor, dtype: Any) -> Tensor:
-    dtype = default_integer() if dtype is None else as_dtype(dtype, draw.name)
+    dtype = DType.int32 if dtype is None else as_dtype(dtype, draw.name)
     if dtype.kind not in "iu":
         raise TypeError(f"{draw.name}: the dtype must be an integer, but is {dtype}")
     draw.refuse(counts >= np.iinfo(dtype).max + 1.0, f"a draw does not fit {dtype}; widen the dtype")

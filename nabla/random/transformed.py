@@ -10,13 +10,12 @@ import numpy as np
 from .. import linalg
 from ..ops import elementwise as e
 from ..ops.creation import asarray
-from ..tensors.dtypes import as_dtype
+from ..tensors.dtypes import DType, as_dtype
 from ..tensors.handle import ArrayLike, as_shape, broadcast_shapes, result_dtype, tensor_of
 from ..tensors.tensor import Tensor
 from .continuous import exponential, normal, uniform
 from .discrete import bernoulli
 from .draws import Draw
-from .integers import default_integer
 from .keys import as_key, split
 
 
@@ -79,7 +78,7 @@ def maxwell(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Tensor:
 def rademacher(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Tensor:
     """-1 or 1, with equal chances; integers by default."""
     as_key("rademacher", key)
-    dtype = default_integer() if dtype is None else as_dtype(dtype, "rademacher")
+    dtype = DType.int32 if dtype is None else as_dtype(dtype, "rademacher")
     if dtype.kind in "ub":
         raise TypeError(f"rademacher: the dtype must be able to hold -1, but is {dtype}")
     return e.where(bernoulli(key, 0.5, as_shape("rademacher", shape)), 1, -1).astype(dtype)

@@ -1,5 +1,7 @@
 """SciPy's functions on Tensors, with the names and meanings of `jax.scipy`."""
 
+# ruff: noqa: I001
+
 from ..hints import hinting
 from . import (
     fft, integrate, interpolate, linalg, ndimage, optimize, signal, sparse, special, stats,

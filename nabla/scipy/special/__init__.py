@@ -1,5 +1,7 @@
 """Special functions. They broadcast, keep their digits in the tails, and work in 32 bits or more."""
 
+# ruff: noqa: I001
+
 from .elementary import (
     boxcox, boxcox1p, entr, erf, erfc, erfinv, expit, kl_div, log_ndtr, log_softmax, logit,
     logsumexp, ndtr, rel_entr, softmax, xlog1py, xlogy,

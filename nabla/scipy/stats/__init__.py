@@ -1,5 +1,7 @@
 """Distributions, as `norm.logpdf(x, loc, scale)`, and a few statistics of samples."""
 
+# ruff: noqa: I001
+
 import sys
 
 from .continuous import (
