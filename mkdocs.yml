@@ -38,6 +38,7 @@ nav:
       - arrays.md
       - random.md
       - linalg.md
+      - scipy.md
       - control-flow.md
       - training.md
       - pytrees.md

@@ -19,6 +19,9 @@ nabla.numpy nabla.linalg nabla.random nabla nabla.nn nabla.nn.functional nabla.n
 nabla.nn.initializers
 nabla.nn.finetune nabla.debug nabla.testing nabla.errors nabla.config nabla.parallel
 nabla.transforms nabla.tree_util nabla.tree nabla.flatten_util
+nabla.scipy.fft nabla.scipy.integrate nabla.scipy.interpolate nabla.scipy.linalg nabla.scipy.ndimage
+nabla.scipy.optimize nabla.scipy.signal nabla.scipy.sparse.linalg nabla.scipy.special
+nabla.scipy.stats nabla.experimental.ode
 nabla.optax nabla.optax.contrib nabla.optax.tree nabla.optax.tree_utils
 """.split()
 

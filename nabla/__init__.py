@@ -400,7 +400,7 @@ from .transforms.remat import checkpoint
 from .transforms.vmap import vmap
 
 if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `lookup.py`
-    from . import flatten_util, nn, optax, testing, tree, tree_util
+    from . import experimental, flatten_util, nn, optax, scipy, testing, tree, tree_util
     from .checkpoints import load_checkpoint, save_checkpoint
     from .compat.jax import (
         clear_caches,
@@ -498,12 +498,12 @@ __all__ = [
     "device", "device_count", "device_get", "device_put", "devices", "diag", "diag_indices",
     "diagonal", "diff", "digamma", "digitize", "disable_jit", "div", "divide", "divmod", "djit",
     "dot", "dstack", "einsum", "empty", "empty_like", "enable_x64", "equal", "erf", "erfc",
-    "erfinv", "errors", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "export", "eye",
-    "fabs", "finfo", "flatnonzero", "flatten", "flatten_util", "flip", "fliplr", "flipud",
-    "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop",
-    "from_dlpack", "full", "full_like", "gather", "gauss_newton_operator", "gauss_newton_product",
-    "gaussian", "gelu", "glorot_normal", "glorot_uniform", "gpu", "grad", "greater",
-    "greater_equal", "hann_window", "he_normal", "he_uniform", "heaviside", "hessian",
+    "erfinv", "errors", "eval_shape", "exp", "exp2", "expand_dims", "experimental", "expm1",
+    "export", "eye", "fabs", "finfo", "flatnonzero", "flatten", "flatten_util", "flip", "fliplr",
+    "flipud", "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod",
+    "fori_loop", "from_dlpack", "full", "full_like", "gather", "gauss_newton_operator",
+    "gauss_newton_product", "gaussian", "gelu", "glorot_normal", "glorot_uniform", "gpu", "grad",
+    "greater", "greater_equal", "hann_window", "he_normal", "he_uniform", "heaviside", "hessian",
     "hessian_diagonal", "hessian_operator", "hessian_product", "hstack", "hvp", "hypot", "identity",
     "iinfo", "imag", "indices", "inf", "inner", "int16", "int32", "int64", "int8", "interp",
     "invert", "is_inf", "is_nan", "is_tensor", "isclose", "isdtype", "isfinite", "isin", "isinf",
@@ -525,7 +525,7 @@ __all__ = [
     "random", "ravel", "real", "realize_all", "rebind", "reciprocal", "reduce_max", "reduce_min",
     "reduce_scatter", "reduce_sum", "register_pytree_node", "relu", "remainder", "remat", "repeat",
     "reshape", "result_type", "right_shift", "rint", "roll", "round", "rsqrt", "save_checkpoint",
-    "scan", "scatter", "searchsorted", "seed", "segment_max", "segment_min", "segment_sum",
+    "scan", "scatter", "scipy", "searchsorted", "seed", "segment_max", "segment_min", "segment_sum",
     "select", "shape", "shard", "shard_map", "show", "sigmoid", "sign", "signbit", "silu", "sin",
     "sinc", "sinh", "size", "slice_tensor", "slice_update", "softmax", "softplus", "sort",
     "sparse_hessian", "sparse_jacobian", "split", "sqrt", "square", "squeeze", "stack", "std",

@@ -88,6 +88,6 @@ def missing(module: str, name: str) -> NoReturn:
 
 
 def hinting(*modules: str) -> None:
-    """Gives each a `__getattr__` with the hints. A type checker that saw one would accept any name."""
+    """Sets their `__getattr__`. A type checker that saw one would accept every name."""
     for module in modules:
         vars(sys.modules[module])["__getattr__"] = partial(missing, module)

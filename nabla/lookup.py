@@ -9,7 +9,8 @@ from .hints import hint, missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
 _LATE_MODULES = (
-    "experimental", "flatten_util", "nn", "optax", "parallel", "scipy", "testing", "tree", "tree_util",
+    "experimental", "flatten_util", "nn", "optax", "parallel", "scipy", "testing", "tree",
+    "tree_util",
 )  # fmt: skip
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",

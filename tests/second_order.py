@@ -1,4 +1,4 @@
-"""Checks a function of float64 arrays under each transform, against finite differences and a loop."""
+"""Checks a function of float64 arrays under each transform, by finite differences and a loop."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Derivatives of a solution from the equation that it satisfies, and not from the solver's steps."""
+"""Derivatives of a solution from the equation that it satisfies, not from the solver's steps."""
 
 from __future__ import annotations
 

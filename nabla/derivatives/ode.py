@@ -110,7 +110,7 @@ def _solve(field: Field, held: Sequence[Raw], y0: Tensor, ts: Tensor, limits: Te
 
     def rule(*xs: Raw) -> list[Raw]:
         held, primals, dheld, tangents = cut(xs, count, 3, count)
-        (y0, ts, limits), (dy0, dts, _) = map(wrap, primals), map(wrap, tangents)
+        (_, ts, limits), (dy0, dts, _) = map(wrap, primals), map(wrap, tangents)
         ys = wrap(*p.custom_jvp(*held, *primals, **params))
         slopes = vmap(lambda y, t: field(held, y, t))(ys, ts)
         # To start later is to start from a point further back along the same path.
@@ -183,8 +183,8 @@ class _Sensitivity:
             start = concatenate([y, sums[:n] + ct, sums[n:]])
             end = _solve(field, held, start, times, limits)[1]
             message = (
-                "reverse mode cannot retrace the solution back to t[{}], since the equation forgets "
-                "its past too quickly; put more times in t, or use forward mode"
+                "reverse mode cannot retrace the solution back to t[{}], since the equation "
+                "forgets its past too quickly; put more times in t, or use forward mode"
             )
             retraced = (abs(end[:n] - before) <= slack).all() | ~isfinite(start).all()
             _require(retraced, i, "RuntimeError", message)

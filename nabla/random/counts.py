@@ -1,4 +1,4 @@
-"""Draws of counts. They are worked out in float64, since log(k!) cancels in float32 from k ≈ 1e4."""
+"""Draws of counts. They work in float64, since log(k!) cancels in float32 from k ≈ 1e4."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ def _integers(draw: Draw, counts: Tensor, dtype: Any) -> Tensor:
     dtype = DType.int32 if dtype is None else as_dtype(dtype, draw.name)
     if dtype.kind not in "iu":
         raise TypeError(f"{draw.name}: the dtype must be an integer, but is {dtype}")
-    draw.refuse(counts >= np.iinfo(dtype).max + 1.0, f"a draw does not fit {dtype}; widen the dtype")
+    draw.refuse(
+        counts >= np.iinfo(dtype).max + 1.0, f"a draw does not fit {dtype}; widen the dtype"
+    )
     return counts.astype(dtype)
 
 
@@ -133,7 +135,13 @@ def binomial(
 
 
 def multinomial(
-    key: ArrayLike, n: ArrayLike, p: ArrayLike, *, shape: Any = None, dtype: Any = None, unroll: Any = 1
+    key: ArrayLike,
+    n: ArrayLike,
+    p: ArrayLike,
+    *,
+    shape: Any = None,
+    dtype: Any = None,
+    unroll: Any = 1,
 ) -> Tensor:
     """How often each outcome, along the last axis of `p`, comes in `n` trials, as floats.
 

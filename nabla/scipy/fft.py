@@ -55,7 +55,9 @@ def idct(
     return _transform("idct", x, type, n, axis, norm)
 
 
-def _each_axis(one: Callable[..., Tensor], x: Any, type: int, s: Any, axes: Any, norm: Any) -> Tensor:
+def _each_axis(
+    one: Callable[..., Tensor], x: Any, type: int, s: Any, axes: Any, norm: Any
+) -> Tensor:
     name, x = f"{one.__name__}n", tensor_of(x)
     axes = as_axes(name, range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     if s is not None and len(s) != len(axes):

@@ -57,7 +57,10 @@ def cho_factor(
 
 @entry_point
 def cho_solve(
-    c_and_lower: tuple[ArrayLike, bool], b: ArrayLike, overwrite_b: bool = False, check_finite: bool = True
+    c_and_lower: tuple[ArrayLike, bool],
+    b: ArrayLike,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
 ) -> Tensor:
     """The x with a @ x = b, from `cho_factor(a)`."""
     c, lower = _pair("cho_solve", "(factor, lower), as cho_factor gives", c_and_lower)
@@ -287,7 +290,9 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
 
 
 @entry_point
-def expm_frechet(A: ArrayLike, E: ArrayLike, *, method: Any = None, compute_expm: bool = True) -> Any:
+def expm_frechet(
+    A: ArrayLike, E: ArrayLike, *, method: Any = None, compute_expm: bool = True
+) -> Any:
     """`expm(A)`, and its derivative in the direction E. `method` is a hint, and has no effect."""
     a, direction = floats("expm_frechet", A, E)
     both = jvp(expm, (a,), (direction,))

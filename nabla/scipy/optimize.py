@@ -24,7 +24,7 @@ __all__ = ["OptimizeResults", "minimize"]
 
 
 class OptimizeResults(NamedTuple):
-    """What `minimize` found. `status` is 0 for success, 1 at `maxiter`, 3 if a line search failed."""
+    """`status` is 0 for success, 1 at `maxiter`, and 3 if a line search failed."""
 
     x: Tensor
     success: Tensor
@@ -43,10 +43,12 @@ class _Point(NamedTuple):
     gradient: Tensor
 
 
-def _line_search(at: Callable[..., _Point], start: _Point, move: Tensor, t: Tensor, most: int) -> Any:
+def _line_search(
+    at: Callable[..., _Point], start: _Point, move: Tensor, t: Tensor, most: int
+) -> Any:
     """A point that meets Wolfe's conditions, whether it found one, and how many it tried."""
     slope = start.gradient @ move
-    noise = 10 * xp.finfo(start.value.dtype).eps * abs(start.value)
+    noise = float(xp.finfo(start.value.dtype).eps) ** 0.6 * abs(start.value)
 
     def attempt(state: Any) -> Any:
         _, _, tries, t, low, high = state
@@ -109,7 +111,7 @@ def minimize(
     It stops when the gradient's `norm` (inf) is at most `gtol` (`tol`, or 1e-5). Those are
     `options`, with `maxiter` (200 for each element) and `line_search_maxiter` (30).
 
-    `x` and `fun` have the derivatives of an exact minimum, in `args` and in what the function closes
+    `x` and `fun` have the derivatives of an exact minimum, in `args` and in what `fun` closes
     over; those of `x` are NaN without `success`. The other results are constants.
     """
     one_of("minimize", "method", str(method).upper(), "BFGS")

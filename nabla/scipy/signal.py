@@ -91,7 +91,9 @@ def correlate(
 
 def _images(name: str, in1: ArrayLike, in2: ArrayLike, boundary: str, fill: Any) -> list[Tensor]:
     if boundary != "fill" or fill != 0:
-        raise ValueError(f'{name}: it fills with 0 only; extend the image with pad, and use "valid"')
+        raise ValueError(
+            f'{name}: it fills with 0 only; extend the image with pad, and use "valid"'
+        )
     return _inputs(name, in1, in2, 2)
 
 
@@ -129,5 +131,7 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     name = "fftconvolve"
     x, y = _inputs(name, in1, in2)
     axes = as_axes(name, axes, x.ndim)
-    broadcast_shapes(name, *(tuple(n for a, n in enumerate(v._shape) if a not in axes) for v in (x, y)))
+    broadcast_shapes(
+        name, *(tuple(n for a, n in enumerate(v._shape) if a not in axes) for v in (x, y))
+    )
     return _direct(x, y, _spans(name, x, y, mode, axes))

@@ -12,7 +12,10 @@ import pytest
 import nabla as nb
 
 ROOT = Path(__file__).parents[2]
-MODULES = """config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
+MODULES = """scipy scipy.fft scipy.integrate scipy.interpolate scipy.linalg scipy.ndimage
+    scipy.optimize scipy.signal scipy.sparse scipy.sparse.linalg scipy.special
+    scipy.stats experimental experimental.ode
+    config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
     nn.initializers testing transforms flatten_util tree tree_util
     optax optax.contrib optax.tree optax.tree_utils"""
 CLASSES = (

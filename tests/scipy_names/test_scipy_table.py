@@ -1,6 +1,5 @@
 """Every case of scipy_table.py against SciPy, under each transform, and on MAX."""
 
-import numpy as np
 import pytest
 from scipy_table import INPUTS, NABLA, ROUGH, SCIPY, SMOOTH, function
 from second_order import assert_close, check_batched_and_compiled, check_second_order

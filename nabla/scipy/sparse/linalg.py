@@ -82,7 +82,9 @@ def _bicgstab(times: Product, inverse: Product, b: Tensor, x: Tensor, goal: Any,
         return x, r, direction, shadow @ r, steps + 1, sound
 
     shadow = b - times(x)
-    x, r, _, _, steps, _ = while_loop(unfinished, step, (x, shadow, shadow, shadow @ shadow, 0, True))
+    x, r, _, _, steps, _ = while_loop(
+        unfinished, step, (x, shadow, shadow, shadow @ shadow, 0, True)
+    )
     return x, steps, length(r)
 
 
@@ -124,7 +126,14 @@ def _gmres(
 
 @entry_point
 def cg(
-    A: Any, b: Any, x0: Any = None, *, tol: Any = 1e-5, atol: Any = 0.0, maxiter: Any = None, M: Any = None
+    A: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    tol: Any = 1e-5,
+    atol: Any = 0.0,
+    maxiter: Any = None,
+    M: Any = None,
 ) -> tuple[Any, Tensor]:
     """Conjugate gradients, for a symmetric definite A."""
     return _solve("cg", _cg, A, b, x0, M, tol, atol, maxiter)
@@ -132,7 +141,14 @@ def cg(
 
 @entry_point
 def bicgstab(
-    A: Any, b: Any, x0: Any = None, *, tol: Any = 1e-5, atol: Any = 0.0, maxiter: Any = None, M: Any = None
+    A: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    tol: Any = 1e-5,
+    atol: Any = 0.0,
+    maxiter: Any = None,
+    M: Any = None,
 ) -> tuple[Any, Tensor]:
     """Stabilised biconjugate gradients, for any square A."""
     return _solve("bicgstab", _bicgstab, A, b, x0, M, tol, atol, maxiter)

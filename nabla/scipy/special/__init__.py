@@ -1,4 +1,4 @@
-"""Special functions. They broadcast, keep their digits in the tails, and work in 32 bits or more."""
+"""Special functions. They broadcast, and keep their digits in the tails."""
 
 # ruff: noqa: I001
 

@@ -20,7 +20,9 @@ def gammasgn(x: Tensor) -> Tensor:
     """The sign of the gamma function, and NaN at the negative integers."""
     floor = xp.floor(x)
     negative = xp.where(x == 0, xp.signbit(x), (x < 0) & (floor % 2 == 1))
-    return xp.where(xp.isnan(x) | ((x < 0) & (x == floor)), math.nan, 1 - 2 * negative.astype(x.dtype))
+    return xp.where(
+        xp.isnan(x) | ((x < 0) & (x == floor)), math.nan, 1 - 2 * negative.astype(x.dtype)
+    )
 
 
 @elementwise

@@ -27,7 +27,9 @@ Formula = Callable[..., Any]  # (z, *shapes) -> Tensor
 def _signature(names: str) -> inspect.Signature:
     kind, defaults = inspect.Parameter.POSITIONAL_OR_KEYWORD, {"loc": 0, "scale": 1}
     default = lambda name: defaults.get(name, inspect.Parameter.empty)
-    return inspect.Signature([inspect.Parameter(n, kind, default=default(n)) for n in names.split()])
+    return inspect.Signature(
+        [inspect.Parameter(n, kind, default=default(n)) for n in names.split()]
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,10 +86,10 @@ class Family:
             return log_share(z, *shapes) if log else xp.exp(log_share(z, *shapes))
         if not share:
             raise self._lacks(method)
-        out = share(z, *shapes)
         if not log:
-            return out
-        rest = self._tail("cdf" if upper else "sf", z, shapes)
+            return share(z, *shapes)
+        z, *shapes = (x.astype(xp.float64) for x in (z, *shapes))  # where it underflows later
+        out, rest = share(z, *shapes), self._tail("cdf" if upper else "sf", z, shapes)
         return xp.where(out < 0.5, xp.log(out), xp.log1p(-rest))
 
     def _beyond(self, z: Tensor, shapes: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:

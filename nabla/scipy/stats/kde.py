@@ -82,7 +82,9 @@ class gaussian_kde:
                 f"gaussian_kde: the points must have shape ({self.d}, m), but have {points.shape}"
             )
         low, centre = linalg.cholesky(covariance), self.dataset.mean(1, keepdims=True)
-        x, y = (linalg.solve_triangular(low, v - centre, lower=True) for v in (points, self.dataset))
+        x, y = (
+            linalg.solve_triangular(low, v - centre, lower=True) for v in (points, self.dataset)
+        )
         squares = ((x[:, :, None] - y[:, None, :]) ** 2).sum(0)
         volume = (xp.log(linalg.diagonal(low)) + LOG_ROOT_TAU).sum()
         return xp.logsumexp(-squares / 2, 1, self.weights) - volume
