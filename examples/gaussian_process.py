@@ -7,7 +7,7 @@ It is a JAX program: with `nabla` respelled as `jax` it runs there, and gives th
 
 import nabla
 import nabla.numpy as xp
-from nabla.scipy import linalg, optimize, stats
+from nabla.scipy import linalg, stats
 
 
 def kernel(theta, a, b):
@@ -21,20 +21,25 @@ def covariance(theta, x):
 
 def loss(theta, x, y):
     likelihood = stats.multivariate_normal.logpdf(y, xp.zeros_like(y), covariance(theta, x))
-    return -(likelihood + stats.norm.logpdf(theta, 0.0, 3.0).sum()) / len(x)
+    return -likelihood - stats.norm.logpdf(theta, 0.0, 3.0).sum()
+
+
+def newton_step(theta, x, y):
+    """With the curvatures' sizes, so that it goes downhill, and no longer than 1."""
+    curvatures, axes = linalg.eigh(nabla.hessian(loss)(theta, x, y))
+    step = axes @ (axes.T @ nabla.grad(loss)(theta, x, y) / abs(curvatures))
+    return theta - step / xp.maximum(1, xp.linalg.norm(step))
 
 
 @nabla.jit
 def fit_and_predict(x, y, new):
-    start = xp.log(xp.array([1.0, 1.5, 0.2]))
-    fit = optimize.minimize(loss, start, (x, y), method="BFGS", options={"gtol": 1e-7})
-    factor, between = linalg.cho_factor(covariance(fit.x, x)), kernel(fit.x, x, new)
+    theta = nabla.lax.fori_loop(0, 12, lambda _, theta: newton_step(theta, x, y), xp.zeros(3))
+    factor, between = linalg.cho_factor(covariance(theta, x)), kernel(theta, x, new)
     explained = (between * linalg.cho_solve(factor, between)).sum(0)
     return {
-        "success": fit.success,
-        "parameters": xp.exp(fit.x),
+        "parameters": xp.exp(theta),
         "mean": between.T @ linalg.cho_solve(factor, y),
-        "deviation": xp.sqrt(xp.exp(2 * fit.x[0]) - explained),
+        "deviation": xp.sqrt(xp.exp(2 * theta[0]) - explained),
     }
 
 

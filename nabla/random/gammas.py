@@ -82,7 +82,7 @@ def _one(key: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
     return d * (1 + x * c) ** 3, e.where(a < 1, boost, 0)
 
 
-def _gamma(key: Tensor, a: Tensor, log: bool = False) -> Tensor:
+def _gamma(key: Tensor, a: Tensor, *, log: bool = False) -> Tensor:
     parts = vmap(_one)(split(key, a._size), constant(a).reshape(-1))
     x, boost = (part.reshape(a._shape) for part in parts)
     if log:

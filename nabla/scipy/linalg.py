@@ -175,7 +175,8 @@ def lu_solve(
     ends, _ = scan(exchange, start, (places, xp.moveaxis(pivots, -1, 0)))
 
     def rows(x: Tensor, order: Tensor) -> Tensor:
-        return xp.take_along_axis(*xp.broadcast_arrays(x, order[..., None]), -2)
+        x, order = xp.broadcast_arrays(x, order[..., None])
+        return xp.take_along_axis(x, order, -2)
 
     low = lambda x: linalg.solve_triangular(packed, x, trans, lower=True, unit_diagonal=True)
     up = lambda x: linalg.solve_triangular(packed, x, trans)

@@ -109,7 +109,7 @@ def test_the_mean_slope_is_the_slope_of_the_mean(name):
 def everything(random, key):
     """One draw of each sampler that keeps JAX's bits."""
     draws = [getattr(random, name)(key, *args, shape=(4,)) for name, args in DRAWS.items()]
-    draws += [random.poisson(key, np.array([0, 2, 9, 30, 500], "float32"))]
+    draws += [random.poisson(key, np.array(lam, "float32")) for lam in ([0, 2, 9], [30, 500])]
     draws += [random.dirichlet(key, np.array([0.3, 2], "float32"), (2,))]
     return [*draws, random.multivariate_normal(key, np.ones(2, "float32"), COV.astype("float32"))]
 

@@ -58,7 +58,8 @@ class Family:
         name, count = f"{self.name}.{method}", len(self.shapes.split())
         given = bound(name, _signature(f"{first} {self._parameters()}"), args, kwargs)
         (x, *rest), dtype = widened(name, *given)
-        shapes, loc, scale = rest[:count], rest[count], (*rest[count + 1 :], 1)[0]
+        shapes, loc = rest[:count], rest[count]
+        scale: Any = rest[count + 1] if len(rest) > count + 1 else 1
         tests = [self.valid(*shapes)] if self.valid else [s > 0 for s in shapes]
         valid = functools.reduce(operator.and_, tests, scale > 0)
         return xp.where(valid, formula(x, loc, scale, shapes), math.nan).astype(dtype)
