@@ -59,7 +59,9 @@ def map_coordinates(
     def neighbours(x: Tensor) -> list[tuple[Tensor, Any]]:
         start = xp.floor(x) if order else _rounded(x)
         index = xp.clip(xp.nan_to_num(start), -(2.0**60), 2.0**60).astype(xp.int64)
-        return [(index, 1 - (x - start)), (index + 1, x - start)] if order else [(index, 1)]
+        if order == 0:
+            return [(index, xp.where(xp.isnan(x), x, 1) if is_float(image.dtype) else 1)]
+        return [(index, 1 - (x - start)), (index + 1, x - start)]
 
     def read(at: Sequence[Tensor]) -> Tensor:
         folded = tuple(map(_FOLDS[mode], at, image.shape))

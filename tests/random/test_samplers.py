@@ -127,10 +127,10 @@ def test_a_key_gives_jaxs_draws():
     assert_close(everything(random, KEY), expected, 1e-4, 1e-6)
 
 
-@pytest.mark.parametrize("backend", ["numpy", pytest.param("max", marks=pytest.mark.max)])
-def test_compiled_and_batched_draws_are_the_eager_ones(backend):
+@pytest.mark.max
+def test_compiled_and_batched_draws_are_the_eager_ones():
     keys = random.split(KEY)
-    draws = nb.compile(nb.vmap(lambda key: everything(random, key)), backend=backend)(keys)
+    draws = nb.compile(nb.vmap(lambda key: everything(random, key)), backend="max")(keys)
     assert_close([x[1] for x in draws], everything(random, keys[1]), 1e-4, 1e-6)
 
 

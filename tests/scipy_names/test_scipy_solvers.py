@@ -78,6 +78,7 @@ def test_map_coordinates_has_jaxs_modes(mode, order):
     for image in (INPUTS["I"], (9 * INPUTS["I"]).astype(int)):
         expected = scipy.ndimage.map_coordinates(image, at, None, order, f"grid-{mode}", 2)
         assert_close(ndimage.map_coordinates(image, at, order, mode, 2), expected)
+    assert np.isnan(ndimage.map_coordinates(Y, [np.nan], order, mode))
 
 
 def test_an_estimate_is_a_pytree_and_resamples():
@@ -88,7 +89,7 @@ def test_an_estimate_is_a_pytree_and_resamples():
 
 
 def test_an_exported_function_keeps_its_derivatives(tmp_path):
-    f = lambda y: special.ndtri(nb.sigmoid(gmres(S, y, tol=1e-12)[0])).sum()
+    f = lambda y: special.ndtri(nb.sigmoid(cg(S, y, tol=1e-12)[0])).sum()
     nb.export(f, Y).save(tmp_path / "f.nabla")
     assert_close(nb.hessian(nb.load(tmp_path / "f.nabla"))(Y), nb.hessian(f)(Y))
 

@@ -1,5 +1,7 @@
 """Special functions and distributions far from their centres, and at the ends of their domains."""
 
+import operator
+
 import numpy as np
 import pytest
 import scipy.special
@@ -135,3 +137,21 @@ def test_narrow_floats_keep_their_dtype_and_integers_become_floats():
     assert half.dtype == nb.float16 and special.factorial(nb.arange(5)).tolist() == [1, 1, 2, 6, 24]
     assert_close(half, scipy.stats.gamma.logpdf(900, 900), 1e-3)
     assert_close(special.polygamma(np.array([0, 3]), 2.0), scipy.special.polygamma([0, 3], 2), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "name, args",
+    [
+        ("poisson.logpmf", (1e6, 1e6)),
+        ("binom.logpmf", (5e5, 1e6, 0.5)),
+        ("gamma.logpdf", (1e6, 1e6)),
+        ("beta.logpdf", (0.5, 1e5, 1e5)),
+        ("t.logpdf", (1.0, 1e8)),
+        ("dirichlet.logpdf", ([0.25, 0.75], [1e5, 3e5])),
+        ("multinomial.logpmf", ([1e5, 3e5], 4e5, [0.25, 0.75])),
+    ],
+)
+def test_large_parameters_in_float32(name, args):
+    found, expected = (operator.attrgetter(name)(module)(*args) for module in (stats, scipy.stats))
+    assert found.dtype == nb.float32
+    assert_close(found, expected, 1e-6)

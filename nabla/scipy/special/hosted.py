@@ -12,7 +12,8 @@ from ...derivatives.slopes import Slopes, with_slopes
 from ...random.gammas import log_quantile_slope
 from ...tensors.handle import ArrayLike, unwrap, wrap
 from ...tensors.tensor import Tensor
-from ..operands import elementwise
+from ...tracebacks import entry_point
+from ..operands import elementwise, floats
 from .elementary import LOG_ROOT_TAU, xlog1py
 from .gammas import betaln
 
@@ -120,10 +121,10 @@ def poch(z: Tensor, m: Tensor) -> Tensor:
     return _hosted("poch", z, m)
 
 
-@elementwise
-def zeta(x: Tensor, q: ArrayLike = 1) -> Tensor:
-    """Hurwitz's zeta function, the sum of (k + q)**-x, for x > 1. It has a derivative in q only."""
-    return _hosted("zeta", x, q)
+@entry_point
+def zeta(x: ArrayLike, q: ArrayLike = None) -> Tensor:
+    """The sum of (k + q)**-x, for x > 1; q is 1 by default. It has a derivative in q only."""
+    return _hosted("zeta", *floats("zeta", x, 1 if q is None else q))
 
 
 @elementwise

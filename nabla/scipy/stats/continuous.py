@@ -134,6 +134,7 @@ gamma = Continuous(
     _POSITIVE,
     below=lambda z, a: sp.gammainc(a, z),
     above=lambda z, a: sp.gammaincc(a, z),
+    cancels=True,
 )
 chi2 = Continuous(
     "chi2",
@@ -142,6 +143,7 @@ chi2 = Continuous(
     _POSITIVE,
     below=lambda z, df: sp.gammainc(df / 2, z / 2),
     above=lambda z, df: sp.gammaincc(df / 2, z / 2),
+    cancels=True,
 )
 beta = Continuous(
     "beta",
@@ -149,7 +151,8 @@ beta = Continuous(
     lambda z, a, b: sp.xlogy(a - 1, z) + sp.xlog1py(b - 1, -z) - sp.betaln(a, b),
     (0, 1),
     below=lambda z, a, b: sp.betainc(a, b, z),
-    above=lambda z, a, b: sp.betainc(b, a, 1 - z.astype(xp.float64)),
+    above=lambda z, a, b: sp.betainc(b, a, 1 - z),
+    cancels=True,
 )
 
 

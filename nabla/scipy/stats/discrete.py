@@ -21,10 +21,6 @@ def _log_trials(successes: Tensor, failures: Tensor, p: Tensor) -> Tensor:
     return sp.xlogy(successes, p) + sp.xlog1py(failures, -p)
 
 
-def _rest(p: Tensor) -> Tensor:
-    return 1 - p.astype(xp.float64)
-
-
 bernoulli = Discrete(
     "bernoulli",
     "p",
@@ -41,8 +37,9 @@ binom = Discrete(
     lambda k, n, p: log_choose(n, k) + _log_trials(k, n - k, p),
     lambda n, p: (0, n),
     lambda n, p: (n >= 0) & _is_chance(p),
-    below=lambda k, n, p: sp.betainc(n - k, k + 1, _rest(p)),
+    below=lambda k, n, p: sp.betainc(n - k, k + 1, 1 - p),
     above=lambda k, n, p: sp.betainc(k + 1, n - k, p),
+    cancels=True,
 )
 betabinom = Discrete(
     "betabinom",
@@ -50,6 +47,7 @@ betabinom = Discrete(
     lambda k, n, a, b: log_choose(n, k) + sp.betaln(k + a, n - k + b) - sp.betaln(a, b),
     lambda n, a, b: (0, n),
     lambda n, a, b: (n >= 0) & (a > 0) & (b > 0),
+    cancels=True,
 )
 nbinom = Discrete(
     "nbinom",
@@ -58,7 +56,8 @@ nbinom = Discrete(
     _COUNTS,
     lambda n, p: (n > 0) & (p > 0) & (p <= 1),
     below=lambda k, n, p: sp.betainc(n, k + 1, p),
-    above=lambda k, n, p: sp.betainc(k + 1, n, _rest(p)),
+    above=lambda k, n, p: sp.betainc(k + 1, n, 1 - p),
+    cancels=True,
 )
 geom = Discrete(
     "geom",
@@ -77,4 +76,5 @@ poisson = Discrete(
     lambda mu: mu >= 0,
     below=lambda k, mu: sp.gammaincc(k + 1, mu),
     above=lambda k, mu: sp.gammainc(k + 1, mu),
+    cancels=True,
 )

@@ -46,6 +46,7 @@ class Family:
     quantile: Formula | None = None
     upper_quantile: Formula | None = None
     symmetric: bool = False  # so that what is above z is what is below -z
+    cancels: bool = False  # its log density is a small difference of terms like n log(n)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(self._parameters().split())})"
@@ -58,6 +59,8 @@ class Family:
         name, count = f"{self.name}.{method}", len(self.shapes.split())
         given = bound(name, _signature(f"{first} {self._parameters()}"), args, kwargs)
         (x, *rest), dtype = widened(name, *given)
+        if self.cancels:  # in float32, poisson.logpmf(1e6, 1e6) would be -7 for -7.83
+            x, *rest = (v.astype(xp.float64) for v in (x, *rest))
         shapes, loc = rest[:count], rest[count]
         scale: Any = rest[count + 1] if len(rest) > count + 1 else 1
         tests = [self.valid(*shapes)] if self.valid else [s > 0 for s in shapes]

@@ -15,8 +15,13 @@ from ..special.elementary import LOG_ROOT_TAU
 from .continuous import norm
 
 
-def _sums_to_one(x: Tensor, axis: int) -> Tensor:
-    return abs(x.sum(axis) - 1) <= max(1e-6, 8 * float(xp.finfo(x.dtype).eps))
+def _sums_to_one(x: Tensor) -> Tensor:
+    return abs(x.sum(0) - 1) <= max(1e-6, 8 * float(xp.finfo(x.dtype).eps))
+
+
+def _wide(*xs: Tensor) -> list[Tensor]:
+    """For a log density that is a small difference of terms like n log(n)."""
+    return [x.astype(xp.float64) for x in xs]
 
 
 class MultivariateNormal:
@@ -63,10 +68,11 @@ class Dirichlet:
             )
         if x._shape[0] != alpha._shape[0]:
             x = xp.concatenate([x, 1 - x.sum(0, keepdims=True)])
+        inside = ((x >= 0).all(0) & _sums_to_one(x)) | xp.isnan(x).any(0)
+        dtype, (x, alpha) = x.dtype, _wide(x, alpha)
         terms = sp.xlogy(alpha.reshape((-1,) + (1,) * (x.ndim - 1)) - 1, x).sum(0)
         out = terms + sp.gammaln(alpha.sum()) - sp.gammaln(alpha).sum()
-        inside = ((x >= 0).all(0) & _sums_to_one(x, 0)) | xp.isnan(x).any(0)
-        return xp.where((alpha > 0).all(), xp.where(inside, out, -math.inf), math.nan)
+        return xp.where((alpha > 0).all(), xp.where(inside, out, -math.inf), math.nan).astype(dtype)
 
     def pdf(self, x: ArrayLike, alpha: ArrayLike) -> Tensor:
         """The density."""
@@ -80,7 +86,8 @@ class Multinomial:
     def logpmf(self, x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Tensor:
         """The logarithm of the probability of the counts `x`, given the chances `p`."""
         x, n, p = floats("multinomial.logpmf", x, n, p)
-        out = sp.gammaln(n + 1) + (sp.xlogy(x, p) - sp.gammaln(x + 1)).sum(-1)
+        dtype, (x, n, p) = x.dtype, _wide(x, n, p)
+        out = (sp.gammaln(n + 1) + (sp.xlogy(x, p) - sp.gammaln(x + 1)).sum(-1)).astype(dtype)
         possible = ((x >= 0) & (x == xp.floor(x))).all(-1) & (x.sum(-1) == n)
         return xp.where((p >= 0).all(-1), xp.where(possible, out, -math.inf), math.nan)
 
