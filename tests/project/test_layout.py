@@ -26,7 +26,8 @@ LAYERS = """
     pytrees
     transforms
     derivatives
-    random linalg kernels parallel checkpoints display debug testing
+    linalg
+    random kernels parallel checkpoints display debug testing
     optax
     nn
     numpy tree_util
