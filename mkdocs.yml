@@ -39,6 +39,7 @@ nav:
       - random.md
       - linalg.md
       - scipy.md
+      - complex.md
       - control-flow.md
       - training.md
       - pytrees.md

@@ -6,7 +6,8 @@ from typing import Any
 from ..errors import NotDifferentiableError
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..ir import Raw
+from ..interpreters.lower import lower
+from ..ir import Equation, Program, Raw
 from ..ir.effects import Local
 from .cond import lane_by_lane
 from .shape import reshape
@@ -53,3 +54,17 @@ def _callback(name: str, **rules: Any) -> Op:
 callback = _callback("callback")
 # It runs once for each call, step and example, in order, as a print does.
 io_callback = _callback("io_callback", effect=lambda **_: Local.PRINT)
+
+
+def _run_on_host(*args: Raw, body: Program) -> list[Raw]:
+    def run(equation: Equation, operands: list[Raw]) -> list[Raw]:
+        out = equation.primitive.eval(*operands, **equation.params)
+        return out if equation.primitive.multiple_results else [out]
+
+    return lower(body, args, run, lambda literal: literal.value)
+
+
+# Runs a Program that a backend cannot. Only `passes.pairs` writes it, after every transform.
+on_host: Op = Op(
+    "on_host", lambda *types, body: body.out_types, _run_on_host, multiple_results=True, host=True
+)

@@ -11,7 +11,7 @@ from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
 from ..ir import Raw
 from .elementwise import add, as_dtype, eq, lt, neg, sub
-from .linalg import _lapack, identity, mm, mt, positions, solve, triangle
+from .linalg import lapack, identity, mm, mt, positions, solve, triangle
 from .rules import partials
 from .shape import leading
 
@@ -52,7 +52,7 @@ def _lu_jvp(primals: Sequence[Raw], tangents: Sequence[Raw]) -> Any:
 
 
 # L and U in one matrix, LAPACK's pivots, and the order of a's rows in L @ U. All three are floats.
-lu: Op = _lapack(
+lu: Op = lapack(
     "lu",
     _one_by_one(_factor, "(m,n)->(m,n),(k),(m)"),
     lambda m, n: [(m, n), (min(m, n),), (m,)],
@@ -71,7 +71,7 @@ def _real_root(scipy: Any, a: Raw) -> Raw:
     return root.real
 
 
-sqrtm: Op = _lapack(
+sqrtm: Op = lapack(
     "sqrtm",
     _one_by_one(_real_root, "(n,n)->(n,n)"),
     lambda m, n: [(n, n)],
@@ -98,7 +98,7 @@ def _sylvester(scipy: Any, a: Raw, c: Raw) -> Raw:
 
 
 # The x of a @ x + x @ a = c.
-sylvester: Op = _lapack(
+sylvester: Op = lapack(
     "sylvester",
     _one_by_one(_sylvester, "(n,n),(n,n)->(n,n)"),
     lambda m, n: [(n, n)],
