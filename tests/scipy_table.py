@@ -90,7 +90,17 @@ stats.rankdata(xp.floor(I)); stats.rankdata(xp.floor(I), "dense", axis=0)
 stats.rankdata(xp.floor(I), "ordinal", axis=1); stats.rankdata(k // 2, "min")
 stats.rankdata(xp.where(x > 1, xp.nan, x), "max", nan_policy="omit")
 """
-SMOOTH, ROUGH = (re.split(r"; |\n", text.strip()) for text in (SMOOTH, ROUGH))
+# Z stands for a complex matrix, and H for one that is Hermitian and positive definite.
+COMPLEX = """
+linalg.cho_solve(linalg.cho_factor(H), y); linalg.lu_solve(linalg.lu_factor(Z), y, 2)
+linalg.expm(Z); linalg.sqrtm(Z); linalg.polar(Z)[1]; linalg.toeplitz(Z[0])
+linalg.eigh(H, H + 3 * xp.eye(3), eigvals_only=True); signal.correlate2d(I, Z)
+signal.correlate(y, Z[0], method="fft"); sparse.linalg.cg(H, Z[0], **tight)[0]
+"""
+SMOOTH, ROUGH, COMPLEX = (re.split(r"; |\n", text.strip()) for text in (SMOOTH, ROUGH, COMPLEX))
+for case in COMPLEX:
+    case = case.replace("H", "(S + S.T + 0.5j * (A - A.T))").replace("Z", "(P + 1j * A)")
+    SMOOTH.append(f"(lambda out: (out.real, out.imag))({case})")
 NABLA = types.SimpleNamespace(**vars(nabla.scipy), xp=nabla.numpy, tight={"tol": 1e-13})
 SCIPY = types.SimpleNamespace(**vars(scipy), xp=np, tight={"rtol": 1e-13})
 

@@ -10,7 +10,7 @@ from ..interpreters.core import Tracer
 from ..interpreters.eval import eval_program
 from ..interpreters.jvp import jvp
 from ..interpreters.stage import embed, stage
-from ..ir import Program, Raw, is_float
+from ..ir import Program, Raw, is_inexact
 from ..primitives.rules import filled
 from ..pytrees.flat import Flat
 from ..tensors.handle import unwrap, wrap
@@ -42,7 +42,7 @@ class _Unknowns:
     def __init__(self, name: str, what: str, tree: Any) -> None:
         self.name, self.flat = name, Flat(tree)
         for path, t in zip(self.flat.paths(what), self.flat.types):
-            if not is_float(t.dtype):
+            if not is_inexact(t.dtype):
                 raise TypeError(f"{name}: {path} must hold floats, but is {t}")
         self.aux = Flat(None)
 
@@ -92,7 +92,7 @@ def custom_root(
     search = unknowns.stage("solve", lambda x: solve(unknowns.function(residual, held), x), has_aux)
     flat, count = unknowns.flat, len(unknowns.flat.values)
     operands = [
-        p.stop_gradient(x) if is_float(x.dtype) else x for x in search.captured + flat.values
+        p.stop_gradient(x) if is_inexact(x.dtype) else x for x in search.captured + flat.values
     ]
     outs = eval_program(search.program, operands)
 
@@ -104,7 +104,7 @@ def custom_root(
     def rule(primals: Any, tangents: Any) -> Any:
         root = custom_root(*primals)
         values, at = [unwrap(x) for x in primals[0]], Flat(root).values
-        moves = [unwrap(t) if is_float(t.dtype) else None for t in tangents[0]]
+        moves = [unwrap(t) if is_inexact(t.dtype) else None for t in tangents[0]]
         changes = filled(*jvp(lambda *xs: eval_program(residual, [*xs, *at]), values, moves))
         _, slope = linearize(unknowns.function(residual, values), root)
         step = tangent_solve(slope, flat.rebuild(changes))

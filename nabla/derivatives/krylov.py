@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import primitives as p
 from ..interpreters.eval import eval_program
 from ..interpreters.stage import stage
-from ..ir.types import refuse_complex
+from ..ir import Raw
+from ..ir.types import COMPLEXES, real_dtype, refuse_complex
+from ..ops.complex import imag, real
 from ..ops.contraction import matmul
 from ..ops.creation import arange, asarray, zeros, zeros_like
 from ..ops.elementwise import maximum, sqrt, where
@@ -48,24 +51,39 @@ class Spectrum(NamedTuple):
 
 
 class Space:
-    """The pytrees that are like one, as flat vectors of at least 32 bits."""
+    """The pytrees that are like one, as flat real vectors of at least 32 bits.
 
-    def __init__(self, name: str, tree: Any) -> None:
+    With `pairs` they may be complex: a vector is then the real parts, followed by the imaginary.
+    """
+
+    def __init__(self, name: str, tree: Any, pairs: bool = False) -> None:
         self.name, self.flat = name, Flat(tree, is_differentiable)
         if not self.flat.values:
             raise TypeError(
                 f"{name} needs a vector with floating-point leaves, but got {tree!r:.60}"
             )
-        vector = wrap(common(self.flat.values))
-        refuse_complex(name, vector.dtype)
-        self.vector = vector.astype(accumulator(vector.dtype))
+        vector = common(self.flat.values)
+        if not pairs:
+            refuse_complex(name, vector.dtype)
+        self.paired = vector.dtype in COMPLEXES
+        self.vector = self.real(vector).astype(accumulator(real_dtype(vector.dtype)))
+
+    def real(self, elements: Raw) -> Tensor:
+        x = wrap(elements)
+        if self.paired:
+            return concatenate([real(x), imag(x)])
+        refuse_complex(self.name, x.dtype)
+        return x
 
     def tree(self, vector: Tensor) -> Any:
-        return self.flat.rebuild(pieces(self.flat, unwrap(vector)))
+        elements = (
+            p.complex(*map(unwrap, vector.reshape((2, -1)))) if self.paired else unwrap(vector)
+        )
+        return self.flat.rebuild(pieces(self.flat, elements))
 
     def ravel(self, tree: Any, what: str) -> Tensor:
         values = self.flat.matching(tree, f"{self.name}: {what}")
-        return wrap(common(values)).astype(self.vector.dtype)
+        return self.real(common(values)).astype(self.vector.dtype)
 
     def product(self, matrix: Any, what: str) -> Product:
         """Traces the product once, so that every step meets one matrix, random or not."""

@@ -13,15 +13,16 @@ from ..interpreters.jvp import jvp
 from ..interpreters.partial_eval import linearize
 from ..interpreters.stage import stage, stage_closed
 from ..interpreters.transpose import pull_back
-from ..ir import Raw, is_float, type_of
+from ..ir import Raw, is_float, is_inexact, type_of
+from ..ir.types import COMPLEXES, FLOATS
 from ..ops.creation import arange, asarray, zeros
-from ..ops.elementwise import isfinite, maximum, minimum, sqrt, where
+from ..ops.elementwise import isfinite, maximum, minimum, operands, sqrt, where
 from ..ops.shaping import concatenate, stack
 from ..ops.special import clip
 from ..primitives.custom import LazyRule
 from ..primitives.rules import filled
 from ..pytrees.flat import Flat
-from ..pytrees.ravel import common, join, pieces
+from ..pytrees.ravel import join, pieces
 from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.dtypes import DType, promote_types
 from ..tensors.handle import ArrayLike, is_array, promote, unwrap, wrap
@@ -102,8 +103,8 @@ def _integrate(f: Callable[..., Tensor], y0: Tensor, ts: Tensor, limits: Tensor)
 
 def _solve(field: Field, held: Sequence[Raw], y0: Tensor, ts: Tensor, limits: Tensor) -> Tensor:
     """`_integrate`, with a rule that is staged only when a derivative asks for it."""
-    operands = [*held, *map(unwrap, (y0, ts, limits))]
-    types, count = [type_of(x) for x in operands], len(held)
+    args = [*held, *map(unwrap, (y0, ts, limits))]
+    types, count = [type_of(x) for x in args], len(held)
 
     def body(*xs: Raw) -> list[Raw]:
         return [unwrap(_integrate(lambda *at: field(xs[:count], *at), *map(wrap, xs[count:])))]
@@ -120,7 +121,7 @@ def _solve(field: Field, held: Sequence[Raw], y0: Tensor, ts: Tensor, limits: Te
     program = stage_closed(body, types)
     lazy = LazyRule("odeint", program, lambda: stage_closed(rule, types * 2))
     params: dict[str, Any] = {"body": program, "rule": lazy, "consts": 0}
-    return wrap(*p.custom_jvp(*operands, **params))
+    return wrap(*p.custom_jvp(*args, **params))
 
 
 class _Sensitivity:
@@ -217,12 +218,12 @@ def odeint(
     It is differentiable, in both modes and to any order, in `y0`, `t`, `args` and what `func`
     closes over. Reverse mode solves backwards between the times, and keeps only the result.
     """
-    given = wrap(*promote(t, inexact=True))
+    given = wrap(*operands("odeint", FLOATS, t))
     if given.ndim != 1 or given._shape[0] == 0:
         raise ValueError(f"odeint: t must be a vector of times, but has shape {given.shape}")
-    if not all(is_float(leaf.dtype) for leaf in Flat(y0).values):
+    if not all(is_inexact(leaf.dtype) for leaf in Flat(y0).values):
         raise TypeError("odeint: y0 must hold floats; write 1.0 for 1, or use .astype(float)")
-    space = Space("odeint", y0)
+    space = Space("odeint", y0, pairs=True)
     dtype = promote_types(space.vector.dtype, given.dtype)
     start, ts = space.vector.astype(dtype), given.astype(dtype)
     message = "the times must increase, but t[{}] does not; to go back, negate them and func"
@@ -235,16 +236,24 @@ def odeint(
         if space.flat.treedef.children:  # an array's derivative may be a tuple of its elements
             out = space.flat.treedef.flatten_up_to(_like(y0, out), "odeint: the result of func")
             out = chosen(space.flat.selected, out)
-        slope = common([unwrap(x, dtype) for x in tree_leaves(out)])
+        slope = unwrap(space.real(join(promote(*tree_leaves(out), wrap(time))[:-1])), dtype)
         if slope.shape != y.shape:
+            each = 2 if space.paired else 1
             raise ValueError(
-                f"odeint: func must return as many numbers as y0 has, {y.shape[0]}, but returned "
-                f"{slope.shape[0]}"
+                f"odeint: func must return as many numbers as y0 has, {y.shape[0] // each}, but "
+                f"returned {slope.shape[0] // each}"
             )
         return [slope]
 
     program, held = lifted(*stage(flat, [start.type, ts[0].type], "odeint"))
-    field = lambda held, y, t: wrap(*eval_program(program, [*held, unwrap(y), unwrap(t)]))
+    # The solver knows only real numbers, so a complex parameter goes in as two.
+    parts = [[p.real(x), p.imag(x)] if x.dtype in COMPLEXES else [x] for x in held]
+    counts, held = [len(xs) for xs in parts], [x for xs in parts for x in xs]
+
+    def field(held: Sequence[Raw], y: Tensor, t: Tensor) -> Tensor:
+        whole = [p.complex(*xs) if len(xs) == 2 else xs[0] for xs in cut(held, *counts)[:-1]]
+        return wrap(*eval_program(program, [*whole, unwrap(y), unwrap(t)]))
+
     limits = stop_gradient(stack([asarray(x, dtype) for x in (rtol, atol, mxstep, hmax)]))
     valid = (limits >= 0).all() & (limits[0] + limits[1] > 0) & (limits[3] > 0)
     message = "hmax and one of rtol and atol must be positive, and no limit may be negative"

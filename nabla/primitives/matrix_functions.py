@@ -11,19 +11,18 @@ from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
 from ..ir import Raw
 from .elementwise import add, as_dtype, eq, lt, neg, sub
-from .linalg import lapack, identity, mm, mt, positions, solve, triangle
+from .linalg import identity, lapack, mm, mt, positions, solve, triangle
 from .rules import partials
-from .shape import leading
+from .shape import INDEX, leading
 
 
 def _one_by_one(routine: Callable[..., Any], signature: str) -> Callable[..., Any]:
     def apply(*xs: Raw) -> Any:
         import scipy.linalg  # takes longer than the rest of `import nabla`
 
-        dtypes = [xs[0].dtype] * signature.partition("->")[2].count("(")
         if not xs[0].size:
             raise np.linalg.LinAlgError  # which gives results of the right shapes
-        each = np.vectorize(lambda *ms: routine(scipy.linalg, *ms), dtypes, signature=signature)
+        each = np.vectorize(lambda *ms: routine(scipy.linalg, *ms), signature=signature)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", scipy.linalg.LinAlgWarning)  # of a singular matrix
             return each(*xs)
@@ -44,26 +43,29 @@ def _lu_jvp(primals: Sequence[Raw], tangents: Sequence[Raw]) -> Any:
     if packed.shape[-1] != packed.shape[-2]:
         raise NotDifferentiableError("lu: only the factors of a square matrix have a derivative")
     low, up = add(triangle(packed, True, lt), identity(packed)), triangle(packed, False)
-    columns = as_dtype(positions(packed.shape)[1], order.dtype)
+    columns = positions(packed.shape)[1]
     permutation = as_dtype(eq(leading(order, packed.shape), columns), packed.dtype)
     x = solve(low, mm(permutation, tangents[0]), part="lower")
     x = mt(solve(mt(up), mt(x), part="lower"))
     return outs, [add(mm(low, triangle(x, True, lt)), mm(triangle(x, False), up)), None, None]
 
 
-# L and U in one matrix, LAPACK's pivots, and the order of a's rows in L @ U. All three are floats.
+# L and U in one matrix, LAPACK's pivots, and the order of a's rows in L @ U.
 lu: Op = lapack(
     "lu",
     _one_by_one(_factor, "(m,n)->(m,n),(k),(m)"),
     lambda m, n: [(m, n), (min(m, n),), (m,)],
     square=False,
+    dtypes=lambda dtype: [dtype, INDEX, INDEX],
     jvp=_lu_jvp,
     multiple_results=True,
 )
 
 
-def _real_root(scipy: Any, a: Raw) -> Raw:
-    root = scipy.sqrtm(a.astype(np.float64))
+def _root(scipy: Any, a: Raw) -> Raw:
+    root = scipy.sqrtm(a.astype(np.result_type(a, np.float64)))
+    if np.iscomplexobj(a):
+        return root.astype(a.dtype)
     # Rounding can put an eigenvalue just below zero, and its root is then far larger than that.
     rounding = 4 * np.sqrt(np.finfo(a.dtype).eps) * abs(root).max()
     if not abs(root.imag).max() <= rounding < np.inf:
@@ -73,7 +75,7 @@ def _real_root(scipy: Any, a: Raw) -> Raw:
 
 sqrtm: Op = lapack(
     "sqrtm",
-    _one_by_one(_real_root, "(n,n)->(n,n)"),
+    _one_by_one(_root, "(n,n)->(n,n)"),
     lambda m, n: [(n, n)],
     jvp=partials(lambda da, root, a: sylvester(root, da)),
 )

@@ -7,18 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import numpy as xp
+from ..ir.types import complex_dtype
+from ..numpy import fft
 from ..tensors.handle import ArrayLike, as_axes, as_axis, as_size, tensor_of
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from .operands import floats, one_of
 
 __all__ = ["dct", "dctn", "idct", "idctn"]
-
-
-def _cosines(n: int) -> Tensor:
-    """At (j, k), cos(π k (2j + 1) / 2n)."""
-    k = xp.arange(n)
-    return xp.cos((k * (2 * k[:, None] + 1) % (4 * n)).astype(xp.float64) * (math.pi / (2 * n)))
 
 
 def _transform(name: str, x: ArrayLike, type: int, n: Any, axis: int, norm: str | None) -> Tensor:
@@ -29,14 +25,17 @@ def _transform(name: str, x: ArrayLike, type: int, n: Any, axis: int, norm: str 
     if (n := int(as_size(name, x._shape[-1] if n is None else n))) < 1:
         raise ValueError(f"{name}: the transform needs at least one point, not {n}")
     x = xp.pad(x[..., :n], [(0, 0)] * (x.ndim - 1) + [(0, max(n - x.shape[-1], 0))])
-    # Column k of the cosines has the squared length `squares[k]`, and they are orthogonal.
+    # The cosines are orthogonal, and these are their squared lengths.
     squares = xp.where(xp.arange(n) == 0, 2, 1).astype(xp.float64) * (n / 2)
     scale = squares**-0.5 if norm == "ortho" else 1 / n if norm == "forward" else 2
+    # cos(π k (2j + 1) / 2n) is the real part of this turn, times a term of an FFT of length 2n.
+    turn = xp.exp(xp.arange(n).astype(xp.float64) * (-0.5j * math.pi / n))
     if name == "dct":
-        out = x @ (_cosines(n) * scale).astype(x.dtype)
+        out = fft.rfft(x, 2 * n)[..., :n] * (turn * scale).astype(complex_dtype(x.dtype))
     else:
-        out = x @ (_cosines(n) / (scale * squares)).astype(x.dtype).T
-    return xp.moveaxis(out, -1, axis)
+        weights = (turn / (scale * squares)).astype(complex_dtype(x.dtype))
+        out = fft.fft(x * weights, 2 * n)[..., :n]
+    return xp.moveaxis(xp.real(out).astype(x.dtype), -1, axis)
 
 
 @entry_point

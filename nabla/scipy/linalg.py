@@ -11,17 +11,18 @@ from typing import Any
 
 from .. import linalg
 from .. import numpy as xp
+from ..ir.types import real_dtype
 from ..linalg.operands import as_matrices
 from ..ops.special import constant
 from ..primitives import matrix_functions
 from ..primitives.shape import accumulator
-from ..tensors.handle import ArrayLike, as_size, promote, tensor_of, unwrap, wrap
+from ..tensors.handle import ArrayLike, as_size, promote, tensor_of, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.autodiff import jvp
 from ..transforms.control.branches import cond
 from ..transforms.control.loops import scan
-from .operands import floats, one_of
+from .operands import inexact, one_of
 
 __all__ = [
     "block_diag", "cho_factor", "cho_solve", "cholesky", "circulant", "det", "eigh", "expm",
@@ -34,11 +35,15 @@ def _square(name: str, a: ArrayLike) -> Tensor:
     return wrap(as_matrices(name, a, square=True))
 
 
+def _adjoint(a: Tensor) -> Tensor:
+    return xp.conj(a.mT)
+
+
 def _mirrored(name: str, a: ArrayLike, lower: bool) -> Tensor:
-    """The symmetric matrix that one triangle stands for."""
+    """The Hermitian matrix that one triangle stands for."""
     a = _square(name, a)
-    a = a if lower else a.mT
-    return xp.where(xp.tri(a._shape[-1], dtype=bool), a, a.mT)
+    a = a if lower else _adjoint(a)
+    return xp.where(xp.tri(a._shape[-1], dtype=bool), a, _adjoint(a))
 
 
 def cholesky(
@@ -64,9 +69,9 @@ def cho_solve(
 ) -> Tensor:
     """The x with a @ x = b, from `cho_factor(a)`."""
     c, lower = _pair("cho_solve", "(factor, lower), as cho_factor gives", c_and_lower)
-    low = _square("cho_solve", c) if lower else _square("cho_solve", c).mT
+    low = _square("cho_solve", c) if lower else _adjoint(_square("cho_solve", c))
     b, vectors = _columns("cho_solve", low, b)
-    x = linalg.solve_triangular(low, linalg.solve_triangular(low, b, lower=True), 1, True)
+    x = linalg.solve_triangular(low, linalg.solve_triangular(low, b, lower=True), "C", True)
     return x[..., 0] if vectors else x
 
 
@@ -125,9 +130,8 @@ def solve_triangular(
 
 
 def _lu(name: str, a: ArrayLike) -> list[Tensor]:
-    a = wrap(as_matrices(name, a))
-    packed, *rows = map(wrap, matrix_functions.lu(unwrap(a, accumulator(a.dtype))))
-    return [packed.astype(a.dtype), *(xp.nan_to_num(x).astype(xp.int32) for x in rows)]
+    packed, *rows = map(wrap, matrix_functions.lu(as_matrices(name, a)))
+    return [packed, *(x.astype(xp.int32) for x in rows)]
 
 
 @entry_point
@@ -214,9 +218,9 @@ def eigh(
     low = linalg.cholesky(b)
     under = lambda x: linalg.solve_triangular(low, x, lower=True)
     if eigvals_only:
-        return linalg.eigvalsh(under(under(a).mT))
-    values, vectors = linalg.eigh(under(under(a).mT))
-    return values, linalg.solve_triangular(low, vectors, 1, True)
+        return linalg.eigvalsh(under(_adjoint(under(a))))
+    values, vectors = linalg.eigh(under(_adjoint(under(a))))
+    return values, linalg.solve_triangular(low, vectors, "C", True)
 
 
 @entry_point
@@ -253,8 +257,8 @@ def polar(a: ArrayLike, side: str = "right", *, method: str = "svd") -> tuple[Te
     one_of("polar", "side", side, "right", "left")
     one_of("polar", "method", method, "svd", "qdwh")
     u, values, vt = linalg.svd(a, full_matrices=False)
-    basis = vt.mT if side == "right" else u
-    return u @ vt, (basis * values[..., None, :]) @ basis.mT
+    basis = _adjoint(vt) if side == "right" else u
+    return u @ vt, (basis * values[..., None, :]) @ _adjoint(basis)
 
 
 @entry_point
@@ -266,7 +270,9 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
     """
     given = _square("expm", A)
     a = given.astype(accumulator(given.dtype))
-    degree, reach = (13, 5.37) if a.dtype == xp.float64 else (7, 3.92)  # Higham's bounds
+    degree, reach = (
+        (13, 5.37) if real_dtype(a.dtype) == xp.float64 else (7, 3.92)
+    )  # Higham's bounds
     norm = xp.max(abs(constant(a)).sum(-2), -1, initial=0)[..., None, None]
     halvings = xp.maximum(xp.ceil(xp.log2(norm / reach)), 0)
     a = a * 0.5**halvings
@@ -295,14 +301,14 @@ def expm_frechet(
     A: ArrayLike, E: ArrayLike, *, method: Any = None, compute_expm: bool = True
 ) -> Any:
     """`expm(A)`, and its derivative in the direction E. `method` is a hint, and has no effect."""
-    a, direction = floats("expm_frechet", A, E)
+    a, direction = inexact("expm_frechet", A, E)
     both = jvp(expm, (a,), (direction,))
     return both if compute_expm else both[1]
 
 
 @entry_point
 def sqrtm(A: ArrayLike, blocksize: int = 1) -> Tensor:
-    """The principal square root, which is real; a matrix with a negative eigenvalue gives NaN.
+    """The principal square root, in the dtype of A: a real A with a negative eigenvalue gives NaN.
 
     `blocksize` is a hint about speed, and has no effect.
     """
@@ -327,8 +333,11 @@ def _joined(first: Tensor, second: Tensor) -> Tensor:
 
 @entry_point
 def toeplitz(c: ArrayLike, r: ArrayLike = None) -> Tensor:
-    """The matrix with constant diagonals whose first column is `c`, and first row `r` or `c`."""
-    c, r = xp.atleast_1d(c), xp.atleast_1d(c if r is None else r)
+    """The matrix with constant diagonals whose first column is `c`, and first row `r`.
+
+    By default `r` is the conjugate of `c`.
+    """
+    c, r = xp.atleast_1d(c), xp.atleast_1d(xp.conj(c) if r is None else r)
     m, n = c._shape[-1], r._shape[-1]
     return _joined(c[..., ::-1], r[..., 1:])[..., m - 1 - xp.arange(m)[:, None] + xp.arange(n)]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.types import FLOATS
+from ..ir.types import FLOATS, INEXACT
 from ..ops.elementwise import operands
 from ..primitives.shape import accumulator
 from ..tensors.handle import ArrayLike, broadcast_shapes, wrap
@@ -20,6 +20,11 @@ from ..tracebacks import entry_point
 def floats(name: str, *xs: ArrayLike) -> list[Tensor]:
     """Tensors of one float dtype."""
     return [wrap(x) for x in operands(name, FLOATS, *xs)]
+
+
+def inexact(name: str, *xs: ArrayLike) -> list[Tensor]:
+    """Tensors of one float or complex dtype."""
+    return [wrap(x) for x in operands(name, INEXACT, *xs)]
 
 
 def widened(name: str, *xs: ArrayLike) -> tuple[list[Tensor], np.dtype]:

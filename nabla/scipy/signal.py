@@ -11,10 +11,11 @@ from typing import Any
 
 from .. import numpy as xp
 from .. import primitives as p
+from ..numpy import fft
 from ..tensors.handle import ArrayLike, as_axes, broadcast_shapes, unwrap, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
-from .operands import floats, one_of
+from .operands import inexact, one_of
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 
@@ -22,7 +23,7 @@ Spans = dict[int, tuple[int, int]]  # for each axis, the start and the length wi
 
 
 def _inputs(name: str, in1: ArrayLike, in2: ArrayLike, rank: int | None = None) -> list[Tensor]:
-    x, y = floats(name, in1, in2)
+    x, y = inexact(name, in1, in2)
     if x.ndim != y.ndim or rank not in (None, x.ndim) or 0 in x._shape + y._shape:
         raise ValueError(
             f"{name}: the inputs must have {rank or 'equally many'} axes and not be empty, but "
@@ -53,29 +54,35 @@ def _cropped(full: Tensor, spans: Spans) -> Tensor:
 
 
 def _direct(x: Tensor, y: Tensor, spans: Spans) -> Tensor:
-    """Windows of the larger input, times the smaller. The axes without a span broadcast."""
+    """Windows of the larger input, times the smaller."""
     x, y = (x, y) if x._size >= y._size else (y, x)
-    rank, taps = x.ndim, y.shape
-    x = xp.pad(x, [(taps[a] - 1,) * 2 if a in spans else (0, 0) for a in range(rank)])
-    windows = unwrap(_cropped(x, {a: (i, n + taps[a] - 1) for a, (i, n) in spans.items()}))
-    for axis in sorted(spans, reverse=True):
-        windows = p.windows(windows, axis=axis, size=taps[axis], stride=1, dilation=1)
-    places, offsets = "abcdefghijklm"[:rank], "nopqrstuvwxyz"
-    left = "".join(c + offsets[a] * (a in spans) for a, c in enumerate(places))
-    right = "".join(offsets[a] if a in spans else c for a, c in enumerate(places))
-    return xp.einsum(f"{left},{right}->{places}", wrap(windows), xp.flip(y, tuple(spans)))
+    x = xp.pad(x, [(n - 1, n - 1) for n in y.shape])
+    windows = unwrap(_cropped(x, {a: (i, n + y.shape[a] - 1) for a, (i, n) in spans.items()}))
+    for axis in reversed(spans):
+        windows = p.windows(windows, axis=axis, size=y.shape[axis], stride=1, dilation=1)
+    return xp.tensordot(wrap(windows), xp.flip(y), ([2 * a + 1 for a in spans], list(spans)))
+
+
+def _by_fft(x: Tensor, y: Tensor, spans: Spans) -> Tensor:
+    from scipy.fft import next_fast_len  # takes longer than the rest of `import nabla`
+
+    real, axes = xp.isrealobj(x), list(spans)
+    forward, back = (fft.rfftn, fft.irfftn) if real else (fft.fftn, fft.ifftn)
+    sizes = [next_fast_len(x.shape[a] + y.shape[a] - 1, real) for a in axes]
+    full = back(forward(x, sizes, axes) * forward(y, sizes, axes), sizes, axes)
+    return _cropped(full, spans).astype(x.dtype)
 
 
 def _convolve(name: str, x: Tensor, y: Tensor, mode: str, method: str) -> Tensor:
     one_of(name, "method", method, "auto", "direct", "fft")
-    return _direct(x, y, _spans(name, x, y, mode, range(x.ndim)))
+    return (_by_fft if method == "fft" else _direct)(x, y, _spans(name, x, y, mode, range(x.ndim)))
 
 
 @entry_point
 def convolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", precision: Any = None
 ) -> Tensor:
-    """The convolution over all the axes. `method` is a hint about speed: the sum is direct."""
+    """The convolution over all the axes. The sum is direct, unless `method` is "fft"."""
     x, y = _inputs("convolve", in1, in2)
     return _convolve("convolve", x, y, mode, method)
 
@@ -84,9 +91,9 @@ def convolve(
 def correlate(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", precision: Any = None
 ) -> Tensor:
-    """`convolve` with the second input reversed."""
+    """`convolve` with the second input reversed and conjugated."""
     x, y = _inputs("correlate", in1, in2)
-    return _convolve("correlate", x, xp.flip(y), mode, method)
+    return _convolve("correlate", x, xp.conj(xp.flip(y)), mode, method)
 
 
 def _images(name: str, in1: ArrayLike, in2: ArrayLike, boundary: str, fill: Any) -> list[Tensor]:
@@ -122,16 +129,16 @@ def correlate2d(
 ) -> Tensor:
     """`correlate` for two matrices, but "same" starts one later if the second has an even size."""
     x, y = _images("correlate2d", in1, in2, boundary, fillvalue)
-    return xp.flip(_convolve("correlate2d", xp.flip(x), y, mode, "direct"))
+    return xp.flip(_convolve("correlate2d", xp.flip(x), xp.conj(y), mode, "direct"))
 
 
 @entry_point
 def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None) -> Tensor:
-    """The convolution over `axes`, or all; the other axes broadcast. The sum is direct."""
+    """The convolution over `axes`, or all; the other axes broadcast."""
     name = "fftconvolve"
     x, y = _inputs(name, in1, in2)
     axes = as_axes(name, axes, x.ndim)
     broadcast_shapes(
         name, *(tuple(n for a, n in enumerate(v._shape) if a not in axes) for v in (x, y))
     )
-    return _direct(x, y, _spans(name, x, y, mode, axes))
+    return _by_fft(x, y, _spans(name, x, y, mode, axes))

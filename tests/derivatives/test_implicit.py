@@ -175,3 +175,12 @@ def test_odeint_never_gives_a_wrong_number():
         decay(1.0, hmax=0.0)
     with pytest.raises(ValueError, match="as many numbers as y0 has, 3, but returned 2"):
         odeint(lambda y, t: y[1:], B, TIMES)
+
+
+def test_complex_unknowns_and_parameters():
+    rate = nb.asarray(np.array(-0.5 + 2j))
+    flow = lambda k: odeint(lambda y, t: k * y, k**0, TIMES)[-1]
+    divide = lambda g, y: y / g(nb.ones_like(y))
+    root = lambda k: custom_root(lambda x: x * x - k, k, lambda *_: nb.sqrt(k), divide)
+    for f, exact in [(flow, lambda k: nb.exp(0.3 * k)), (root, nb.sqrt)]:
+        assert_close(*(nb.value_and_grad(g, holomorphic=True)(rate) for g in (f, exact)), 1e-7)

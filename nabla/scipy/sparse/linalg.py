@@ -32,7 +32,7 @@ Method = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
 def _solve(name: str, method: Method, A: Any, b: Any, x0: Any, M: Any, *limits: Any) -> Any:
-    space, (tol, atol, maxiter) = Space(name, b), limits
+    space, (tol, atol, maxiter) = Space(name, b, pairs=True), limits
     product = space.product(A, "A")
     inverse = space.product((lambda v: v) if M is None else M, "M")
     steps = 10 * space.vector._size if maxiter is None else maxiter
@@ -135,7 +135,7 @@ def cg(
     maxiter: Any = None,
     M: Any = None,
 ) -> tuple[Any, Tensor]:
-    """Conjugate gradients, for a symmetric definite A."""
+    """Conjugate gradients, for a symmetric or Hermitian definite A."""
     return _solve("cg", _cg, A, b, x0, M, tol, atol, maxiter)
 
 
