@@ -33,6 +33,7 @@ nav:
   - Tour: index.md
   - Coming from:
       - JAX and PyTorch: from-jax.md
+      - JAX, Flax and Equinox code as it is: from-jax-functions.md
       - nabla-ml: nabla-ml.md
   - Guide:
       - arrays.md
@@ -41,6 +42,7 @@ nav:
       - scipy.md
       - complex.md
       - control-flow.md
+      - lax.md
       - training.md
       - pytrees.md
       - layers.md

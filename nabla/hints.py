@@ -7,7 +7,6 @@ from typing import NoReturn
 _SCIPY = "SciPy's, through nb.pure_callback if its arguments are traced"
 _INSTEAD = {
     "nabla": {
-        "lax": "nb.scan, nb.cond, nb.while_loop and nb.stop_gradient, at the top level",
         "pmap sharding make_mesh": "nb.shard_map and nb.DeviceMesh",
         "checkpoint_policies": "nb.checkpoint on the parts to recompute",
         "closure_convert": "the function as it is: custom rules may close over traced values",
@@ -47,6 +46,21 @@ _INSTEAD = {
         "bernoulli bessel_jn dawsn fresnel owens_t sici sph_harm_y wofz": _SCIPY,
     },
     "nabla.scipy.stats": {"mode wrapcauchy": _SCIPY},
+    "nabla.lax": {
+        "linalg": "nb.linalg",
+        "fft": "nabla.numpy.fft",
+        "bessel_i0e bessel_i1e betainc igamma igammac zeta": "nabla.scipy.special",
+        "approx_max_k approx_min_k": "nb.lax.top_k, which is exact",
+        "reduce_precision": "astype, to a narrower float and back",
+        "scatter_apply": "nb.lax.gather, the function, and nb.lax.scatter",
+        "ragged_dot ragged_dot_general": "nb.einsum on each row's own matrix, rhs[group]",
+        "rng_bit_generator rng_uniform": "nb.random",
+        "with_sharding_constraint pcast pbroadcast": "nb.shard_map",
+        "psend precv": "nb.lax.ppermute",
+        "platform_dependent": "an if on x.device",
+        "optimization_barrier composite create_token after_all": "nothing: it only steers XLA",
+        "broadcast_like": "nb.broadcast_to",
+    },
     "nabla.nn": {
         "init": "nn.initializers",
         "Parameter": "a tensor with requires_grad=True, or Module.register_parameter",

@@ -9,11 +9,12 @@ from .hints import hint, missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
 _LATE_MODULES = (
-    "experimental", "flatten_util", "nn", "optax", "parallel", "scipy", "testing", "tree",
+    "experimental", "flatten_util", "lax", "nn", "optax", "parallel", "scipy", "testing", "tree",
     "tree_util",
 )  # fmt: skip
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",
+    "interop.jax": "from_jax jax_rule",
     "kernels.mojo": "BinaryOperation Operation UnaryOperation call_custom_kernel",
     "kernels.threads": """array1d array2d array3d array4d atomic_add atomic_max atomic_min kernel
         launch tid""",

@@ -69,7 +69,7 @@ def _with_bias(name: str, y: Raw, bias: Raw, dtype: Any) -> Tensor:
     return wrap(p.as_dtype(y, dtype))
 
 
-def _conv(
+def convolved(
     name: str, operands: list[Raw], stride: Any, dilation: Any, padding: Any, groups: Any
 ) -> Tensor:
     (x, w), bias, dtype = map(_wide, operands[:2]), operands[2], operands[0].dtype
@@ -86,7 +86,7 @@ def _conv(
     return _with_bias(name, p.reshaped(y, (*y.shape[: len(x.shape) - 1], w.shape[-1])), bias, dtype)
 
 
-def _conv_transpose(
+def overlapped(
     name: str,
     operands: list[Raw],
     stride: Any,
@@ -133,7 +133,7 @@ def conv1d(
 ) -> Tensor:
     """Slides a filter (K, Cin / groups, Cout) over x (..., L, Cin), without flipping it."""
     operands = _operands("conv1d", 1, x, filter, bias)
-    return _conv("conv1d", operands, stride, dilation, padding, groups)
+    return convolved("conv1d", operands, stride, dilation, padding, groups)
 
 
 def conv2d(
@@ -154,7 +154,7 @@ def conv2d(
     """
     layouts = {"input_layout": input_layout, "filter_layout": filter_layout}
     operands = _operands("conv2d", 2, x, filter, bias, **layouts)
-    return _conv("conv2d", operands, stride, dilation, padding, groups)
+    return convolved("conv2d", operands, stride, dilation, padding, groups)
 
 
 def conv3d(
@@ -169,7 +169,7 @@ def conv3d(
 ) -> Tensor:
     """Slides a filter (KD, KH, KW, Cin / groups, Cout) over x (..., D, H, W, Cin)."""
     operands = _operands("conv3d", 3, x, filter, bias)
-    return _conv("conv3d", operands, stride, dilation, padding, groups)
+    return convolved("conv3d", operands, stride, dilation, padding, groups)
 
 
 def conv1d_transpose(
@@ -186,7 +186,7 @@ def conv1d_transpose(
     """The transpose of `conv1d` as a linear map; the filter is (K, Cout / groups, Cin)."""
     name = "conv1d_transpose"
     operands = _operands(name, 1, x, filter, bias)
-    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+    return overlapped(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
 def conv2d_transpose(
@@ -209,7 +209,7 @@ def conv2d_transpose(
     name = "conv2d_transpose"
     layouts = {"input_layout": input_layout, "filter_layout": filter_layout}
     operands = _operands(name, 2, x, filter, bias, **layouts)
-    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+    return overlapped(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
 def conv3d_transpose(
@@ -226,7 +226,7 @@ def conv3d_transpose(
     """The transpose of `conv3d` as a linear map; the filter is (KD, KH, KW, Cout / groups, Cin)."""
     name = "conv3d_transpose"
     operands = _operands(name, 3, x, filter, bias)
-    return _conv_transpose(name, operands, stride, dilation, padding, output_paddings, groups)
+    return overlapped(name, operands, stride, dilation, padding, output_paddings, groups)
 
 
 def _pool(

@@ -16,7 +16,7 @@ MODULES = """scipy scipy.fft scipy.integrate scipy.interpolate scipy.linalg scip
     scipy.optimize scipy.signal scipy.sparse scipy.sparse.linalg scipy.special
     scipy.stats experimental experimental.ode
     config debug errors linalg nn nn.finetune nn.functional nn.optim numpy parallel random
-    numpy.fft nn.initializers testing transforms flatten_util tree tree_util
+    numpy.fft nn.initializers testing transforms lax flatten_util tree tree_util
     optax optax.contrib optax.tree optax.tree_utils"""
 CLASSES = (
     nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,
