@@ -131,7 +131,8 @@ def solve_triangular(
 
 def _lu(name: str, a: ArrayLike) -> list[Tensor]:
     packed, *rows = map(wrap, matrix_functions.lu(as_matrices(name, a)))
-    return [packed, *(x.astype(xp.int32) for x in rows)]
+    failed = xp.isnan(packed).any((-2, -1))[..., None]  # and then no row has moved
+    return [packed, *(xp.where(failed, xp.arange(x._shape[-1]), x).astype(xp.int32) for x in rows)]
 
 
 @entry_point
