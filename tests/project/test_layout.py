@@ -29,10 +29,11 @@ LAYERS = """
     linalg
     random kernels parallel checkpoints display debug testing
     optax
-    nn
+    nn lax
     numpy tree_util
     scipy experimental
     tree flatten_util
+    interop
     compat config lookup
     __init__
     __main__
