@@ -127,7 +127,9 @@ def solve_triangular(
 def _lu(name: str, a: ArrayLike) -> list[Tensor]:
     a = wrap(as_matrices(name, a))
     packed, *rows = map(wrap, matrix_functions.lu(unwrap(a, accumulator(a.dtype))))
-    return [packed.astype(a.dtype), *(xp.nan_to_num(x).astype(xp.int32) for x in rows)]
+    failed = xp.isnan(packed).any((-2, -1))[..., None]  # and then no row has moved
+    rows = [xp.where(failed, xp.arange(x._shape[-1]), x).astype(xp.int32) for x in rows]
+    return [packed.astype(a.dtype), *rows]
 
 
 @entry_point

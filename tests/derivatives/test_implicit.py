@@ -7,9 +7,9 @@ import scipy.optimize
 from second_order import assert_close, check_batched_and_compiled, check_second_order
 
 import nabla as nb
-from nabla.derivatives.implicit import custom_linear_solve, custom_root
 from nabla.errors import NotDifferentiableError
 from nabla.experimental.ode import odeint
+from nabla.lax import custom_linear_solve, custom_root
 
 rng = np.random.default_rng(0)
 A, B = rng.normal(size=(3, 3)) / 3 + 2 * np.eye(3), rng.normal(size=3)

@@ -68,6 +68,7 @@ def test_one_matrix_of_a_batch_fails_alone():
     assert_close(roots, np.stack([S, np.nan * S, np.outer(Y, Y) / (Y @ Y) ** 0.5]), 1e-6, 1e-6)
     solved = linalg.lu_solve(linalg.lu_factor(stack), np.stack([Y] * 3))
     assert_close(solved, np.linalg.solve(stack, Y))
+    assert linalg.lu_factor(np.nan * A)[1].tolist() == [0, 1, 2]
     assert_close(linalg.hilbert(3), scipy.linalg.hilbert(3), 1e-6)
 
 
