@@ -2,17 +2,23 @@
 
 # ruff: noqa: I001
 
+import typing as _typing
+
 from .continuous import exponential, gumbel, normal, truncated_normal, uniform
-from .counts import binomial, geometric, multinomial, poisson
 from .discrete import bernoulli, categorical, choice, permutation
-from .gammas import ball, beta, chisquare, dirichlet, f, gamma, generalized_normal, loggamma, t
 from .integers import randint
 from .keyless import get_state, seed, set_state
 from .keys import bits, clone, fold_in, key, key_data, split, wrap_key_data
-from .transformed import (
-    cauchy, double_sided_maxwell, laplace, logistic, lognormal, maxwell, multivariate_normal,
-    orthogonal, pareto, rademacher, rayleigh, triangular, wald, weibull_min,
-)  # fmt: skip
+
+if _typing.TYPE_CHECKING:
+    from .counts import binomial, geometric, multinomial, poisson
+    from .gammas import ball, beta, chisquare, dirichlet, f, gamma, generalized_normal, loggamma, t
+    from .transformed import (
+        cauchy, double_sided_maxwell, laplace, logistic, lognormal, maxwell, multivariate_normal,
+        orthogonal, pareto, rademacher, rayleigh, triangular, wald, weibull_min,
+    )  # fmt: skip
+else:  # they are imported on first use, which keeps `import nabla` quick
+    from .late import __dir__, __getattr__  # noqa: F401
 
 __all__ = [
     "PRNGKey", "ball", "bernoulli", "beta", "binomial", "bits", "categorical", "cauchy",

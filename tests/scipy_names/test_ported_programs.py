@@ -22,9 +22,17 @@ def run(path, library):
     return names["main"]()
 
 
+@pytest.fixture
+def unoptimised_jax():
+    """Each program runs once, so optimising it would only cost time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.mark.peers
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
-def test_a_program_gives_jaxs_results(path):
+def test_a_program_gives_jaxs_results(path, unoptimised_jax):
     with enable_x64(True), nb.enable_x64():
         found, expected = nb.tree.leaves(run(path, "nabla")), jax.tree.leaves(run(path, "jax"))
     for x, y in zip(found, expected, strict=True):
