@@ -21,7 +21,7 @@ nabla.nn.finetune nabla.debug nabla.testing nabla.errors nabla.config nabla.para
 nabla.transforms nabla.tree_util nabla.tree nabla.flatten_util
 nabla.scipy.fft nabla.scipy.integrate nabla.scipy.interpolate nabla.scipy.linalg nabla.scipy.ndimage
 nabla.scipy.optimize nabla.scipy.signal nabla.scipy.sparse.linalg nabla.scipy.special
-nabla.scipy.stats nabla.experimental.ode
+nabla.scipy.stats nabla.scipy.sparse nabla.scipy nabla.experimental.ode nabla.experimental
 nabla.optax nabla.optax.contrib nabla.optax.tree nabla.optax.tree_utils
 """.split()
 

@@ -27,6 +27,7 @@ lax.dynamic_slice_in_dim(t, i[2], 2, 2), lax.dynamic_index_in_dim(x, i[1], 1, Fa
 lax.dynamic_update_slice(x, y[:2, :2], (i[2], i[1])), lax.dynamic_update_slice(x, y, (1, 1))
 lax.dynamic_update_slice_in_dim(x, y[:, :2], i[0], 1), lax.dynamic_update_index_in_dim(x, y[0], i[1], 0)
 lax.index_take(t, (i, i + 1), (0, 2))
+(lambda a: lax.custom_root(lambda r: r * r - a, a, lambda f, r: lax.sqrt(a), lambda g, b: b / g(a**0)))(u)
 lax.gather(x, i[:, None], G((1,), (0,), (0,)), (1, 4), mode="clip")
 lax.gather(t, pairs, G((0, 2), (1,), (2, 1)), (2, 1, 2), mode="fill", fill_value=7)
 lax.gather(t, pairs, G((1, 2, 3), (), (0, 2)), (2, 2, 3), mode=lax.GatherScatterMode.CLIP)

@@ -50,10 +50,12 @@ class RegularGridInterpolator:
             require(unwrap(x[1:] > x[:-1]), f"{_NAME}: the points of axis {axis} must increase")
 
     def tree_flatten(self) -> Any:
+        """Its tensors, and the rest."""
         return (self.grid, self.values, self.fill_value), (self.method, self.bounds_error)
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> RegularGridInterpolator:
+        """Undoes `tree_flatten`."""
         new = object.__new__(cls)
         (new.grid, new.values, new.fill_value), (new.method, new.bounds_error) = leaves, static
         return new

@@ -46,10 +46,12 @@ class gaussian_kde:
         self.covariance = (centred * self.weights) @ centred.T / (1 - 1 / self.neff) * factor**2
 
     def tree_flatten(self) -> Any:
+        """Its tensors, and the rest."""
         return (self.dataset, self.weights, self.covariance), None
 
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Any) -> gaussian_kde:
+        """Undoes `tree_flatten`."""
         kde = object.__new__(cls)
         kde.dataset, kde.weights, kde.covariance = leaves
         return kde
