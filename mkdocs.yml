@@ -39,6 +39,7 @@ nav:
       - arrays.md
       - random.md
       - linalg.md
+      - scipy.md
       - complex.md
       - control-flow.md
       - lax.md
