@@ -59,6 +59,8 @@ FUNCTIONS = {
         jnp.interp(x, jnp.sort(x[0]) + 0.1, x[1]) + jnp.diagonal(x) + jnp.median(x)
     ),
     "cholesky": lambda x: jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(spd(x)), True), x),
+    "solve": lambda x: jnp.linalg.solve(x, x[0]) + jnp.linalg.inv(x) + jnp.linalg.slogdet(x)[1],
+    "cg": lambda x: jax.scipy.sparse.linalg.cg(spd(x), x[0], tol=1e-14)[0],
     "lu": lambda x: jnp.multiply(*jax.lax.linalg.lu(jnp.stack([x, x[::-1] ** 2]))[0]),
     "spectra": lambda x: (
         jnp.linalg.eigh(spd(x))[1] ** 2 + jnp.linalg.svd(x)[2] ** 2 + jnp.linalg.qr(x)[1] ** 2

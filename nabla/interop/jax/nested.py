@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, primitives
 
 from ... import lax
+from ...derivatives.implicit import custom_linear_solve
 from ...errors import NotDifferentiableError
 from ...interpreters.core import state, user_line
 from ...interpreters.flags import chosen, merge, others
@@ -66,6 +67,21 @@ def _joining(jaxpr: Any, xs: Sequence[Tensor]) -> tuple[Any, Any, Callable[..., 
 
 def _reduce_window(*xs: Tensor, jaxpr: Any, consts: Any, **window: Any) -> Any:
     return lax.reduce_window(*_joining(ClosedJaxpr(jaxpr, consts), xs), **window)
+
+
+def _linear_solve(*xs: Tensor, const_lengths: Any, jaxprs: Any) -> list[Tensor]:
+    """The operands are the constants of matvec, vecmat, solve and transpose_solve, and then b."""
+    rest = iter(xs)
+    matvec, _, solve, transposed = (
+        jaxpr and partial(run, jaxpr, *[next(rest) for _ in range(count)])
+        for jaxpr, count in zip(jaxprs, const_lengths)
+    )
+    b = list(rest)
+    solver = lambda f: f and (lambda _, y: ((outs := f(*y))[: len(b)], outs[len(b) :]))
+    x, aux = custom_linear_solve(
+        lambda y: matvec(*y), b, solver(solve), solver(transposed), has_aux=True
+    )
+    return x + aux
 
 
 class _CustomCall:
@@ -158,6 +174,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "closed_call": lambda *xs, call_jaxpr: run(call_jaxpr, *xs),
     "cond": _cond,
     "custom_jvp_call": _custom_jvp,
+    "custom_linear_solve": _linear_solve,
     "custom_vjp_call": _custom_vjp,
     "jit": lambda *xs, jaxpr: run(jaxpr, *xs),
     "reduce": lambda *xs, computation, jaxpr, dimensions: lax.reduce(
