@@ -28,7 +28,6 @@ _INSTEAD = {
     },
     "nabla.experimental": {
         "checkify": "Python's own errors: index checks raise in compiled code too",
-        "io_callback": "nb.debug.callback, or nb.pure_callback for a result",
         "sparse": "nb.sparse_jacobian and nb.SparseMatrix",
         "jet": "nested nb.jvp, or nb.laplacian",
     },

@@ -328,3 +328,7 @@ def test_round_and_sinc_keep_the_digits_of_large_values(run):
         np.testing.assert_array_equal(run(partial(xp.round, decimals=decimals), x), x)
     x = np.float32([1.0001, -2.9999, 1000.001, 30000.25])
     np.testing.assert_allclose(run(xp.sinc, x), np.sinc(x.astype(float)), rtol=1e-6)
+
+
+def test_a_power_that_fits_in_float16_is_found(run):
+    np.testing.assert_allclose(run(lambda x: x**-2, np.float16(300)), 300.0**-2, rtol=5e-3)

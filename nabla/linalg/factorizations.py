@@ -41,12 +41,12 @@ class SlogdetResult(NamedTuple):
 
 def det(a: ArrayLike) -> Tensor:
     """The determinant. Its gradient and Hessian are right at singular matrices too."""
-    return wrap(la.det(as_matrices("det", a, square=True)))
+    return wrap(p.determinants.det(as_matrices("det", a, square=True)))
 
 
 def slogdet(a: ArrayLike) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its size, which cannot overflow."""
-    return SlogdetResult(*map(wrap, la.slogdet(as_matrices("slogdet", a, square=True))))
+    return SlogdetResult(*map(wrap, p.determinants.slogdet(as_matrices("slogdet", a, square=True))))
 
 
 def cholesky(a: ArrayLike, *, upper: bool = False) -> Tensor:

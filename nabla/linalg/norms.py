@@ -9,7 +9,7 @@ from .. import primitives as p
 from ..ir import Raw
 from ..ir.types import real_dtype
 from ..ops.elementwise import isnan, where
-from ..ops.reduction import rescaled
+from ..ops.squares import rescaled
 from ..primitives import linalg as la
 from ..primitives.rules import without
 from ..primitives.shape import Axes, accumulator

@@ -22,6 +22,7 @@ from ..ir.types import (
     refuse_complex,
 )
 from ..primitives.elementwise import BITS, NUMBERS
+from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, inexact_dtype, promote_types
 from ..tensors.handle import HOST, ArrayLike, broadcast_together, host_value, promote, unwrap, wrap
 from ..tensors.tensor import Tensor
@@ -282,7 +283,9 @@ def power(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     if plain and whole and y < 0:
         raise ValueError(f"power: integers cannot be raised to the negative power {y}")
     if plain and (whole or (-64 <= y <= 64 and y == int(y))):
-        return wrap(p.integer_pow(base, n=int(y)))
+        # In float16, 300 ** -2 fits, and 300 ** 2 on the way to it does not.
+        wide = base if whole or -1 <= y <= 2 else p.as_dtype(base, accumulator(base.dtype))
+        return wrap(p.as_dtype(p.integer_pow(wide, n=int(y)), base.dtype))
     if whole:
         return wrap(_integer_power(*broadcast_together("power", [base, exponent])))
     return wrap(p.sqrt(base)) if plain and y == 0.5 else _float_power(x, y)

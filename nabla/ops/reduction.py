@@ -19,7 +19,6 @@ from ..primitives.rules import without
 from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, as_dtype, inexact_dtype
 from ..tensors.handle import (
-    HOST,
     ArrayLike,
     as_axes,
     as_axis,
@@ -31,6 +30,7 @@ from ..tensors.handle import (
 )
 from ..tensors.tensor import Tensor
 from . import elementwise as e
+from .squares import rescaled, squares, squares_fit
 
 _HALVES = frozenset([DType.float16, DType.bfloat16])
 _NATIVE = REALS - _HALVES  # NumPy's rules are ours for these
@@ -189,44 +189,10 @@ def _host_var(x: np.ndarray, axis: Any, *options: Any) -> Raw:
 
 
 def _host_std(x: np.ndarray, *options: Any) -> Raw:
-    return np.sqrt(variance) if _squares_fit(variance := _host_var(x, *options)) else None
+    return np.sqrt(variance) if squares_fit(variance := _host_var(x, *options)) else None
 
 
 @functools.cache
-def _least_square(dtype: np.dtype) -> float:
-    return 2.0 ** (-0.7 * np.finfo(dtype).maxexp)
-
-
-def _squares_fit(total: np.ndarray) -> bool:
-    return total.size == 0 or bool(
-        _least_square(total.dtype) <= total.min() <= total.max() < np.inf
-    )
-
-
-def rescaled(x: Raw, axes: tuple[int, ...]) -> tuple[Raw, Raw, Raw]:
-    """`x * scale`, the sum of its squares, and `scale`, a power of two that keeps that in range.
-
-    In float32 the norm of [3e20, 4e20] fits, though its square does not. The scale is 1 unless the
-    plain sum has failed, so it changes no other result.
-    """
-    fixed = p.stop_gradient(x)
-    total = p.reduce_sum(p.squared_magnitude(fixed), axes=axes)
-    if type(total) in HOST and _squares_fit(np.asarray(total)):
-        total = total if type(x) in HOST else p.reduce_sum(p.squared_magnitude(x), axes=axes)
-        return x, total, p.like(total, 1)
-    step = 2.0 ** int(0.55 * np.finfo(x.dtype).maxexp)
-    is_small = p.lt(total, p.like(total, _least_square(x.dtype)))
-    scale = p.select(p.eq(total, p.like(total, np.inf)), p.like(total, 1 / step), p.like(total, 1))
-    scale = p.select(is_small, p.like(total, step), scale)
-    x = p.scaled(x, p.unreduce(scale, x.shape, axes))
-    return x, p.reduce_sum(p.squared_magnitude(x), axes=axes), scale
-
-
-def squares(x: Tensor) -> Tensor:
-    """|x|²."""
-    return wrap(p.squared_magnitude(unwrap(x))) if x.dtype.kind == "c" else x**2
-
-
 def _deviations(
     name: str, x: Tensor, axis: Any, ddof: Any, correction: Any, keepdims: bool, where: ArrayLike
 ) -> tuple[Tensor, Any]:

@@ -20,6 +20,7 @@ from . import reduction as r
 from .complex import conj, real
 from .matrices import diagonal
 from .shaping import atleast_2d, concatenate, moveaxis, squeeze, unstack
+from .squares import rescaled
 
 
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
@@ -164,7 +165,7 @@ def cov(
 def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Tensor:
     """Pearson's correlations of variables that are rows, or without `rowvar` columns."""
     data, dtype = _centred("corrcoef", x, y, rowvar)
-    data = wrap(r.rescaled(unwrap(data), (1,))[0])
+    data = wrap(rescaled(unwrap(data), (1,))[0])
     if not (c := squeeze(data @ conj(data.T))).ndim:
         return (c / c).astype(dtype)
     spread = e.sqrt(real(diagonal(c)))

@@ -1,6 +1,6 @@
 """The primitives, one family to a file, each with all of its rules. They apply to raw values."""
 
-from . import callback, collectives, eig, fft, linalg, matrix_functions, mojo
+from . import callback, collectives, determinants, eig, fft, linalg, matrix_functions, mojo
 from .call import barrier, call, checkpoint
 from .complex import (
     absolute, by_parts, complex, conj, conjugated, imag, imaginary, magnitude, real, real_part,

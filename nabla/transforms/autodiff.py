@@ -115,6 +115,9 @@ def value_and_grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    *,
+    create_graph: bool = True,
+    realize: bool = True,
 ) -> Callable[P, tuple[Any, Any]]:
     """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)` with `has_aux`."""
     name, warned = label("grad", fun), False
@@ -150,6 +153,9 @@ def grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    *,
+    create_graph: bool = True,
+    realize: bool = True,
 ) -> Callable[P, Any]:
     """The gradient of a scalar function in the argument `argnums`, or a tuple of them for several.
 
@@ -159,6 +165,7 @@ def grad(
 
     As in JAX, the gradient of a real function of x + iy is ∂f/∂x - i ∂f/∂y, so step against its
     conjugate. A complex output needs `holomorphic=True`, your promise that f'(z) exists.
+    `create_graph` and `realize` steer nabla-ml's lazy graph, and change nothing here.
     """
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 

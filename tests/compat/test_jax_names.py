@@ -142,3 +142,11 @@ def test_hints_to_xla_are_accepted_and_other_options_are_not():
     assert f.stats.misses == 1
     with pytest.raises(TypeError, match="no option 'in_shardings'"):
         nb.jit(nb.sin, in_shardings=None)
+
+
+def test_a_callback_with_effects_gives_a_result_on_every_call():
+    numbers = iter(range(9))
+    draw = lambda: nb.experimental.io_callback(numbers.__next__, nb.typeof(0), ordered=True)
+    f = nb.jit(lambda: 10 * draw() + draw())
+    assert [f().item(), f().item()] == [1, 23]
+    assert nb.grad(nb.sin, realize=False, create_graph=False)(0.0) == 1

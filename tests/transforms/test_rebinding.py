@@ -317,9 +317,11 @@ def make_reads():
         return w
 
     yield imports, lambda: setattr(module, "w", 2)
+    default = lambda w=1: w
+    yield lambda: default(), lambda: setattr(default, "__defaults__", (2,))
 
 
-@pytest.mark.parametrize("number", range(11))
+@pytest.mark.parametrize("number", range(12))
 def test_a_roundabout_read_is_watched(number):
     read, change = list(make_reads())[number]
     f = nb.compile(lambda x: x * read())

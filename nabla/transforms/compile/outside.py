@@ -40,7 +40,8 @@ _UNBOUND = object()
 _LIBRARIES = frozenset(["nabla", "numpy", "scipy", "ml_dtypes", "opt_einsum"])
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _CONTAINERS = list, tuple, dict
-_CELL, _CODE = vars(CellType)["cell_contents"], vars(FunctionType)["__code__"]
+_CELL = vars(CellType)["cell_contents"]
+_PARTS = vars(FunctionType)["__code__"], vars(FunctionType)["__defaults__"]
 _CACHED = type(cache(len))
 _RESULT = "a result"
 _observed: set[int] = set()  # the ids of Nabla's own code that counts as the user's
@@ -216,7 +217,8 @@ class Outside:
             for key in () if type(x) in _CONTAINERS else keys["."]:
                 pending.append((at := f"{name}.{key}", key, self._attribute(at, x, key)))
             if type(x) is FunctionType and not _is_library(x.__module__):
-                self._note(name, x, _CODE)  # which a notebook's autoreload replaces
+                for part in _PARTS if x.__defaults__ else _PARTS[:1]:
+                    self._note(name, x, part)  # which a notebook's autoreload replaces
                 if x.__code__.co_flags & inspect.CO_GENERATOR:
                     self._follow_unseen(x)
             elif type(x) is _CACHED and type(inner := x.__wrapped__) is FunctionType:

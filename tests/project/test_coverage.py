@@ -1,0 +1,42 @@
+"""The manual's count of JAX's names. `python tests/project/test_coverage.py` prints its rows."""
+
+import importlib
+from pathlib import Path
+
+import jax
+import pytest
+
+PAGES = {
+    "": "control-flow",
+    ".numpy": "arrays",
+    ".numpy.linalg": "linalg",
+    ".numpy.fft": "complex",
+    ".lax": "lax",
+    ".nn": "layers",
+    ".nn.initializers": "layers",
+    ".random": "random",
+    ".tree": "pytrees",
+    ".tree_util": "pytrees",
+    **{f".scipy.{name}": "scipy" for name in "special linalg signal sparse.linalg".split()},
+    ".scipy.stats": "scipy",
+}
+
+
+def rows():
+    for path, page in PAGES.items():
+        theirs, ours = (importlib.import_module(root + path) for root in ("jax", "nabla"))
+        public = {name: x for name, x in vars(theirs).items() if not name.startswith("_")}
+        names = [name for name, x in public.items() if callable(x) or path == ".scipy.stats"]
+        count = sum(hasattr(ours, name) for name in names)
+        share = f"{count} of {len(names)} ({count / len(names):.0%})"
+        yield f"| `jax{path}` | {share} | [{page}]({page}.md) |"
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the manual counts the names of JAX 0.10.2")
+def test_the_manual_gives_the_share_of_each_namespace():
+    manual = (Path(__file__).parents[2] / "docs/from-jax.md").read_text("utf-8")
+    assert "\n".join(rows()) in manual
+
+
+if __name__ == "__main__":
+    print(*rows(), sep="\n")
