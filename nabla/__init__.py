@@ -427,6 +427,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         laplacian,
     )
     from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .interop.torch import from_torch, torch_rule
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
     from .kernels.threads import (
         array1d,
@@ -501,7 +502,8 @@ __all__ = [
     "erfinv", "errors", "eval_shape", "exp", "exp2", "expand_dims", "expm1", "export", "eye",
     "fabs", "finfo", "flatnonzero", "flatten", "flatten_util", "flip", "fliplr", "flipud",
     "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop",
-    "from_dlpack", "full", "full_like", "gather", "gauss_newton_operator", "gauss_newton_product",
+    "from_dlpack", "from_torch",
+    "full", "full_like", "gather", "gauss_newton_operator", "gauss_newton_product",
     "gaussian", "gelu", "glorot_normal", "glorot_uniform", "gpu", "grad", "greater",
     "greater_equal", "hann_window", "he_normal", "he_uniform", "heaviside", "hessian",
     "hessian_diagonal", "hessian_operator", "hessian_product", "hstack", "hvp", "hypot", "identity",
@@ -530,7 +532,8 @@ __all__ = [
     "sinh", "size", "slice_tensor", "slice_update", "softmax", "softplus", "sort", "sparse_hessian",
     "sparse_jacobian", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "sub",
     "subtract", "sum", "swap_axes", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh",
-    "tensor_leaves", "tensordot", "testing", "tid", "tile", "to_device", "top_k", "trace",
+    "tensor_leaves", "tensordot", "testing", "tid", "tile", "to_device", "top_k", "torch_rule",
+    "trace",
     "trainable", "transfer_to", "transpose", "trapezoid", "tree", "tree_flatten", "tree_leaves",
     "tree_map", "tree_structure", "tree_unflatten", "tree_util", "tri", "tril", "tril_indices",
     "triu", "triu_indices", "true_divide", "trunc", "typeof", "uint16", "uint32", "uint64", "uint8",

@@ -10,6 +10,7 @@ import numpy as np
 from .. import primitives as p
 from ..ir import Dim, Raw
 from ..ir.types import FLOATS
+from ..tensors import dlpack
 from ..tensors import handle as h
 from ..tensors.devices import place
 from ..tensors.dtypes import DType, as_dtype, default_float, dtype_or_default
@@ -82,9 +83,15 @@ def copy(x: ArrayLike, /) -> Tensor:
 
 
 def from_dlpack(array: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
-    """A tensor from another library's array. `copy=False` shares its memory: do not write it."""
+    """A tensor from another library's array. `copy=False` shares its memory: do not write it.
+
+    With a `device`, the library is asked to copy an array that is not in the host's memory.
+    """
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(array).__name__} is not an array; use nb.asarray")
+    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] != dlpack.HOST:
+        if device is not None:
+            array = dlpack.imported(array, device="cpu", copy=copy)
     if copy is False and not is_tensor(array):
         array = viewed(array)
     return asarray(array, device=device, copy=copy)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.types import BFLOAT16
+from .dlpack import imported
 from .dtypes import as_dtype
 
 
@@ -42,7 +43,7 @@ def viewed(x: Any) -> np.ndarray:
         refuse_masked(array := x.__array__())
         return np.asarray(array)
     if hasattr(x, "__dlpack__"):
-        return np.from_dlpack(x)
+        return imported(x)
     try:
         return np.asarray(memoryview(x))
     except TypeError:

@@ -30,6 +30,7 @@ LAYERS = """
     nn
     numpy tree_util
     tree flatten_util
+    interop
     compat config lookup
     __init__
     __main__

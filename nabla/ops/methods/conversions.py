@@ -10,6 +10,7 @@ import numpy as np
 
 from ...errors import ConcretizationError
 from ...ir.types import FLOATS, INTEGERS
+from ...tensors import dlpack
 from ...tensors import handle as h
 from ...tensors.scope import Clock
 from ...tensors.tensor import Tensor, extends_tensor
@@ -100,10 +101,10 @@ class Conversions:
     def __dlpack__(self: Any, *, copy: bool | None = None, **options: Any) -> Any:
         """Exports a copy, since not every library honours a read-only flag, unless `copy=False`."""
         array = self.__array__(copy=copy is not False)
-        return array.__dlpack__(**options)
+        return dlpack.exported(array, **options)
 
     def __dlpack_device__(self: Any) -> tuple[int, int]:
-        return 1, 0  # the export is always in host memory
+        return dlpack.HOST, 0  # the export is always in host memory
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         state = (None, {"requires_grad": True}) if self.requires_grad else None

@@ -1,0 +1,194 @@
+"""Has `torch.export` trace a module, in each mode, and gathers the traces and the tensors."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental import _config
+from torch.utils._pytree import tree_map
+
+from ...errors import warn
+from ...ops.creation import from_dlpack
+from ...tensors.handle import is_array
+from .graph import Graph, objection
+from .module import Part, Recipe, TorchModule, by_name
+from .structure import describe
+from .translating import dtype_name, has_rule, is_ready, translate
+from .watching import Watcher
+
+_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Flat(torch.nn.Module):
+    """The module from a list of tensors to a list, so that export meets none of its classes."""
+
+    def __init__(self, module: Any, call: Any) -> None:
+        super().__init__()
+        self.module, self.call = module, call
+
+    def forward(self, tensors: list[Any]) -> list[Any]:
+        return self.call(self.module, tensors)
+
+
+class _Tracer:
+    """Traces a copy of a module on one example."""
+
+    def __init__(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.kind, self.module = type(module).__name__, _copied(module)
+        parameters = inspect.signature(module.forward).parameters.values()
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        plain = (type(None), bool, int, float, str)
+        self.defaults = {p.name: p.default for p in parameters if type(p.default) in plain}
+        # An object of its own for each array, since one may be given twice.
+        self.args, self.kwargs = tree_map(_as_torch, (args, kwargs))
+        given = by_name(self.kind, self.positional, self.defaults, self.args, self.kwargs)
+        self.inputs: dict[str, Any] = {}
+        self.arguments = {k: describe(x, k, torch.is_tensor, self.inputs) for k, x in given.items()}
+        self.constants: list[np.ndarray] = []
+        self.watcher = Watcher()
+
+    def graphs(self) -> list[Graph]:
+        """The example's trace, and another if that one tells a batch of one from a larger one."""
+        tensors = list(self.inputs.values())
+        graphs = [self.graph(tensors)]
+        if tensors and tensors[0].ndim and (size := len(tensors[0])):
+            rows = [0] if size > 1 else [0, 0]
+            tensors = [x[rows] if x.shape[:1] == (size,) else x for x in tensors]
+            if objection(graphs[0], [x.shape for x in tensors], list(self.inputs)):
+                try:
+                    graphs.append(self.graph(tensors))
+                except (RuntimeError, NotImplementedError):
+                    pass  # the first axis is not free, which a call with another size will report
+        return graphs
+
+    def graph(self, tensors: list[Any]) -> Graph:
+        structures = []
+
+        def call(module: Any, traced: list[Any]) -> list[Any]:
+            # Cloned, so that a write to an input stays inside the module.
+            new = {id(x): y.clone() for x, y in zip(self.inputs.values(), traced)}
+            args, kwargs = tree_map(lambda x: new.get(id(x), x), (self.args, self.kwargs))
+            leaves: dict[str, Any] = {}
+            with self.watcher:
+                output = module(*args, **kwargs)
+            structures.append(
+                describe(
+                    output, "output", lambda x: type(x) in _SYMBOLIC or torch.is_tensor(x), leaves
+                )
+            )
+            return list(leaves.values())
+
+        free = [[torch.export.Dim.AUTO] * x.ndim for x in tensors]
+        # Without this setting, PyTorch assumes that no size is 0 or 1, and notes no condition.
+        with _config.patch(backed_size_oblivious=True), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"(?s).*(_flat_weights|LeafSpec|nabla::recurrent)")
+            try:
+                with torch.inference_mode(False), torch.enable_grad():
+                    flat = _Flat(self.module, call)
+                    program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,))
+                    programs = [program]
+                    if not is_ready(program):
+                        table = torch.export.default_decompositions()
+                        for op in filter(has_rule, list(table.keys())):
+                            table.pop(op)
+                        programs.append(program.run_decompositions(table))
+            except Exception as error:
+                reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+                raise RuntimeError(
+                    f"from_torch: PyTorch could not export {self.kind} on this example. {reason}"
+                ) from error
+        return translate(self.kind, programs, self.constants) | {"structure": structures[-1]}
+
+
+def _as_torch(x: Any) -> Any:
+    if torch.is_tensor(x):
+        return x.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return torch.from_dlpack(from_dlpack(x)) if is_array(x) else x
+
+
+def _copied(module: Any) -> Any:
+    """A copy for tracing to change as it likes."""
+    # What `weight_norm` computes is an attribute with a history, which cannot be copied.
+    held = (x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))
+    module = copy.deepcopy(module, {id(x): x.detach() for x in held if not x.is_leaf}).cpu()
+    for part in module.modules():
+        # Hugging Face's cache for generation is an object that only PyTorch can use.
+        if getattr(getattr(part, "config", None), "use_cache", None) is True:
+            part.config.use_cache = False
+    return module
+
+
+def _mirrored(module: Any, part: Any, seen: dict[int, Any]) -> Any:
+    """Gives `part` copies of the module's tensors and children. What is shared stays shared."""
+    part.training = module.training
+    for name, x in (module._parameters | module._buffers).items():
+        if x is None:
+            continue
+        if id(x) not in seen:
+            dtype_name(x.dtype)
+            seen[id(x)] = from_dlpack(x.detach(), device="cpu")
+        if name in module._parameters and x.is_floating_point():
+            part.register_parameter(name, seen[id(x)])
+            seen[id(x)].requires_grad = x.requires_grad
+        else:
+            part.register_buffer(name, seen[id(x)])
+    for name, child in module._modules.items():
+        if child is not None:
+            if id(child) not in seen:
+                seen[id(child)] = _mirrored(child, Part(type(child).__name__), seen)
+            setattr(part, name, seen[id(child)])
+    return part
+
+
+def convert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchModule:
+    tracer = _Tracer(module, args, kwargs)
+    result = _mirrored(module, TorchModule(tracer.kind), {})
+    parts = dict(module.named_modules(remove_duplicate=False))
+    modes: list[Any] = [[sorted(name for name, x in parts.items() if x.training), tracer.graphs()]]
+    for word, mode in (("train", sorted(parts)), ("eval", [])):
+        if mode != modes[0][0]:
+            tracer.module.train(bool(mode))
+            try:
+                modes.append([mode, tracer.graphs()])
+            except (RuntimeError, NotImplementedError) as error:  # it matters only in that mode
+                modes.append([mode, f"{tracer.kind} cannot run after {word}(). {error}"])
+    ignored = [f"{name}.backward" for name in sorted(tracer.watcher.functions)]
+    ignored += [
+        f"the backward hooks of {name or tracer.kind}"
+        for name, x in parts.items()
+        if x._backward_hooks or x._backward_pre_hooks
+    ]
+    ignored += [
+        f"the hooks of {name}" for name, x in module.named_parameters() if x._backward_hooks
+    ]
+    if ignored:
+        warn(
+            f"from_torch: gradients will be those of the forward code, without {', '.join(ignored)}. "
+            "To keep a backward rule, use `torch.library.custom_op` and `nb.torch_rule`."
+        )
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    tensors = dict(module.named_parameters(remove_duplicate=False)) | buffers
+    data = {
+        "name": tracer.kind,
+        "positional": tracer.positional,
+        "defaults": tracer.defaults,
+        "arguments": tracer.arguments,
+        "inputs": [[name, dtype_name(x.dtype), list(x.shape)] for name, x in tracer.inputs.items()],
+        "state": {name: [dtype_name(x.dtype), list(x.shape)] for name, x in tensors.items()},
+        "buffers": list(buffers),
+        "unsaved": [
+            f"{path}.{name}".lstrip(".")
+            for path, part in parts.items()
+            for name in sorted(part._non_persistent_buffers_set)
+            if part._buffers.get(name) is not None
+        ],
+        "modes": modes,
+    }
+    result._recipe = Recipe(json.dumps(data), tracer.constants)
+    return result
