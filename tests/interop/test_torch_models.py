@@ -71,21 +71,24 @@ def test_per_example_norms_and_the_clipped_sum(name):
     assert_close(total.state_dict(), expected)
 
 
-def built_for_each_example(name, size=53):
-    """The names of the matrices that are no larger than some array's part for one example."""
-    ours, inputs = pair(name)[1], batch(name, size, 3)
-    program = optimize(nb.trace(nb.clipped_grad(example_loss, 1.0), ours, inputs))
-    made = [v.type for e in program.walk() if e.primitive.name not in VIEWS for v in e.outputs]
-    return (
-        max(t.size for t in made) / size,
-        max(x.size for x in ours.parameters()),
-        sorted({t.shape for t in made if t.size >= 1000 * size}),
-    )
+def largest_array(program):
+    made = (v for e in program.walk() if e.primitive.name not in VIEWS for v in e.outputs)
+    return max(v.type.size for v in made)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_clipping_does_not_build_the_gradients(name):
-    print(name, built_for_each_example(name))
+@pytest.mark.parametrize("name", NAMES[:-1])
+def test_clipping_builds_no_gradient_of_the_large_weights(name):
+    ours, inputs = pair(name)[1], batch(name, 53, 3)
+    program = nb.trace(nb.clipped_grad(example_loss, 1.0), ours, inputs)
+    limit = 53 * (4096 if name == "resnet" else 1024)  # 1024 is a 32 by 32 matrix
+    assert largest_array(optimize(program)) < limit <= largest_array(program)
+
+
+def test_clipping_an_lstm_builds_only_the_gradients_that_a_loop_sums():
+    ours, inputs = pair("lstm")[1], batch("lstm", 53, 3)
+    program = nb.trace(nb.clipped_grad(example_loss, 1.0), ours, inputs)
+    assert largest_array(program) == 53 * ours.lstm.weight_ih_l1.size
+    assert largest_array(optimize(program)) <= 53 * ours.lstm.weight_hh_l1.size
 
 
 @pytest.mark.parametrize("name", NAMES[:5])

@@ -53,13 +53,13 @@ FAMILIES = {
         m.roll(2, 1), m.roll(3), m.tril(1), m.triu(-1), m.diagonal(1, 1, 2), m.unfold(2, 3, 2)
         F.pad(x, (1, 2, -1, 1), value=3), F.pad(x, (2, 1, 1, 0), "reflect"), F.pad(m, (1, 2))
         F.pad(x, (2, 1, 0, 3), "replicate"), F.pad(m, (2, 1), "circular"), F.pixel_shuffle(x, 2)
-        torch.arange(len(m)), torch.arange(1, 2, 0.25), torch.linspace(0, 1, 5), torch.eye(3)
+        torch.arange(m.shape[0]), torch.arange(1, 2, 0.25), torch.linspace(0, 1, 5), torch.eye(3)
         torch.full_like(m, 2), m.new_ones(3), m.new_full((2,), 0.1), torch.zeros_like(i), torch.tensor([1, 2])
     """,
     "indexing": """
         m[:, i[0]], x[:, i[0], :, i[1]], m[torch.arange(m.shape[0])[:, None], i], m.index_select(2, i[0])
         m.gather(2, i[:, :2, None]), F.one_hot(i, 5), F.embedding(i, m[0], padding_idx=1)
-        m.scatter(2, i[..., None], m * 2), m.scatter(2, i[..., None], 5), m[..., 0].scatter_add(1, i, m[..., 1])
+        m.scatter(2, i[..., None], m[..., :1] * 2), m.scatter(2, i[..., None], 5), m[..., 0].scatter_add(1, i, m[..., 1])
         m.index_add(1, i[0], m * 2), m.index_fill(1, i[0], 3), m.index_put((i[0] % 2,), m[0], True)
         *(m[..., 0].scatter_reduce(1, i, m[..., 1], how, include_self=False) for how in ("mean", "amax"))
     """,
@@ -82,7 +82,7 @@ FAMILIES = {
     """,
     "windows": """
         F.conv2d(x, x[0, :, None, :2, :3].repeat(1, 2, 1, 1), m[0, :, 0], (2, 1), (1, 2), (1, 2), 2)
-        F.conv1d(m, x[0, :, :4, :2], padding="same"), F.conv3d(x[:, None], x[:2, None, :2, :2, :2], stride=2)
+        F.conv1d(m, x[0, :, :4, :3], padding="same"), F.conv3d(x[:, None], x[:2, None, :2, :2, :2], stride=2)
         F.conv_transpose2d(x, x[0, :, None, :3, :2], None, 2, 1, 1, 2), F.conv_transpose1d(m, x[0], stride=3)
         F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True), F.max_pool1d(m, 2, 1, dilation=2)
         F.max_pool3d(x[:, None], 2), F.avg_pool1d(m, 2), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
@@ -101,6 +101,7 @@ FAMILIES = {
         F.cross_entropy(m.mT, i, ignore_index=1), F.nll_loss(m[..., 0], i[:, 0], reduction="none")
         F.cross_entropy(m.mT, i, m[0, 0].detach().abs(), ignore_index=2, label_smoothing=0.2)
         F.cross_entropy(m, m.flip(2).softmax(1), label_smoothing=0.1), F.cross_entropy(m[0, 0], i[0, 0])
+        F.cross_entropy(m[..., 0], i[:, 0], reduction="none"), F.cross_entropy(m.mT, i, reduction="none")
     """,
 }
 KINKS = [-800.0, -3, -1, -0.5, 0, 1, 3, 6, 800]
@@ -140,6 +141,7 @@ def assert_agree(theirs, size=3):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(family):
     def outputs(x, k, i):
+        assert x.shape[1:] == (4, 6, 7) and i.shape == x.shape[:2]  # which makes tracing quicker
         names = {"torch": torch, "F": F, "x": x, "k": k, "i": i, "m": x[:, :, 0]}
         lines = FAMILIES[family].strip().splitlines()
         return {
@@ -151,9 +153,10 @@ def test_a_family(family):
 
 def test_writes_in_place_reach_every_view():
     def outputs(x, k, i):
+        assert x.shape[1:] == (4, 6, 7)
         y = x * 2
         row, before = y[:, 1], y.clone()
-        row.mul_(3).relu_()
+        row.mul_(3).sub_(1)
         y[..., ::2] += 1
         y[:, i[0, :1]] = 7.0
         y[y > 5] = -1

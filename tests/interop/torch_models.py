@@ -43,7 +43,7 @@ def model(name):
 def batch(name, size, length):
     """Keyword inputs. Some rows are padded, and some tokens are the padding token."""
     if name in ("vit", "resnet"):
-        return {"pixel_values": torch.randn(size, 3, 16, 16)}
+        return {"pixel_values": torch.randn(size, 3, 16, 16 if name == "vit" else 12 + length)}
     ids = torch.randint(3, WORDS, (size, length))
     mask = torch.arange(length) < length - torch.arange(size)[:, None] % 3
     inputs = {"input_ids": ids * mask}
@@ -57,4 +57,7 @@ def batch(name, size, length):
 class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.forward = function
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import inspect
 import json
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,8 @@ from ...tensors.handle import is_array
 from .graph import Graph, objection
 from .module import Part, Recipe, TorchModule, by_name
 from .structure import describe
-from .translating import dtype_name, has_rule, is_ready, translate
+from .translating import decomposed, dtype_name, fingerprint, translate
 from .watching import Watcher
-
-_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Flat(torch.nn.Module):
@@ -37,21 +36,36 @@ class _Flat(torch.nn.Module):
 
 
 class _Tracer:
-    """Traces a copy of a module on one example."""
+    """Traces a module on one example."""
 
     def __init__(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.kind, self.module = type(module).__name__, _copied(module)
+        self.kind, self.module = type(module).__name__, module
         parameters = inspect.signature(module.forward).parameters.values()
         self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         plain = (type(None), bool, int, float, str)
         self.defaults = {p.name: p.default for p in parameters if type(p.default) in plain}
-        # An object of its own for each array, since one may be given twice.
+        # Each array becomes a tensor of its own, since one may be given twice.
         self.args, self.kwargs = tree_map(_as_torch, (args, kwargs))
         given = by_name(self.kind, self.positional, self.defaults, self.args, self.kwargs)
         self.inputs: dict[str, Any] = {}
         self.arguments = {k: describe(x, k, torch.is_tensor, self.inputs) for k, x in given.items()}
         self.constants: list[np.ndarray] = []
         self.watcher = Watcher()
+        self.seen: dict[str, Graph] = {}
+
+    def modes(self, parts: dict[str, Any]) -> list[Any]:
+        """The traces of the module as it is, in training, and in evaluation."""
+        modes: list[Any] = [
+            [sorted(name for name, x in parts.items() if x.training), self.graphs()]
+        ]
+        for word, mode in (("train", sorted(parts)), ("eval", [])):
+            if mode != modes[0][0]:
+                self.module.train(bool(mode))
+                try:
+                    modes.append([mode, self.graphs()])
+                except (RuntimeError, NotImplementedError) as error:  # it matters only in that mode
+                    modes.append([mode, f"{self.kind} cannot run after {word}(). {error}"])
+        return modes
 
     def graphs(self) -> list[Graph]:
         """The example's trace, and another if that one tells a batch of one from a larger one."""
@@ -77,51 +91,74 @@ class _Tracer:
             leaves: dict[str, Any] = {}
             with self.watcher:
                 output = module(*args, **kwargs)
-            structures.append(
-                describe(
-                    output, "output", lambda x: type(x) in _SYMBOLIC or torch.is_tensor(x), leaves
-                )
-            )
+            structures.append(describe(output, "output", _is_traced, leaves))
             return list(leaves.values())
 
         free = [[torch.export.Dim.AUTO] * x.ndim for x in tensors]
-        # Without this setting, PyTorch assumes that no size is 0 or 1, and notes no condition.
-        with _config.patch(backed_size_oblivious=True), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"(?s).*(_flat_weights|LeafSpec|nabla::recurrent)")
-            try:
-                with torch.inference_mode(False), torch.enable_grad():
-                    flat = _Flat(self.module, call)
-                    program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,))
-                    programs = [program]
-                    if not is_ready(program):
-                        table = torch.export.default_decompositions()
-                        for op in filter(has_rule, list(table.keys())):
-                            table.pop(op)
-                        programs.append(program.run_decompositions(table))
-            except Exception as error:
-                reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-                raise RuntimeError(
-                    f"from_torch: PyTorch could not export {self.kind} on this example. {reason}"
-                ) from error
-        return translate(self.kind, programs, self.constants) | {"structure": structures[-1]}
+        with _exporting(self.kind):
+            flat = _Flat(self.module, call)
+            program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,))
+        # Decomposing takes longer than tracing, and many modules are the same in both modes.
+        if (key := fingerprint(program, self.constants)) not in self.seen:
+            with _exporting(self.kind):
+                programs = [program, decomposed(program)]
+            self.seen[key] = translate(self.kind, programs, self.constants)
+        return self.seen[key] | {"structure": structures[-1]}
+
+
+@contextlib.contextmanager
+def _exporting(kind: str) -> Iterator[None]:
+    # Without this setting, PyTorch assumes that no size is 0 or 1, and notes no condition.
+    with _config.patch(backed_size_oblivious=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s).*(_flat_weights|LeafSpec|nabla::recurrent)")
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                yield
+        except Exception as error:
+            reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+            raise RuntimeError(
+                f"from_torch: PyTorch could not export {kind} on this example. {reason}"
+            ) from error
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
 def _as_torch(x: Any) -> Any:
     if torch.is_tensor(x):
-        return x.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return x.detach().clone(memory_format=torch.contiguous_format)
     return torch.from_dlpack(from_dlpack(x)) if is_array(x) else x
 
 
-def _copied(module: Any) -> Any:
-    """A copy for tracing to change as it likes."""
-    # What `weight_norm` computes is an attribute with a history, which cannot be copied.
-    held = (x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))
-    module = copy.deepcopy(module, {id(x): x.detach() for x in held if not x.is_leaf}).cpu()
-    for part in module.modules():
-        # Hugging Face's cache for generation is an object that only PyTorch can use.
-        if getattr(getattr(part, "config", None), "use_cache", None) is True:
-            part.config.use_cache = False
-    return module
+@contextlib.contextmanager
+def _borrowed(module: Any) -> Iterator[None]:
+    """Undoes what tracing and `train()` do to the module.
+
+    A copy would not do: closures and hooks would go on using the original's parameters.
+    """
+    parts, training = list(module.modules()), module.training
+    holders = [vars(part) for part in parts]
+    holders += [x for held in holders for x in held.values() if isinstance(x, (dict, list))]
+    contents = [x.copy() for x in holders]
+    flags = [(x, x.requires_grad) for x in module.parameters()]
+    # Hugging Face's cache for generation is an object that only PyTorch can use.
+    configs = [getattr(part, "config", None) for part in parts]
+    caching: list[Any] = [x for x in configs if getattr(x, "use_cache", None) is True]
+    try:
+        for config in caching:
+            config.use_cache = False
+        yield
+    finally:
+        if module.training != training:
+            module.train(training)
+        for config in caching:
+            config.use_cache = True
+        for x, flag in flags:
+            x.requires_grad = flag
+        for holder, content in zip(holders, contents):
+            holder.clear()
+            (holder.update if isinstance(holder, dict) else holder.extend)(content)
 
 
 def _mirrored(module: Any, part: Any, seen: dict[int, Any]) -> Any:
@@ -150,14 +187,8 @@ def convert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Torch
     tracer = _Tracer(module, args, kwargs)
     result = _mirrored(module, TorchModule(tracer.kind), {})
     parts = dict(module.named_modules(remove_duplicate=False))
-    modes: list[Any] = [[sorted(name for name, x in parts.items() if x.training), tracer.graphs()]]
-    for word, mode in (("train", sorted(parts)), ("eval", [])):
-        if mode != modes[0][0]:
-            tracer.module.train(bool(mode))
-            try:
-                modes.append([mode, tracer.graphs()])
-            except (RuntimeError, NotImplementedError) as error:  # it matters only in that mode
-                modes.append([mode, f"{tracer.kind} cannot run after {word}(). {error}"])
+    with _borrowed(module):
+        modes = tracer.modes(parts)
     ignored = [f"{name}.backward" for name in sorted(tracer.watcher.functions)]
     ignored += [
         f"the backward hooks of {name or tracer.kind}"

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import re
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ...errors import PACKAGE
 from ...ir.types import BY_NAME
 from ...ops.creation import from_dlpack
 from .graph import Graph
@@ -19,7 +16,6 @@ from .sizes import FUNCTIONS
 
 # These say where and how a result is stored, and never what it holds.
 _STORAGE = {"device", "pin_memory", "memory_format", "non_blocking", "copy"}
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 
 
 def dtype_name(dtype: Any) -> str:
@@ -35,23 +31,35 @@ def _name(op: Any) -> str:
     return f"{getattr(op, 'namespace', 'python')}.{op.__name__}"
 
 
-def has_rule(op: Any) -> bool:
+def _has_rule(op: Any) -> bool:
     return find(_name(op)) is not None
 
 
-def is_ready(program: Any) -> bool:
-    """Whether every op has a rule. None that writes in place has: PyTorch rewrites those."""
-    return all(has_rule(n.target) for n in program.graph.nodes if n.op == "call_function")
+def decomposed(program: Any) -> Any:
+    """The program with no writes in place, and with PyTorch's decomposition for ops with no rule."""
+    if all(_has_rule(node.target) for node in program.graph.nodes if node.op == "call_function"):
+        return program  # no op that writes in place has one
+    table = torch.export.default_decompositions()
+    for op in filter(_has_rule, list(table.keys())):
+        # Where PyTorch keeps this one whole, it gets the shape of `reduction="none"` wrong.
+        if op is not torch.ops.aten.cross_entropy_loss.default:
+            table.pop(op)
+    return program.run_decompositions(table)
+
+
+def fingerprint(program: Any, constants: list[np.ndarray]) -> str:
+    """Equal for two traces of a module only if they compute the same, for the same sizes."""
+    inputs = _inputs(program)
+    guards = [guard.expr for x in inputs[:1] for guard in x.fake_mode.shape_env.guards]
+    held = [_constant(x, constants) for x in program.constants.values() if torch.is_tensor(x)]
+    targets = [spec.target for spec in program.graph_signature.input_specs]
+    return str((program.graph_module.code, [x.shape for x in inputs], guards, held, targets))
 
 
 def _line(node: Any) -> str:
-    """The innermost line outside PyTorch, or else the submodule."""
-    frames = re.findall(
-        r'File "(.*)", line (\d+), in .*\n? *(.*)', node.meta.get("stack_trace") or ""
-    )
-    for file, number, text in reversed(frames):
-        if not file.startswith(_LIBRARIES):
-            return f"{os.path.basename(file)}:{number} `{text}`"
+    """The line that watching.py noted, or else the submodule."""
+    if line := node.meta.get("custom", {}).get("line"):
+        return line
     path, cls = [("", "module"), *node.meta.get("nn_module_stack", {}).values()][-1]
     return f"the {cls.rpartition('.')[2]} {path.removeprefix('module').lstrip('.')}".strip()
 

@@ -28,7 +28,7 @@ def _binary(x: Any, y: Any, weight: Any, reduction: int) -> Any:
     x = widened(x)
     p.check(
         unwrap((x >= 0) & (x <= 1)),
-        unwrap(x),
+        unwrap(x.detach()),
         error="ValueError",
         message="binary_cross_entropy: {} is not a probability",
     )
@@ -38,9 +38,8 @@ def _binary(x: Any, y: Any, weight: Any, reduction: int) -> Any:
     return _reduced(terms if weight is None else terms * weight, reduction)
 
 
-@aten("nll_loss nll_loss_nd nll_loss2d")
 def _nll(
-    log_p: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float = 0.0
+    log_p: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float
 ) -> Any:
     log_p = xp.moveaxis(widened(log_p), min(1, log_p.ndim - 1), -1)
     classes = log_p.shape[-1]

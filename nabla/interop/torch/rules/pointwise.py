@@ -81,7 +81,7 @@ def _prelu(x: Any, slope: Any) -> Any:
     return where(x > 0, x, x * slope.reshape((-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else ()))
 
 
-_SAME_NAME = """abs acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10
+_SAME_NAME = """acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10
     log1p log2 reciprocal sign sin sinc sinh sqrt square tan tanh trunc atan2 copysign fmax fmin fmod
     floor_divide hypot logaddexp maximum minimum pow remainder bitwise_and bitwise_or bitwise_xor
     bitwise_not bitwise_left_shift bitwise_right_shift"""
@@ -95,6 +95,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, factor=1, *, alpha=1: x + _scaled(y, factor * alpha),
     "sub": lambda x, y, factor=1, *, alpha=1: x - _scaled(y, factor * alpha),
     "rsub": lambda x, y, factor=1, *, alpha=1: y - _scaled(x, factor * alpha),
+    "abs": lambda x: where(x == 0, 0, xp.abs(x)),
     "mul": xp.multiply,
     "div true_divide": _divide,
     "neg": xp.negative,

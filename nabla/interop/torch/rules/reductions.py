@@ -52,6 +52,10 @@ def _spread(name: str, function: Callable[..., Any]) -> None:
     each(
         {
             f"{name}.correction": rule,
+            f"{name}_mean.correction": lambda x, dims, *, correction=None, keepdim=False: (
+                rule(x, dims, correction=correction, keepdim=keepdim),
+                xp.mean(widened(x), _axes(x, dims), keepdims=keepdim),
+            ),
             f"{name}.default": lambda x, unbiased: rule(x, None, correction=int(unbiased)),
             f"{name}.dim": lambda x, dims, unbiased, keep: rule(
                 x, dims, correction=int(unbiased), keepdim=keep

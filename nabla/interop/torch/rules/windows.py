@@ -11,6 +11,7 @@ import numpy as np
 from .... import numpy as xp
 from .... import primitives as p
 from ....ops import convolution
+from ....ops.windows import windows
 from ....tensors.dtypes import extremes
 from ....tensors.handle import unwrap, wrap
 from .shapes import along
@@ -36,13 +37,12 @@ def _convolution(
 ) -> Any:
     rank = weight.ndim - 2
     x, weight = xp.moveaxis(x, -rank - 1, -1), xp.permute_dims(weight, (*range(2, rank + 2), 1, 0))
-    operands = [unwrap(x), unwrap(weight), None if bias is None else unwrap(bias)]
     padding = padding if type(padding) is str else [(n, n) for n in _per_axis(padding, rank)]
-    options = _per_axis(stride, rank), _per_axis(dilation, rank), padding
+    options = {"stride": _per_axis(stride, rank), "dilation": _per_axis(dilation, rank)}
     if transposed:
-        y = convolution._conv_transpose("conv", operands, *options, _per_axis(extra, rank), groups)
-    else:
-        y = convolution._conv("conv", operands, *options, groups)
+        options["output_paddings"] = _per_axis(extra, rank)
+    function = getattr(convolution, f"conv{rank}d{'_transpose' * transposed}")
+    y = function(x, weight, bias=bias, padding=padding, groups=groups, **options)
     return xp.moveaxis(y, -1, -rank - 1)
 
 
@@ -61,8 +61,8 @@ def _conv_transpose(
 @aten("unfold")
 def _unfold(x: Any, dim: int, size: int, step: int) -> Any:
     axis = dim % x.ndim
-    windows = p.windows(unwrap(x), axis=axis, size=size, stride=step, dilation=1)
-    return xp.moveaxis(wrap(windows), axis + 1, -1)
+    patches = p.windows(unwrap(x), axis=axis, size=size, stride=step, dilation=1)
+    return xp.moveaxis(wrap(patches), axis + 1, -1)
 
 
 def _pooled(
@@ -80,8 +80,8 @@ def _pooled(
     if border is not None:
         around = [(0, 0)] * (x.ndim - rank - 1) + [(n, n) for n in padding] + [(0, 0)]
         x = xp.pad(x, around, constant_values=border)
-    windows = convolution._windows("pool", unwrap(x), tuple(kernel), stride, dilation, pairs, fill)
-    return xp.moveaxis(reduce(wrap(windows), axis=tuple(range(-2 * rank, 0, 2))), -1, -rank - 1)
+    patches = windows("pool", unwrap(x), tuple(kernel), stride, dilation, pairs, fill)
+    return xp.moveaxis(reduce(wrap(patches), axis=tuple(range(-2 * rank, 0, 2))), -1, -rank - 1)
 
 
 def _adaptive(x: Any, sizes: list[Any], reduce: Any) -> Any:
