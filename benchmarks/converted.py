@@ -1,9 +1,10 @@
 """A compiled training step of a model from `from_torch`, beside the same model written in Nabla.
 
-Run `python -m benchmarks.converted`, with PyTorch installed. It prints the table in
+Run `python -m benchmarks.converted [MODEL ...]`, with PyTorch installed. It prints the table in
 docs/from-torch.md. The two take turns, and each figure is the median of its rounds.
 """
 
+import sys
 import time
 
 import numpy as np
@@ -75,9 +76,10 @@ def stepper(model, x):
 
 
 if __name__ == "__main__":
+    models = {"MLP": mlp, "Transformer": transformer, "CNN": cnn, "LSTM": lstm}
     print("| Model | Written in Nabla, ms | Converted, ms | Ratio |\n|---|---|---|---|")
-    for name, make in {"MLP": mlp, "Transformer": transformer, "CNN": cnn, "LSTM": lstm}.items():
-        theirs, ours, shape = make()
+    for name in sys.argv[1:] or models:
+        theirs, ours, shape = models[name]()
         x = torch.randn(shape)
         last = x.permute(0, 2, 3, 1) if x.ndim == 4 else x  # Nabla's channels come last
         pair = stepper(ours, nb.asarray(last)), stepper(nb.from_torch(theirs, x), nb.asarray(x))

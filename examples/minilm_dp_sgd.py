@@ -66,6 +66,4 @@ if __name__ == "__main__":
         module, {k: x[held:] for k, x in inputs.items()}, labels[held:], int([*sys.argv, 30][1])
     )
     guesses = module(**{k: x[:held] for k, x in inputs.items()}).logits.argmax(1)
-    print(
-        f"accuracy in PyTorch, on held-out sentences: {(guesses == labels[:held]).float().mean():.2f}"
-    )
+    print(f"held-out accuracy in PyTorch: {(guesses == labels[:held]).float().mean():.2f}")

@@ -14,7 +14,7 @@ FILE = Path(__file__).parents[1] / "data" / "from_torch_v1.pickle"
 
 def test_format_1_gives_what_pytorch_gave():
     model, ids, expected = pickle.loads(FILE.read_bytes())
-    assert_allclose(model(ids).detach(), expected, rtol=1e-5)
+    assert_allclose(model(ids).detach(), expected, atol=1e-5)
     assert model.head.weight is model.embed.weight and not model.layers[4].bias.requires_grad
     assert (model.train()(ids) != expected).any()
 

@@ -93,7 +93,7 @@ def test_clipping_an_lstm_builds_only_the_gradients_that_a_loop_sums():
 
 @pytest.mark.parametrize("name", NAMES[:5])
 def test_training_mode_runs_and_is_the_evaluation_but_for_dropout(name):
-    (theirs, ours), inputs = pair(name), batch(name, 2, 4)
+    ours, inputs = pair(name)[1], batch(name, 2, 4)
     expected = ours(**inputs).logits.detach()
     try:
         found = ours.train()(**inputs).logits.detach()

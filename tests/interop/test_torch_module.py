@@ -132,7 +132,7 @@ def test_the_original_is_unchanged_and_its_mixture_of_modes_is_kept():
     assert [m.training for m in theirs] == [True, False, True] and seed.equal(torch.get_rng_state())
     assert_allclose(found.detach(), theirs(x).detach(), atol=1e-5)
     assert [ours[i].num_batches_tracked.item() for i in (1, 2)] == [0, 1]
-    with pytest.raises(ValueError, match="shape"):
+    with pytest.raises(ValueError, match="shape|fewer than two"):
         ours(x[:1])
 
 

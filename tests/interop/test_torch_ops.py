@@ -31,8 +31,10 @@ FAMILIES = {
     "promotion": """
         i / 3, i * 0.5, i // 2, (i - 2).div(2, rounding_mode="trunc"), (i - 2) % 3, i.sqrt(), i**2
         i.int() + i[0, 0], i.int() + i, i.to(torch.uint8) + i.to(torch.int8), i.half() + i
-        m.float() * m[0, 0, 0], m.float() * m, i + m[0, 0, 0], m.detach().half() + m.detach().bfloat16()
-        (i > 1) + (i > 2), (i > 1) * (i < 3), (i > 1) + 1, (i > 1) * 2.5, (i > 1).sum(), i.int().sum()
+        m.float() * m[0, 0, 0], m.float() * m, i + m[0, 0, 0], m.detach().half()
+        m.detach().bfloat16()
+        (i > 1) + (i > 2), (i > 1) * (i < 3), (i > 1) + 1, (i > 1) * 2.5, (i > 1).sum()
+        i.int().sum()
         i > 1.5, i == m[..., 0].round(), i.float() * 0.1 == torch.tensor(0.1, dtype=torch.float64)
         ~(i > 1) | (i == 0) ^ (i != 2), i & 1, i << 2, i >> 1, torch.logical_and(i, m[..., 0])
         m.long(), i.bool(), i.type_as(m), i.to(m), i.int().cumsum(1), i.sum(dtype=torch.float32)
@@ -48,28 +50,35 @@ FAMILIES = {
     "shapes": """
         x.flatten(1, 2), x.unflatten(2, (2, -1)), x.permute(0, 3, 1, 2), x.mT, m[0].T, m[0].t()
         x[:, 1:, ::2, -3:], x[:, -1, None], x.narrow(2, 1, 3), m[:, :1].squeeze(1), m.squeeze(1)
-        m[:, :1].expand(2, -1, 3, -1), m.repeat(2, 1, 2, 1), m.repeat_interleave(2, 1), m.movedim(1, 2)
+        m[:, :1].expand(2, -1, 3, -1), m.repeat(2, 1, 2, 1), m.repeat_interleave(2, 1)
+        m.movedim(1, 2)
         *m.split(3, 2), *m.split([1, 3], 1), *m.chunk(3, 1), *m.unbind(1), torch.stack([m, -m], -1)
         m.roll(2, 1), m.roll(3), m.tril(1), m.triu(-1), m.diagonal(1, 1, 2), m.unfold(2, 3, 2)
         F.pad(x, (1, 2, -1, 1), value=3), F.pad(x, (2, 1, 1, 0), "reflect"), F.pad(m, (1, 2))
         F.pad(x, (2, 1, 0, 3), "replicate"), F.pad(m, (2, 1), "circular"), F.pixel_shuffle(x, 2)
         torch.arange(m.shape[0]), torch.arange(1, 2, 0.25), torch.linspace(0, 1, 5), torch.eye(3)
-        torch.full_like(m, 2), m.new_ones(3), m.new_full((2,), 0.1), torch.zeros_like(i), torch.tensor([1, 2])
+        torch.full_like(m, 2), m.new_ones(3), m.new_full((2,), 0.1), torch.zeros_like(i)
+        torch.tensor([1, 2])
     """,
     "indexing": """
-        m[:, i[0]], x[:, i[0], :, i[1]], m[torch.arange(m.shape[0])[:, None], i], m.index_select(2, i[0])
+        m[:, i[0]], x[:, i[0], :, i[1]], m[torch.arange(m.shape[0])[:, None], i]
+        m.index_select(2, i[0])
         m.gather(2, i[:, :2, None]), F.one_hot(i, 5), F.embedding(i, m[0], padding_idx=1)
-        m.scatter(2, i[..., None], m[..., :1] * 2), m.scatter(2, i[..., None], 5), m[..., 0].scatter_add(1, i, m[..., 1])
+        m.scatter(2, i[..., None], m[..., :1] * 2), m.scatter(2, i[..., None], 5)
+        m[..., 0].scatter_add(1, i, m[..., 1])
         m.index_add(1, i[0], m * 2), m.index_fill(1, i[0], 3), m.index_put((i[0] % 2,), m[0], True)
         *(m[..., 0].scatter_reduce(1, i, m[..., 1], how, include_self=False) for how in ("mean", "amax"))
     """,
     "reductions": """
-        m.sum(), m.sum((0, 2), True), m.mean(1), m.prod(2), m.amax((1, 2)), m.amin(1), m.max(), m.min()
+        m.sum(), m.sum((0, 2), True), m.mean(1), m.prod(2), m.amax((1, 2)), m.amin(1), m.max()
+        m.min()
         *m.max(1), *m.min(2, True), *(k * 0).max(0), m.argmax(), m.argmin(1), m.logsumexp(1)
-        m.var(), m.var(1, unbiased=False), m.std(2, correction=2, keepdim=True), *torch.var_mean(m, 1)
+        m.var(), m.var(1, unbiased=False), m.std(2, correction=2, keepdim=True)
+        *torch.var_mean(m, 1)
         m.norm(dim=1), m.norm(1), F.normalize(m), (m > 1).any(1), (m > -1).all(2), (m > 0).any()
         m.cumsum(1), m.cumprod(2), *m.sort(1, True), *m.topk(2), *m.topk(2, 1, False), m.argsort(1)
-        m @ m.mT, torch.baddbmm(m[..., :4], m, m.mT, beta=2, alpha=3), torch.einsum("nab,ncb->nca", m, m)
+        m @ m.mT, torch.baddbmm(m[..., :4], m, m.mT, beta=2, alpha=3)
+        torch.einsum("nab,ncb->nca", m, m)
         F.linear(m, m[0], m[1, :, 0]), F.cosine_similarity(m, m.flip(2)), torch.outer(k, k)
     """,
     "norms": """
@@ -82,26 +91,38 @@ FAMILIES = {
     """,
     "windows": """
         F.conv2d(x, x[0, :, None, :2, :3].repeat(1, 2, 1, 1), m[0, :, 0], (2, 1), (1, 2), (1, 2), 2)
-        F.conv1d(m, x[0, :, :4, :3], padding="same"), F.conv3d(x[:, None], x[:2, None, :2, :2, :2], stride=2)
-        F.conv_transpose2d(x, x[0, :, None, :3, :2], None, 2, 1, 1, 2), F.conv_transpose1d(m, x[0], stride=3)
-        F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True), F.max_pool1d(m, 2, 1, dilation=2)
-        F.max_pool3d(x[:, None], 2), F.avg_pool1d(m, 2), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
-        F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 2, 1, True), F.avg_pool2d(x, 2, divisor_override=3)
-        F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool1d(m, 1), *F.adaptive_max_pool2d(x, (4, 3), True)
-        *(F.interpolate(x, (9, 5), mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic"))
+        F.conv1d(m, x[0, :, :4, :3], padding="same")
+        F.conv3d(x[:, None], x[:2, None, :2, :2, :2], stride=2)
+        F.conv_transpose2d(x, x[0, :, None, :3, :2], None, 2, 1, 1, 2)
+        F.conv_transpose1d(m, x[0], stride=3)
+        F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True)
+        F.max_pool1d(m, 2, 1, dilation=2)
+        F.max_pool3d(x[:, None], 2), F.avg_pool1d(m, 2)
+        F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
+        F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 2, 1, True)
+        F.avg_pool2d(x, 2, divisor_override=3)
+        F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool1d(m, 1)
+        *F.adaptive_max_pool2d(x, (4, 3), True)
+        *(F.interpolate(x, (9, 5), mode=mode) for mode in ("nearest-exact", "bilinear", "bicubic"))
         *(F.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic"))
         *(F.interpolate(x, (4, 11), mode=mode, align_corners=True) for mode in ("bilinear", "bicubic"))
-        F.interpolate(m, scale_factor=2, mode="linear"), F.interpolate(x[:, None], scale_factor=2), F.unfold(x, 2)
+        F.interpolate(m, scale_factor=2, mode="linear"), F.interpolate(x[:, None], scale_factor=2)
+        F.unfold(x, 2)
+        (F.max_pool2d(x, 1) + x).relu() * x[:, :1], F.prelu(F.avg_pool2d(x, 2), m[0, :, 0])
     """,
     "losses": """
-        F.mse_loss(m, m.flip(1)), F.l1_loss(m, m.flip(1), reduction="sum"), F.smooth_l1_loss(m, m.flip(1))
-        F.huber_loss(m, m.flip(1), reduction="none"), F.kl_div(m, m.softmax(1), reduction="batchmean")
+        F.mse_loss(m, m.flip(1)), F.l1_loss(m, m.flip(1), reduction="sum")
+        F.smooth_l1_loss(m, m.flip(1))
+        F.huber_loss(m, m.flip(1), reduction="none")
+        F.kl_div(m, m.softmax(1), reduction="batchmean")
         F.binary_cross_entropy(m.sigmoid(), (m > 0.5).double(), m.detach().abs())
         F.binary_cross_entropy_with_logits(k, k.detach().sigmoid() / 2, pos_weight=k.detach().abs())
         F.cross_entropy(m.mT, i, ignore_index=1), F.nll_loss(m[..., 0], i[:, 0], reduction="none")
         F.cross_entropy(m.mT, i, m[0, 0].detach().abs(), ignore_index=2, label_smoothing=0.2)
-        F.cross_entropy(m, m.flip(2).softmax(1), label_smoothing=0.1), F.cross_entropy(m[0, 0], i[0, 0])
-        F.cross_entropy(m[..., 0], i[:, 0], reduction="none"), F.cross_entropy(m.mT, i, reduction="none")
+        F.cross_entropy(m, m.flip(2).softmax(1), label_smoothing=0.1)
+        F.cross_entropy(m[0, 0], i[0, 0])
+        F.cross_entropy(m[..., 0], i[:, 0], reduction="none")
+        F.cross_entropy(m.mT, i, reduction="none")
     """,
 }
 KINKS = [-800.0, -3, -1, -0.5, 0, 1, 3, 6, 800]

@@ -200,8 +200,9 @@ def convert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Torch
     ]
     if ignored:
         warn(
-            f"from_torch: gradients will be those of the forward code, without {', '.join(ignored)}. "
-            "To keep a backward rule, use `torch.library.custom_op` and `nb.torch_rule`."
+            f"from_torch: gradients will be those of the forward code, without "
+            f"{', '.join(ignored)}. To keep a backward rule, use "
+            "`torch.library.custom_op` and `nb.torch_rule`."
         )
     buffers = dict(module.named_buffers(remove_duplicate=False))
     tensors = dict(module.named_parameters(remove_duplicate=False)) | buffers

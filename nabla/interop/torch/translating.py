@@ -36,7 +36,7 @@ def _has_rule(op: Any) -> bool:
 
 
 def decomposed(program: Any) -> Any:
-    """The program with no writes in place, and with PyTorch's decomposition for ops with no rule."""
+    """With no writes in place, and with PyTorch's decompositions of the ops that have no rule."""
     if all(_has_rule(node.target) for node in program.graph.nodes if node.op == "call_function"):
         return program  # no op that writes in place has one
     table = torch.export.default_decompositions()
@@ -141,7 +141,8 @@ def _constant(x: Any, constants: list[np.ndarray]) -> int:
 
 def translate(kind: str, programs: list[Any], constants: list[np.ndarray]) -> Graph:
     """The last of the programs, each of which was made from the one before."""
-    program, numbers = programs[-1], {}
+    program = programs[-1]
+    numbers: dict[Any, int] = {}
     signature, nodes = program.graph_signature, list(program.graph.nodes)
     inputs = [_type(x, None) for x in _inputs(program)]
     known = {n for _, sizes in inputs for n in sizes if type(n) is str}
@@ -168,7 +169,8 @@ def translate(kind: str, programs: list[Any], constants: list[np.ndarray]) -> Gr
             sources.append(["constant", _constant(program.constants[spec.target], constants)])
         else:
             raise NotImplementedError(
-                f"from_torch: {kind} uses {spec.target or 'an op with side effects'}, which only PyTorch can run"
+                f"from_torch: {kind} uses {spec.target or 'an op with side effects'}, "
+                "which only PyTorch can run"
             )
     steps, problems = [], {}  # type: ignore[var-annotated]
     for node in nodes:

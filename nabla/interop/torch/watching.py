@@ -66,7 +66,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
 def _detached(name: str, args: Any, result: Any) -> Any:
     first = args[0] if args else None
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-        if torch.is_tensor(first) and first.requires_grad:
+        if getattr(first, "requires_grad", False):
             raise NotImplementedError(
                 f"{name} changes a tensor that requires gradients, in place and under no_grad"
             )

@@ -8,10 +8,10 @@ from typing import Any
 from .... import numpy as xp
 from .... import primitives as p
 from ....nn import functional as F
+from ....ops.special import softmax
 from ....random import keyless
 from ....tensors.handle import wrap
-from ....ops.special import softmax
-from .table import aten, each, wide, widened
+from .table import aten, channels_last, wide, widened
 
 
 @aten("linear")
@@ -45,27 +45,25 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, cudnn: 
 
 
 @aten("_native_batch_norm_legit_functional")
+@channels_last
 def _batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float
 ) -> Any:
     """The result, the batch's mean and 1 / deviation, and the running mean and variance."""
-    x, axes = widened(x), (0, *range(2, x.ndim))
+    x, axes = xp.moveaxis(widened(x), 1, -1), tuple(range(x.ndim - 1))
     if training:
-        count = math.prod(x.shape[axis] for axis in axes)
+        count = math.prod(x.shape[:-1])
         if type(count) is int and count < 2:
-            raise ValueError(
-                f"a batch of shape {x.shape} has fewer than two values for each channel; call eval()"
-            )
+            raise ValueError("this batch has fewer than two values for each channel; call eval()")
         center = xp.mean(x, axes)
-        spread = xp.mean((x - _per_channel(x, center)) ** 2, axes)
+        spread = xp.mean((x - center) ** 2, axes)
         if mean is not None:
             mean = (1 - momentum) * mean + momentum * center
             var = (1 - momentum) * var + momentum * spread * count / (count - 1)
     else:
         center, spread = widened(mean), widened(var)
     scale = 1 / xp.sqrt(spread + eps)
-    y = (x - _per_channel(x, center)) * _per_channel(x, scale)
-    y = F.affine(y, y.dtype, _per_channel(x, weight), _per_channel(x, bias))
+    y = xp.moveaxis(F.affine((x - center) * scale, x.dtype, weight, bias), -1, 1)
     return y, *((center, scale) if training else [xp.zeros(0)] * 2), mean, var
 
 
@@ -109,14 +107,20 @@ def _attention(
     return F.dropout(softmax(scores, where=mask), rate) @ value
 
 
-each(
-    {
-        "dropout": lambda x, rate, training: F.dropout(x, rate, training),
-        "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, momentum, eps: (
-            _batch_norm(x, weight, bias, mean, var, False, momentum, eps)[:3]
-        ),
-        "_native_batch_norm_legit.no_stats": lambda x, weight, bias, training, momentum, eps: (
-            _batch_norm(x, weight, bias, None, None, training, momentum, eps)[:3]
-        ),
-    }
-)
+@aten("_native_batch_norm_legit_no_training")
+@channels_last
+def _batch_norm_fixed(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: Any, eps: float
+) -> Any:
+    return _batch_norm(x, weight, bias, mean, var, False, momentum, eps)[:3]
+
+
+@aten("_native_batch_norm_legit.no_stats")
+@channels_last
+def _batch_norm_untracked(
+    x: Any, weight: Any, bias: Any, training: bool, momentum: Any, eps: float
+) -> Any:
+    return _batch_norm(x, weight, bias, None, None, training, momentum, eps)[:3]
+
+
+aten("dropout")(lambda x, rate, training: F.dropout(x, rate, training))

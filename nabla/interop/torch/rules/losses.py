@@ -26,12 +26,8 @@ def _mse(x: Any, y: Any, reduction: int, *, out_dtype: Any) -> Any:
 def _binary(x: Any, y: Any, weight: Any, reduction: int) -> Any:
     """Logarithms stop at -100, and have a finite slope there."""
     x = widened(x)
-    p.check(
-        unwrap((x >= 0) & (x <= 1)),
-        unwrap(x.detach()),
-        error="ValueError",
-        message="binary_cross_entropy: {} is not a probability",
-    )
+    ok, message = (x >= 0) & (x <= 1), "binary_cross_entropy: an input is outside [0, 1]"
+    p.check(unwrap(ok), unwrap(ok.astype(xp.int64)), error="ValueError", message=message)
     log = xp.where(x > 0, xp.maximum(xp.log(xp.where(x > 0, x, 1)), -100), -100)
     log_rest = xp.where(x < 1, xp.log1p(-xp.where(x < 1, x, 0)), -100)
     terms = -y * log - (1 - y) * log_rest

@@ -14,7 +14,7 @@ from ....ir import is_float
 from ....ops import elementwise, special
 from ....tensors.dtypes import DType, promote_types
 from ....tensors.handle import is_tensor, scalar_kind
-from .table import RULES, aten, each, wide
+from .table import POINTWISE, RULES, aten, each, wide
 
 where = xp.where
 
@@ -82,8 +82,8 @@ def _prelu(x: Any, slope: Any) -> Any:
 
 
 _SAME_NAME = """acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10
-    log1p log2 reciprocal sign sin sinc sinh sqrt square tan tanh trunc atan2 copysign fmax fmin fmod
-    floor_divide hypot logaddexp maximum minimum pow remainder bitwise_and bitwise_or bitwise_xor
+    log1p log2 reciprocal sign sin sinc sinh sqrt square tan tanh trunc atan2 copysign fmax fmin
+    fmod floor_divide hypot logaddexp maximum minimum pow remainder bitwise_and bitwise_or bitwise_xor
     bitwise_not bitwise_left_shift bitwise_right_shift"""
 _SPECIAL = "digamma erf erfc erfinv lgamma log_sigmoid relu rsqrt sigmoid silu xlogy"
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -122,6 +122,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * xp.tanh(special.softplus(x)),
 }
 each({names: _arithmetic(function) for names, function in _ARITHMETIC.items()})
+POINTWISE.update(RULES[f"aten.{names.split()[0]}"] for names in _ARITHMETIC if names != "prelu")
 each({name: _comparison(getattr(operator, name)) for name in "eq ne lt le gt ge".split()})
 _TESTS = "isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not"
 each({name: getattr(xp, name) for name in _TESTS.split()})

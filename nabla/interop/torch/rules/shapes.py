@@ -65,7 +65,7 @@ def _cat(xs: list[Any], dim: int, *, out_dtype: Any) -> Any:
 @aten("arange")
 def _arange(*bounds: Any, dtype: Any = None, out_dtype: Any) -> Any:
     exact = all(isinstance(n, int) for n in bounds)
-    return xp.arange(*bounds, dtype=xp.int64 if exact else xp.float64)
+    return xp.arange(*bounds, dtype=xp.int64 if exact else xp.float64)  # type: ignore[misc]
 
 
 @aten("pad constant_pad_nd")

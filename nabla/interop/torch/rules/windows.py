@@ -15,7 +15,7 @@ from ....ops.windows import windows
 from ....tensors.dtypes import extremes
 from ....tensors.handle import unwrap, wrap
 from .shapes import along
-from .table import aten, each, widened
+from .table import aten, channels_last, each, widened
 
 
 def _per_axis(values: Any, rank: int) -> list[Any]:
@@ -24,6 +24,7 @@ def _per_axis(values: Any, rank: int) -> list[Any]:
 
 
 @aten("convolution")
+@channels_last
 def _convolution(
     x: Any,
     weight: Any,
@@ -47,11 +48,13 @@ def _convolution(
 
 
 @aten("conv1d conv2d conv3d")
+@channels_last
 def _conv(x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
     return _convolution(x, w, bias, stride, padding, dilation, False, 0, groups)
 
 
 @aten("conv_transpose1d conv_transpose2d conv_transpose3d")
+@channels_last
 def _conv_transpose(
     x: Any, w: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> Any:
@@ -98,11 +101,13 @@ def _adaptive(x: Any, sizes: list[Any], reduce: Any) -> Any:
 
 
 def _pools(rank: int) -> None:
+    @channels_last
     def largest(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
         return _pooled(
             x, rank, xp.max, extremes(x.dtype)[0], (kernel, stride, padding, dilation), ceil
         )
 
+    @channels_last
     def average(
         x: Any, kernel: Any, stride: Any, pad: Any, ceil: bool, count_pad: bool, divisor: Any = None
     ) -> Any:
