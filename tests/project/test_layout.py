@@ -28,7 +28,7 @@ LAYERS = """
     derivatives
     random linalg kernels parallel checkpoints display debug testing
     optax
-    nn
+    nn lax
     numpy tree_util
     tree flatten_util
     interop
