@@ -34,6 +34,7 @@ nav:
   - Coming from:
       - JAX and PyTorch: from-jax.md
       - JAX, Flax and Equinox code as it is: from-jax-functions.md
+      - Models from PyTorch: from-torch.md
       - nabla-ml: nabla-ml.md
   - Guide:
       - arrays.md

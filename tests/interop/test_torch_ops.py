@@ -11,7 +11,7 @@ pytestmark = pytest.mark.peers
 F, nn = torch.nn.functional, torch.nn
 
 # Each line is an expression in x (n, 4, 6, 7), which is normal, m = x[:, :, 0], (n, 4, 7), and
-# i (n, 4), which has integers from 0 to 3. k holds the points where some function has a kink.
+# v and i (n, 4), of which i has integers from 0 to 3. k holds points where functions have kinks.
 FAMILIES = {
     "arithmetic": """
         m.abs().log() + m.exp() + m.expm1() + m.exp2() + m.abs().log1p() + m.abs().log2()
@@ -67,7 +67,7 @@ FAMILIES = {
         m.scatter(2, i[..., None], m[..., :1] * 2), m.scatter(2, i[..., None], 5)
         m[..., 0].scatter_add(1, i, m[..., 1])
         m.index_add(1, i[0], m * 2), m.index_fill(1, i[0], 3), m.index_put((i[0] % 2,), m[0], True)
-        *(m[..., 0].scatter_reduce(1, i, m[..., 1], how, include_self=False) for how in ("mean", "amax"))
+        *(v.scatter_reduce(1, i, m[..., 1], how, include_self=False) for how in ("mean", "amax"))
     """,
     "reductions": """
         m.sum(), m.sum((0, 2), True), m.mean(1), m.prod(2), m.amax((1, 2)), m.amin(1), m.max()
@@ -103,10 +103,10 @@ FAMILIES = {
         F.avg_pool2d(x, 2, divisor_override=3)
         F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool1d(m, 1)
         *F.adaptive_max_pool2d(x, (4, 3), True)
-        *(F.interpolate(x, (9, 5), mode=mode) for mode in ("nearest-exact", "bilinear", "bicubic"))
-        *(F.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic"))
-        *(F.interpolate(x, (4, 11), mode=mode, align_corners=True) for mode in ("bilinear", "bicubic"))
-        F.interpolate(m, scale_factor=2, mode="linear"), F.interpolate(x[:, None], scale_factor=2)
+        *(resize(x, (9, 5), mode=mode) for mode in ("nearest-exact", "bilinear", "bicubic"))
+        *(resize(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic"))
+        *(resize(x, (4, 11), mode=mode, align_corners=True) for mode in ("bilinear", "bicubic"))
+        resize(m, scale_factor=2, mode="linear"), resize(x[:, None], scale_factor=2)
         F.unfold(x, 2)
         (F.max_pool2d(x, 1) + x).relu() * x[:, :1], F.prelu(F.avg_pool2d(x, 2), m[0, :, 0])
     """,
@@ -164,6 +164,7 @@ def test_a_family(family):
     def outputs(x, k, i):
         assert x.shape[1:] == (4, 6, 7) and i.shape == x.shape[:2]  # which makes tracing quicker
         names = {"torch": torch, "F": F, "x": x, "k": k, "i": i, "m": x[:, :, 0]}
+        names |= {"v": x[:, :, 0, 0], "resize": F.interpolate}
         lines = FAMILIES[family].strip().splitlines()
         return {
             f"{line} [{n}]": y for line in lines for n, y in enumerate(eval(f"[{line}]", names))

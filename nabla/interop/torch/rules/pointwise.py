@@ -83,8 +83,8 @@ def _prelu(x: Any, slope: Any) -> Any:
 
 _SAME_NAME = """acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10
     log1p log2 reciprocal sign sin sinc sinh sqrt square tan tanh trunc atan2 copysign fmax fmin
-    fmod floor_divide hypot logaddexp maximum minimum pow remainder bitwise_and bitwise_or bitwise_xor
-    bitwise_not bitwise_left_shift bitwise_right_shift"""
+    fmod floor_divide hypot logaddexp maximum minimum pow remainder bitwise_and bitwise_or
+    bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift"""
 _SPECIAL = "digamma erf erfc erfinv lgamma log_sigmoid relu rsqrt sigmoid silu xlogy"
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(xp, name) for name in _SAME_NAME.split()},
