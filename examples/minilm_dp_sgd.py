@@ -14,7 +14,7 @@ from tqdm import trange
 
 import nabla as nb
 
-MAX_NORM, NOISE, BATCH, BLOCK, RATE = 1.0, 0.8, 48, 32, 1e-3
+MAX_NORM, NOISE, BATCH, BLOCK, RATE = 1.0, 0.8, 96, 32, 3e-4
 
 
 def example_loss(model, inputs, label):
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     inputs = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
     labels, held = torch.tensor([i % 2 for *_, i in rows]), 96  # the first two things are held out
     fine_tune(
-        module, {k: x[held:] for k, x in inputs.items()}, labels[held:], int([*sys.argv, 30][1])
+        module, {k: x[held:] for k, x in inputs.items()}, labels[held:], int([*sys.argv, 20][1])
     )
     guesses = module(**{k: x[:held] for k, x in inputs.items()}).logits.argmax(1)
     print(f"held-out accuracy in PyTorch: {(guesses == labels[:held]).float().mean():.2f}")

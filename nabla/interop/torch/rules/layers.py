@@ -27,6 +27,11 @@ def _per_channel(x: Any, values: Any) -> Any:
     return values if values is None else widened(values).reshape((-1, *[1] * (x.ndim - 2)))
 
 
+def _affine(x: Any, weight: Any, bias: Any) -> Any:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
 @aten("layer_norm")
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float, cudnn: bool) -> Any:
     return F.layer_norm(widened(x), weight, bias, eps, _last(shape))
@@ -41,7 +46,7 @@ def _rms_norm(x: Any, shape: Any, weight: Any, eps: float | None) -> Any:
 @aten("group_norm")
 def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Any:
     y = F.layer_norm(widened(x).reshape((x.shape[0], groups, -1)), eps=eps).reshape(x.shape)
-    return F.affine(y, y.dtype, _per_channel(x, weight), _per_channel(x, bias))
+    return _affine(y, _per_channel(x, weight), _per_channel(x, bias))
 
 
 @aten("_native_batch_norm_legit_functional")
@@ -63,7 +68,7 @@ def _batch_norm(
     else:
         center, spread = widened(mean), widened(var)
     scale = 1 / xp.sqrt(spread + eps)
-    y = xp.moveaxis(F.affine((x - center) * scale, x.dtype, weight, bias), -1, 1)
+    y = xp.moveaxis(_affine((x - center) * scale, weight, bias), -1, 1)
     return y, *((center, scale) if training else [xp.zeros(0)] * 2), mean, var
 
 
