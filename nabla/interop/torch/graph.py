@@ -19,10 +19,9 @@ from typing import Any
 
 from ...ir.types import BY_NAME
 from ...ops.creation import asarray
-from ...ops.shaping import moveaxis
-from ...tensors.handle import is_tensor
 from ...tensors.tensor import Tensor
-from .rules import CHANNELS_LAST, POINTWISE, bound
+from .rules import bound
+from .rules.channels import remembering
 from .sizes import evaluate, holds, spelled
 
 Graph = dict[str, Any]
@@ -76,19 +75,9 @@ def _conformed(result: Any, type_: Any, symbols: dict[str, Any]) -> Any:
     return result
 
 
-def _have_one_rank(operands: list[Any]) -> bool:
-    ranks = {x.ndim for x in operands if is_tensor(x)}
-    return len(ranks) == 1 and min(ranks) > 2
-
-
+@remembering()
 def run(graph: Graph, inputs: list[Tensor], state: Any, constants: Any) -> tuple[Any, Any]:
-    """The results, and the new values of buffers by name.
-
-    A convolution computes with its channels last, and moves them back to PyTorch's place. So does
-    a pointwise op on such a `turned` result. In conv, norm, relu, conv, each move back then meets
-    a move forth, and `compile` drops both.
-    """
-    turned: set[int] = set()
+    """The results, and the new values of buffers by name."""
     symbols = _symbols(graph, [x.shape for x in inputs])
     stores = {"input": inputs, "state": state, "constant": constants}
     values = [stores[kind][key] for kind, key in graph["sources"]]
@@ -100,16 +89,7 @@ def run(graph: Graph, inputs: list[Tensor], state: Any, constants: Any) -> tuple
         if rule.takes_dtype:
             options["out_dtype"] = BY_NAME[type_[0]] if type(type_) is list else None
         try:
-            operands = _argument(args[: rule.count], values)
-            inherits = any(type(x) is dict and x.get("value") in turned for x in args)
-            if inherits and rule.function in POINTWISE and _have_one_rank(operands):
-                operands = [moveaxis(x, 1, -1) if is_tensor(x) else x for x in operands]
-                result = moveaxis(rule.function(*operands, **options), -1, 1)
-                turned.add(len(values))
-            else:
-                result = rule.function(*operands, **options)
-                if rule.function in CHANNELS_LAST or (inherits and op == "python.getitem"):
-                    turned.add(len(values))
+            result = rule.function(*_argument(args[: rule.count], values), **options)
             values.append(_conformed(result, type_, symbols))
         except (ValueError, IndexError, NotImplementedError) as error:
             if type(error) in (ValueError, IndexError, NotImplementedError):

@@ -5,7 +5,7 @@ it is common, or if its decomposition is slow or has a poor derivative.
 """
 
 from . import indexing, layers, losses, pointwise, recurrent, reductions, shapes, windows
-from .table import CHANNELS_LAST, POINTWISE, bound, find, torch_rule
+from .table import bound, find, torch_rule
 
-__all__ = ["CHANNELS_LAST", "POINTWISE", "bound", "find", "torch_rule"]
+__all__ = ["bound", "find", "torch_rule"]
 _FAMILIES = indexing, layers, losses, pointwise, recurrent, reductions, shapes, windows

@@ -11,7 +11,8 @@ from ....nn import functional as F
 from ....ops.special import softmax
 from ....random import keyless
 from ....tensors.handle import wrap
-from .table import aten, channels_last, wide, widened
+from . import channels
+from .table import aten, wide, widened
 
 
 @aten("linear")
@@ -50,12 +51,11 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, cudnn: 
 
 
 @aten("_native_batch_norm_legit_functional")
-@channels_last
 def _batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float
 ) -> Any:
     """The result, the batch's mean and 1 / deviation, and the running mean and variance."""
-    x, axes = xp.moveaxis(widened(x), 1, -1), tuple(range(x.ndim - 1))
+    x, axes = widened(channels.last(x)), tuple(range(x.ndim - 1))
     if training:
         count = math.prod(x.shape[:-1])
         if type(count) is int and count < 2:
@@ -68,7 +68,7 @@ def _batch_norm(
     else:
         center, spread = widened(mean), widened(var)
     scale = 1 / xp.sqrt(spread + eps)
-    y = xp.moveaxis(_affine((x - center) * scale, weight, bias), -1, 1)
+    y = channels.first(_affine((x - center) * scale, weight, bias))
     return y, *((center, scale) if training else [xp.zeros(0)] * 2), mean, var
 
 
@@ -113,7 +113,6 @@ def _attention(
 
 
 @aten("_native_batch_norm_legit_no_training")
-@channels_last
 def _batch_norm_fixed(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: Any, eps: float
 ) -> Any:
@@ -121,7 +120,6 @@ def _batch_norm_fixed(
 
 
 @aten("_native_batch_norm_legit.no_stats")
-@channels_last
 def _batch_norm_untracked(
     x: Any, weight: Any, bias: Any, training: bool, momentum: Any, eps: float
 ) -> Any:

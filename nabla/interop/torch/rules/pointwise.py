@@ -14,7 +14,8 @@ from ....ir import is_float
 from ....ops import elementwise, special
 from ....tensors.dtypes import DType, promote_types
 from ....tensors.handle import is_tensor, scalar_kind
-from .table import POINTWISE, RULES, aten, each, wide
+from . import channels
+from .table import RULES, aten, each, wide
 
 where = xp.where
 
@@ -28,7 +29,11 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def rule(x: Any, *rest: Any, out_dtype: Any, **options: Any) -> Any:
         dtype = wide(out_dtype)
-        return function(xp.asarray(x, dtype), *[_cast(y, dtype) for y in rest], **options)
+        operands = [xp.asarray(x, dtype), *[_cast(y, dtype) for y in rest]]
+        if not channels.prefer_last(operands):
+            return function(*operands, **options)
+        operands = [channels.last(y) if is_tensor(y) else y for y in operands]
+        return channels.first(function(*operands, **options))
 
     signature = inspect.signature(function)
     extra = inspect.Parameter("out_dtype", inspect.Parameter.KEYWORD_ONLY)
@@ -77,6 +82,7 @@ def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
     return _scaled(where(x > 0, x, alpha * xp.expm1(where(x > 0, 0, x) * input_scale)), scale)
 
 
+@aten("prelu")
 def _prelu(x: Any, slope: Any) -> Any:
     return where(x > 0, x, x * slope.reshape((-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else ()))
 
@@ -111,7 +117,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "gelu": lambda x, *, approximate="none": special.gelu(x, approximate == "tanh"),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
-    "prelu": _prelu,
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
     "hardtanh": _hardtanh,
@@ -122,7 +127,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * xp.tanh(special.softplus(x)),
 }
 each({names: _arithmetic(function) for names, function in _ARITHMETIC.items()})
-POINTWISE.update(RULES[f"aten.{names.split()[0]}"] for names in _ARITHMETIC if names != "prelu")
 each({name: _comparison(getattr(operator, name)) for name in "eq ne lt le gt ge".split()})
 _TESTS = "isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not"
 each({name: getattr(xp, name) for name in _TESTS.split()})

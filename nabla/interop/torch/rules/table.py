@@ -13,9 +13,6 @@ from ....tensors.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
-# Rules that treat all axes alike, and those that compute with the channels last; see `graph.run`.
-POINTWISE: set[Callable[..., Any]] = set()
-CHANNELS_LAST: set[Callable[..., Any]] = set()
 
 
 def torch_rule(op: Any) -> Callable[[F], F]:
@@ -48,11 +45,6 @@ def aten(names: str) -> Callable[[F], F]:
         return function
 
     return register
-
-
-def channels_last(function: F) -> F:
-    CHANNELS_LAST.add(function)
-    return function
 
 
 def each(rules: dict[str, Callable[..., Any]]) -> None:

@@ -14,8 +14,9 @@ from ....ops import convolution
 from ....ops.windows import windows
 from ....tensors.dtypes import extremes
 from ....tensors.handle import unwrap, wrap
+from . import channels
 from .shapes import along
-from .table import aten, channels_last, each, widened
+from .table import aten, each, widened
 
 
 def _per_axis(values: Any, rank: int) -> list[Any]:
@@ -24,7 +25,6 @@ def _per_axis(values: Any, rank: int) -> list[Any]:
 
 
 @aten("convolution")
-@channels_last
 def _convolution(
     x: Any,
     weight: Any,
@@ -37,24 +37,25 @@ def _convolution(
     groups: int,
 ) -> Any:
     rank = weight.ndim - 2
-    x, weight = xp.moveaxis(x, -rank - 1, -1), xp.permute_dims(weight, (*range(2, rank + 2), 1, 0))
+    x, weight = (
+        channels.last(x, x.ndim - rank - 1),
+        xp.permute_dims(weight, (*range(2, rank + 2), 1, 0)),
+    )
     padding = padding if type(padding) is str else [(n, n) for n in _per_axis(padding, rank)]
     options = {"stride": _per_axis(stride, rank), "dilation": _per_axis(dilation, rank)}
     if transposed:
         options["output_paddings"] = _per_axis(extra, rank)
     function = getattr(convolution, f"conv{rank}d{'_transpose' * transposed}")
     y = function(x, weight, bias=bias, padding=padding, groups=groups, **options)
-    return xp.moveaxis(y, -1, -rank - 1)
+    return channels.first(y, y.ndim - rank - 1)
 
 
 @aten("conv1d conv2d conv3d")
-@channels_last
 def _conv(x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
     return _convolution(x, w, bias, stride, padding, dilation, False, 0, groups)
 
 
 @aten("conv_transpose1d conv_transpose2d conv_transpose3d")
-@channels_last
 def _conv_transpose(
     x: Any, w: Any, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> Any:
@@ -74,7 +75,7 @@ def _pooled(
     """Reduces each window. Padding holds `border`, and whatever `ceil` adds beyond it `fill`."""
     kernel, stride, padding, dilation = (_per_axis(values, rank) for values in options)
     stride, pairs = stride or kernel, []
-    x = xp.moveaxis(x, -rank - 1, -1)
+    x = channels.last(x, x.ndim - rank - 1)
     for n, k, step, pad, gap in zip(x.shape[-rank - 1 :], kernel, stride, padding, dilation):
         more = (gap * (k - 1) + 1 - n - 2 * pad) % step if ceil else 0
         if more and n + 2 * pad + more - gap * (k - 1) - 1 >= n + pad:
@@ -84,7 +85,9 @@ def _pooled(
         around = [(0, 0)] * (x.ndim - rank - 1) + [(n, n) for n in padding] + [(0, 0)]
         x = xp.pad(x, around, constant_values=border)
     patches = windows("pool", unwrap(x), tuple(kernel), stride, dilation, pairs, fill)
-    return xp.moveaxis(reduce(wrap(patches), axis=tuple(range(-2 * rank, 0, 2))), -1, -rank - 1)
+    return channels.first(
+        reduce(wrap(patches), axis=tuple(range(-2 * rank, 0, 2))), x.ndim - rank - 1
+    )
 
 
 def _adaptive(x: Any, sizes: list[Any], reduce: Any) -> Any:
@@ -101,13 +104,11 @@ def _adaptive(x: Any, sizes: list[Any], reduce: Any) -> Any:
 
 
 def _pools(rank: int) -> None:
-    @channels_last
     def largest(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
         return _pooled(
             x, rank, xp.max, extremes(x.dtype)[0], (kernel, stride, padding, dilation), ceil
         )
 
-    @channels_last
     def average(
         x: Any, kernel: Any, stride: Any, pad: Any, ceil: bool, count_pad: bool, divisor: Any = None
     ) -> Any:
