@@ -40,6 +40,8 @@ nav:
       - arrays.md
       - random.md
       - linalg.md
+      - scipy.md
+      - complex.md
       - control-flow.md
       - lax.md
       - training.md

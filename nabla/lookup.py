@@ -8,7 +8,10 @@ from typing import Any
 from .hints import hint, missing
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
-_LATE_MODULES = ("flatten_util", "lax", "nn", "optax", "parallel", "testing", "tree", "tree_util")
+_LATE_MODULES = (
+    "experimental", "flatten_util", "lax", "nn", "optax", "parallel", "scipy", "testing", "tree",
+    "tree_util",
+)  # fmt: skip
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",
     "interop.jax": "from_jax jax_rule",
@@ -16,6 +19,7 @@ _LATE_NAMES = {
     "kernels.threads": """array1d array2d array3d array4d atomic_add atomic_max atomic_min kernel
         launch tid""",
     "derivatives.krylov": "Solution Spectrum conjugate_gradient lanczos",
+    "numpy": "fft gradient histogram mgrid ogrid piecewise polyfit r_ ravel_multi_index vectorize",
     "parallel": """DeviceMesh P PartitionSpec Sharded all_gather all_to_all axis_index axis_size
         load_sharded pmax pmean pmin ppermute process_count process_index psum reduce_scatter shard
         shard_map unshard""",

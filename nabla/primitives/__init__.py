@@ -1,7 +1,11 @@
 """The primitives, one family to a file, each with all of its rules. They apply to raw values."""
 
-from . import callback, collectives, linalg, mojo
+from . import callback, collectives, eig, fft, linalg, matrix_functions, mojo
 from .call import barrier, call, checkpoint
+from .complex import (
+    absolute, by_parts, complex, conj, conjugated, imag, imaginary, magnitude, real, real_part,
+    scaled, squared_magnitude,
+)  # fmt: skip
 from .cond import cond
 from .contraction import dot
 from .custom import custom_jvp, custom_linear
@@ -12,6 +16,7 @@ from .elementwise import (
     sign, stop_gradient, sub, xor,
 )  # fmt: skip
 from .indexing import gather, scatter
+from .linear_map import linear_map
 from .reduction import argmax, argmin, argsort, cumsum, reduce_max, reduce_min, reduce_prod
 from .scan import scan
 from .shape import (
@@ -19,6 +24,7 @@ from .shape import (
     reduce_sum, repeat, reshape, reshaped, size_value, slice, slice_axis, transfer, transpose,
     unreduce, windows,
 )  # fmt: skip
+from .special import special
 from .threefry import threefry
 from .transcendental import (
     acos, acosh, asin, asinh, atan2, atanh, cos, cosh, erf, erf_inv, erfc, exp, expm1, integer_pow,

@@ -26,10 +26,12 @@ LAYERS = """
     pytrees
     transforms
     derivatives
-    random linalg kernels parallel checkpoints display debug testing
+    linalg
+    random kernels parallel checkpoints display debug testing
     optax
     nn lax
     numpy tree_util
+    scipy experimental
     tree flatten_util
     interop
     compat config lookup

@@ -11,10 +11,11 @@ import jax
 from jax.extend.core import ClosedJaxpr, primitives
 
 from ... import lax
+from ...derivatives.implicit import custom_linear_solve
 from ...errors import NotDifferentiableError
 from ...interpreters.core import state, user_line
 from ...interpreters.flags import chosen, merge, others
-from ...ir import is_float
+from ...ir import is_inexact
 from ...tensors.tensor import Tensor
 from ...transforms.custom import custom_jvp, custom_vjp
 from ...transforms.remat import checkpoint
@@ -68,6 +69,21 @@ def _reduce_window(*xs: Tensor, jaxpr: Any, consts: Any, **window: Any) -> Any:
     return lax.reduce_window(*_joining(ClosedJaxpr(jaxpr, consts), xs), **window)
 
 
+def _linear_solve(*xs: Tensor, const_lengths: Any, jaxprs: Any) -> list[Tensor]:
+    """The operands are the constants of matvec, vecmat, solve and transpose_solve, and then b."""
+    rest = iter(xs)
+    matvec, _, solve, transposed = (
+        jaxpr and partial(run, jaxpr, *[next(rest) for _ in range(count)])
+        for jaxpr, count in zip(jaxprs, const_lengths)
+    )
+    b = list(rest)
+    solver = lambda f: f and (lambda _, y: ((outs := f(*y))[: len(b)], outs[len(b) :]))
+    x, aux = custom_linear_solve(
+        lambda y: matvec(*y), b, solver(solve), solver(transposed), has_aux=True
+    )
+    return x + aux
+
+
 class _CustomCall:
     """A call with a rule of its own. JAX differentiates just this call, and that is converted.
 
@@ -78,8 +94,8 @@ class _CustomCall:
     def __init__(self, primitive: Any, xs: Sequence[Tensor], params: dict[str, Any]) -> None:
         self.primitive, self.params, self.jaxpr = primitive, params, params["call_jaxpr"]
         self.x64, self.line, self.visible = jax.config.jax_enable_x64, user_line(), current.values
-        self.varies = [i >= params["num_consts"] and is_float(x.dtype) for i, x in enumerate(xs)]
-        self.floats = [is_float(aval.dtype) for aval in self.jaxpr.out_avals]
+        self.varies = [i >= params["num_consts"] and is_inexact(x.dtype) for i, x in enumerate(xs)]
+        self.floats = [is_inexact(aval.dtype) for aval in self.jaxpr.out_avals]
         self.fixed, self.args = others(self.varies, xs), chosen(self.varies, xs)
         self.types = [pick(self.varies, self.jaxpr.in_avals) for pick in (others, chosen)]
 
@@ -158,6 +174,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "closed_call": lambda *xs, call_jaxpr: run(call_jaxpr, *xs),
     "cond": _cond,
     "custom_jvp_call": _custom_jvp,
+    "custom_linear_solve": _linear_solve,
     "custom_vjp_call": _custom_vjp,
     "jit": lambda *xs, jaxpr: run(jaxpr, *xs),
     "reduce": lambda *xs, computation, jaxpr, dimensions: lax.reduce(
