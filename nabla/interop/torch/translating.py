@@ -19,8 +19,8 @@ _STORAGE = {"device", "pin_memory", "memory_format", "non_blocking", "copy"}
 
 
 def dtype_name(dtype: Any) -> str:
-    if (name := str(dtype).removeprefix("torch.")) not in BY_NAME:
-        raise NotImplementedError(f"from_torch: Nabla has no dtype {name}")
+    if (name := str(dtype).removeprefix("torch.")) not in BY_NAME or dtype.is_complex:
+        raise NotImplementedError(f"from_torch: the dtype {name} is not supported")
     return name
 
 
