@@ -51,6 +51,10 @@ FUNCTIONS = {
     ),
     "cond": lambda x: jax.lax.cond(x[0, 0] > 0, jnp.sin, lambda y: y * x, x),
     "indexing": lambda x: x[jnp.array([2, -1, 0]), 1:].at[jnp.array([0, 7])].set(x[1, :3] ** 2),
+    "fft": lambda x: (
+        jnp.fft.irfft2(jnp.fft.rfft2(x, (4, 5)) ** 2, (4, 5))[:, 1:]
+        + jnp.fft.ifft(jnp.fft.fft(x, axis=0, norm="ortho") * x).imag
+    ),
     "tied pooling": lambda x: pool(x - jax.lax.stop_gradient(x - jnp.round(x))),
     "jax's own grad": jax.grad(lambda x: jax.checkpoint(lambda x: pool(jnp.sin(x)) ** 2)(x).sum()),
     "jax's own jvp": lambda x: jax.jvp(jnp.cumprod, (x,), (x * x,))[1],

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import debug, lax
+from ...numpy import fft
 from ...ops import elementwise as e
 from ...ops.shaping import stack
 from ...tensors.dtypes import extremes
@@ -64,6 +65,10 @@ def _reduce_precision(x: Tensor, exponent_bits: int, mantissa_bits: int) -> Tens
     if (name := names.get((exponent_bits, mantissa_bits))) is None:
         raise Unsupported(f"with exponent_bits={exponent_bits}, mantissa_bits={mantissa_bits}")
     return x.astype(name).astype(x.dtype)
+
+
+def _fft(x: Tensor, fft_type: Any, fft_lengths: Any) -> Tensor:
+    return getattr(fft, f"{fft_type.name.lower()}n")(x, fft_lengths)
 
 
 def _scatter(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -176,6 +181,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "dynamic_update_slice": lambda x, update, *starts: lax.dynamic_update_slice(
         x, update, starts, allow_negative_indices=False
     ),
+    "fft": _fft,
     "iota": lax.broadcasted_iota,
     "le_to": _le_total,
     "lt_to": lambda x, y: ~_le_total(y, x),
