@@ -8,6 +8,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -89,10 +90,11 @@ class _Tracer:
             new = {id(x): y.clone() for x, y in zip(self.inputs.values(), traced)}
             args, kwargs = tree_map(lambda x: new.get(id(x), x), (self.args, self.kwargs))
             leaves: dict[str, Any] = {}
+            buffers = self.watcher.buffers = dict(module.named_buffers(remove_duplicate=False))
             with self.watcher:
                 output = module(*args, **kwargs)
             structures.append(describe(output, "output", _is_traced, leaves))
-            return list(leaves.values())
+            return _with_assignments(module, buffers, list(leaves.values()))
 
         free = [[torch.export.Dim.AUTO] * x.ndim for x in tensors]
         with _exporting(self.kind):
@@ -106,13 +108,34 @@ class _Tracer:
         return self.seen[key] | {"structure": structures[-1]}
 
 
+def _with_assignments(module: Any, buffers: dict[str, Any], results: list[Any]) -> list[Any]:
+    """Turns each `self.buffer = value` into a write in place. Export would drop it."""
+    writes = []
+    for path, old in buffers.items():
+        owner, _, name = path.rpartition(".")
+        part = module.get_submodule(owner)
+        if (new := getattr(part, name, None)) is old:
+            continue
+        if new is not None and (new.dtype, new.shape) == (old.dtype, old.shape):
+            writes.append((old, new.detach().clone()))
+        elif name not in part._non_persistent_buffers_set:  # which would be a cache that grew
+            raise NotImplementedError(f"the buffer {path} must keep its shape and dtype")
+        part._buffers[name] = old
+    results = [x.clone() if writes and torch.is_tensor(x) else x for x in results]
+    for old, new in writes:
+        old.copy_(new)
+    return results
+
+
 @contextlib.contextmanager
 def _exporting(kind: str) -> Iterator[None]:
     # Without this setting, PyTorch assumes that no size is 0 or 1, and notes no condition.
     with _config.patch(backed_size_oblivious=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"(?s).*(_flat_weights|LeafSpec|nabla::recurrent)")
+        # A distribution checks its arguments with a branch on their values.
+        unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad(), unchecked:
                 yield
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
@@ -189,7 +212,7 @@ def convert(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Torch
     parts = dict(module.named_modules(remove_duplicate=False))
     with _borrowed(module):
         modes = tracer.modes(parts)
-    ignored = [f"{name}.backward" for name in sorted(tracer.watcher.functions)]
+    ignored = sorted(tracer.watcher.ignored)
     ignored += [
         f"the backward hooks of {name or tracer.kind}"
         for name, x in parts.items()
