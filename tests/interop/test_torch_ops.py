@@ -78,7 +78,7 @@ FAMILIES = {
         m.norm(dim=1), m.norm(1), F.normalize(m), (m > 1).any(1), (m > -1).all(2), (m > 0).any()
         m.cumsum(1), m.cumprod(2), *m.sort(1, True), *m.topk(2), *m.topk(2, 1, False), m.argsort(1)
         m @ m.mT, torch.baddbmm(m[..., :4], m, m.mT, beta=2, alpha=3)
-        torch.einsum("nab,ncb->nca", m, m)
+        torch.einsum("nab,ncb->nca", m, m), torch.cdist(m, m), torch.cdist(m, m[0] + 1, 1)
         F.linear(m, m[0], m[1, :, 0]), F.cosine_similarity(m, m.flip(2)), torch.outer(k, k)
     """,
     "norms": """
@@ -96,7 +96,9 @@ FAMILIES = {
         F.conv_transpose2d(x, x[0, :, None, :3, :2], None, 2, 1, 1, 2)
         F.conv_transpose1d(m, x[0], stride=3)
         F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True)
-        F.max_pool1d(m, 2, 1, dilation=2)
+        F.max_pool1d(m, 2, 1, dilation=2), F.max_pool2d(x - x.detach() + x.round(), 3, 2, 1)
+        *F.max_pool2d(x - x.detach() + x.round(), 3, 2, 1, return_indices=True)
+        F.max_unpool1d(*F.max_pool1d(m, 2, return_indices=True), 2)
         F.max_pool3d(x[:, None], 2), F.avg_pool1d(m, 2)
         F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)
         F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 2, 1, True)
@@ -232,3 +234,10 @@ def test_shapes_that_depend_on_values_run_eagerly():
     ours = nb.from_torch(Function(lambda x: (x[x > 0], x.nonzero())), torch.randn(5))
     positive, places = ours(np.float32([1, 0, -2, 3]))
     assert positive.tolist() == [1, 3] and places.tolist() == [[0], [2], [3]]
+
+
+def test_gumbel_softmax_draws_each_class_with_its_probability():
+    ours = nb.from_torch(Function(lambda x: F.gumbel_softmax(x, hard=True)), torch.zeros(2, 3))
+    nb.seed(0)
+    odds = np.float32([0.1, 0.2, 0.7])
+    assert_allclose(ours(np.log(np.tile(odds, (4000, 1)))).mean(0), odds, atol=0.03)

@@ -74,6 +74,11 @@ def _norm(x: Any, order: Any, dims: Any, keep: bool, *, dtype: Any = None, out_d
     return linalg.vector_norm(x, axis=_axes(x, dims), keepdims=keep, ord=order)
 
 
+@aten("_cdist_forward")
+def _distances(x: Any, y: Any, order: float, how: Any) -> Any:
+    return linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], axis=-1, ord=order)
+
+
 @aten("sort.default")
 def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
     order = xp.argsort(x, axis=dim, descending=descending)

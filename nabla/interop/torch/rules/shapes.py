@@ -144,6 +144,9 @@ each(
         "empty_permuted empty_strided": lambda sizes, order, *, dtype=None: xp.zeros(sizes),
         "bernoulli.default": lambda p: keyless.uniform(p.shape, dtype=wide(p.dtype)) < p,
         "bernoulli.p": lambda x, p: keyless.uniform(x.shape, dtype=xp.float32) < p,
+        "exponential": lambda x, rate: (
+            -xp.log1p(-keyless.uniform(x.shape, dtype=wide(x.dtype))) / rate
+        ),
         "uniform": lambda x, low, high: keyless.uniform(x.shape, low, high, dtype=x.dtype),
         "normal_functional": lambda x, mean, std: keyless.normal(x.shape, mean, std, dtype=x.dtype),
     }

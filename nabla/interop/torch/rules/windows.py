@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,15 @@ def _pooled(
     )
 
 
+def _first_largest(patches: Any, axis: tuple[int, ...], by: Any = None) -> Any:
+    """Of equal elements, the first in row-major order gets all of the gradient."""
+    x = (patches if by is None else by).detach()
+    taps = [x.shape[a] if a in axis else 1 for a in range(axis[0], 0)]
+    order = xp.arange(math.prod(taps), 0, -1, dtype=xp.float32).reshape(taps)
+    ranks = xp.where((x == x.max(axis, keepdims=True)) | (x != x), order, 0)
+    return xp.where(order == ranks.max(axis, keepdims=True), patches, 0).sum(axis)
+
+
 def _adaptive(x: Any, sizes: list[Any], reduce: Any) -> Any:
     """Cell i of m covers from floor(i n / m) up to ceil((i + 1) n / m)."""
     if all(m == 1 for m in sizes):
@@ -106,8 +116,20 @@ def _adaptive(x: Any, sizes: list[Any], reduce: Any) -> Any:
 def _pools(rank: int) -> None:
     def largest(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
         return _pooled(
-            x, rank, xp.max, extremes(x.dtype)[0], (kernel, stride, padding, dilation), ceil
+            x, rank, _first_largest, extremes(x.dtype)[0], (kernel, stride, padding, dilation), ceil
         )
+
+    def located(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
+        """The values, and the flat index in its plane of each."""
+        options, plane, seen = (kernel, stride, padding, dilation), x.shape[-rank:], []
+
+        def values(patches: Any, axis: Any) -> Any:
+            seen.append(patches)
+            return _first_largest(patches, axis)
+
+        index = xp.broadcast_to(xp.arange(math.prod(plane)).reshape(plane), x.shape)
+        y = _pooled(x, rank, values, extremes(x.dtype)[0], options, ceil)
+        return y, _pooled(index, rank, partial(_first_largest, by=seen[0]), 0, options, ceil)
 
     def average(
         x: Any, kernel: Any, stride: Any, pad: Any, ceil: bool, count_pad: bool, divisor: Any = None
@@ -137,6 +159,7 @@ def _pools(rank: int) -> None:
     each(
         {
             f"max_pool{rank}d": largest,
+            f"max_pool{rank}d_with_indices": located,
             f"avg_pool{rank}d": average,
             f"adaptive_max_pool{rank}d": adaptive_largest,
             f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d": lambda x, sizes: _adaptive(
