@@ -29,6 +29,7 @@ class Simplifier(Builder):
         super().__init__()
         self.exact = exact
         self.uses: Counter[Atom] = Counter()  # of the new atoms, as far as the old Program tells
+        self.filters: set[Atom] = set()  # what windows have been multiplied with
 
     def replay(self, program: Program, args: Sequence[Atom]) -> list[Atom]:
         """Writes a Program's equations on `args`, and gives its outputs."""
@@ -163,7 +164,8 @@ def _transpose(b: Simplifier, x: Atom, axes: Axes) -> Atom | None:
     # A product that has other uses would be made twice.
     if (made := b.made_by(x, p.dot)) and b.uses[x] <= 1 and not b.exact:
         left, right, out = made.params["labels"]
-        return b.apply(p.dot, *made.inputs, labels=(left, right, tuple(out[a] for a in axes)))
+        if not any(b.made_by(y, p.windows) for y in made.inputs):  # see `_dot`
+            return b.apply(p.dot, *made.inputs, labels=(left, right, tuple(out[a] for a in axes)))
     core, own = b.spread(x)
     if core is x:
         return None
@@ -194,12 +196,17 @@ def _slice(b: Simplifier, x: Atom, start: Shape, shape: Shape, step: Axes) -> At
 
 
 def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
-    """Takes an operand's transpose into the labels, and moves its broadcast to the result."""
+    """Takes an operand's transpose into the labels, and moves its broadcast to the result.
+
+    A convolution's filter keeps its transpose, which is cheaper than reordering the windows.
+    """
     if b.exact:
         return None
     operands, names, out = [x, y], list(labels[:2]), labels[2]
     for i, operand in enumerate(operands):
-        if made := b.made_by(operand, p.transpose):
+        if b.made_by((y, x)[i], p.windows):
+            b.filters.add(operand)
+        if (made := b.made_by(operand, p.transpose)) and operand not in b.filters:
             order = made.params["axes"]
             operands[i], names[i] = (
                 made.inputs[0],

@@ -123,3 +123,15 @@ def test_buffers_are_reused_only_when_nothing_reads_them(seed):
     inputs = [[nb.asarray(rng.normal(size=(96, 96))) for _ in range(2)] for _ in range(2)]
     expected = [[v.to_numpy() for v in f(*pair) + pair] for pair in inputs]
     assert_allclose([compiled(*pair) + pair for pair in inputs], expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_convolution_keeps_the_transposes_of_its_filter():
+    """Taken into the labels, they would reorder the windows, which are far larger."""
+
+    def products(arrange, shape):
+        loss = lambda x, w: nb.sin(nb.conv2d(x, arrange(w))).sum()
+        program = nb.trace(nb.grad(loss, (0, 1)), nb.ones((2, 6, 6, 4)), nb.ones(shape))
+        return [e.params for e in optimize(program).equations if e.primitive.name == "dot"]
+
+    turned = products(lambda w: nb.permute_dims(w, (2, 3, 1, 0)), (5, 4, 3, 3))
+    assert turned == products(lambda w: w, (3, 3, 4, 5))
