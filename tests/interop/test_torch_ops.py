@@ -109,7 +109,7 @@ FAMILIES = {
         *(resize(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic"))
         *(resize(x, (4, 11), mode=mode, align_corners=True) for mode in ("bilinear", "bicubic"))
         resize(m, scale_factor=2, mode="linear"), resize(x[:, None], scale_factor=2)
-        F.unfold(x, 2)
+        F.unfold(x, 2), F.grid_sample(x, x[..., :2], align_corners=False)
         (F.max_pool2d(x, 1) + x).relu() * x[:, :1], F.prelu(F.avg_pool2d(x, 2), m[0, :, 0])
     """,
     "losses": """

@@ -40,6 +40,7 @@ def decomposed(program: Any) -> Any:
     if all(_has_rule(node.target) for node in program.graph.nodes if node.op == "call_function"):
         return program  # no op that writes in place has one
     table = torch.export.default_decompositions()
+    table.update(torch._decomp.get_decompositions([torch.ops.aten.grid_sampler_2d.default]))
     for op in filter(_has_rule, list(table.keys())):
         # Where PyTorch keeps this one whole, it gets the shape of `reduction="none"` wrong.
         if op is not torch.ops.aten.cross_entropy_loss.default:
