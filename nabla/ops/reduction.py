@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -192,7 +191,6 @@ def _host_std(x: np.ndarray, *options: Any) -> Raw:
     return np.sqrt(variance) if squares_fit(variance := _host_var(x, *options)) else None
 
 
-@functools.cache
 def _deviations(
     name: str, x: Tensor, axis: Any, ddof: Any, correction: Any, keepdims: bool, where: ArrayLike
 ) -> tuple[Tensor, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from .. import primitives as p
@@ -14,6 +16,7 @@ from ..tensors.handle import (
 from ..tensors.tensor import Tensor
 
 
+@functools.cache
 def _least_square(dtype: np.dtype) -> float:
     return 2.0 ** (-0.7 * np.finfo(dtype).maxexp)
 
