@@ -84,7 +84,7 @@ def test_a_tied_pooling_window_gives_the_slope_to_its_first(size):
 def test_bfloat16_stays_bfloat16():
     values = nb.tree_map(nb.asarray, inputs(0))
     narrow = {k: x.astype("bfloat16") if x.dtype.kind == "f" else x for k, x in values.items()}
-    for case in SMOOTH:
+    for case in (c for c in SMOOTH if "lax.complex" not in c):  # which has no 16-bit form
         dtypes = [[x.dtype for x in function(case, lax)(v)] for v in (values, narrow)]
         assert [nb.bfloat16 if d == nb.float64 else d for d in dtypes[0]] == dtypes[1], case
     assert lax.dot(narrow["v"], narrow["v"], preferred_element_type="float32").dtype == nb.float32
