@@ -88,7 +88,8 @@ def assert_same_bits(found, expected, note=""):
     """But for the sign and payload of a NaN."""
     for x, y in zip(found, expected, strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype), note
-        bits = [np.where(z != z, -1, z.view(f"i{z.itemsize}")) for z in map(np.asarray, (x, y))]
+        parts = [np.stack([z.real, z.imag]) if z.dtype.kind == "c" else z for z in (x, y)]
+        bits = [np.where(z != z, -1, z.view(f"i{z.itemsize}")) for z in map(np.asarray, parts)]
         np.testing.assert_array_equal(*bits, err_msg=str(note))
 
 

@@ -212,9 +212,10 @@ def test_a_kernel_that_does_not_compile_gives_the_compilers_words(tmp_path):
 def test_every_primitive_has_a_lowering():
     import nabla  # noqa: F401  (registers every primitive)
     from nabla.backends.max.cpu.lowering import can_lower
+    from nabla.passes.pairs.formulas import FORMULAS
 
     ours = [x for x in Primitive.registry.values() if not x.name.startswith("test")]
-    assert [x.name for x in ours if not can_lower(x)] == []
+    assert [x.name for x in ours if not can_lower(x) and x not in FORMULAS] == []
 
 
 def test_a_timed_plan_counts_each_step(run):
