@@ -61,7 +61,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             self.ignored.add("the hooks that `forward` puts on tensors")
         if _writes(name) and not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
             rest, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args[1:], kwargs))
-            args = first, *rest
+            args = *args[:1], *rest
         if name == "detach_" and not args[0].is_leaf:
             result = args[0].copy_(args[0].detach().clone())
         elif origin is not None and _writes(name):
