@@ -12,7 +12,7 @@ from ..interpreters.eval import eval_program
 from ..interpreters.stage import stage
 from ..ir import Raw
 from ..ir.types import COMPLEXES, real_dtype, refuse_complex
-from ..ops.complex import imag, real
+from ..ops.complex import conj, imag, real
 from ..ops.contraction import matmul
 from ..ops.creation import arange, asarray, zeros, zeros_like
 from ..ops.elementwise import maximum, sqrt, where
@@ -75,11 +75,12 @@ class Space:
         refuse_complex(self.name, x.dtype)
         return x
 
+    def elements(self, vector: Tensor) -> Raw:
+        """Undoes `real`."""
+        return p.complex(*map(unwrap, vector.reshape((2, -1)))) if self.paired else unwrap(vector)
+
     def tree(self, vector: Tensor) -> Any:
-        elements = (
-            p.complex(*map(unwrap, vector.reshape((2, -1)))) if self.paired else unwrap(vector)
-        )
-        return self.flat.rebuild(pieces(self.flat, elements))
+        return self.flat.rebuild(pieces(self.flat, self.elements(vector)))
 
     def ravel(self, tree: Any, what: str) -> Tensor:
         values = self.flat.matching(tree, f"{self.name}: {what}")
@@ -103,7 +104,7 @@ class Space:
 
 
 def length(v: Tensor) -> Tensor:
-    return sqrt(v @ v)
+    return sqrt(real(conj(v) @ v))
 
 
 def scale_of(v: Tensor) -> Tensor:

@@ -140,3 +140,17 @@ def test_imports_are_spelled_as_in_jax():
     assert logpdf(1.0) == nb.scipy.stats.norm.logpdf(1.0)
     with pytest.raises(ImportError, match="use gammaln"):
         from nabla.scipy.special import loggamma  # noqa: F401
+
+
+@pytest.mark.parametrize("solve", [bicgstab, gmres])
+def test_complex_systems_converge_wherever_the_eigenvalues_lie(solve):
+    b = np.sin(np.arange(32)) + 1j
+    second = 2 * np.eye(32) - np.eye(32, k=1) - np.eye(32, k=-1)
+    solved = lambda a: solve(a, b, tol=1e-11, maxiter=60)
+    size = lambda x: (abs(x) ** 2).sum()
+    for matrix in 1j * np.eye(32), np.diag(1j * np.arange(1, 33)), np.eye(32) + 5j * second:
+        x, info = solved(matrix)
+        assert info == 0
+        np.testing.assert_allclose(x, np.linalg.solve(matrix, b), atol=1e-8)
+    slope = nb.grad(lambda a: size(nb.linalg.solve(a, b)))(matrix)
+    np.testing.assert_allclose(nb.grad(lambda a: size(solved(a)[0]))(matrix), slope, atol=1e-6)

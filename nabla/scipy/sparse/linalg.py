@@ -19,7 +19,7 @@ from ... import linalg
 from ... import numpy as xp
 from ...derivatives.implicit import linear_solve
 from ...derivatives.krylov import Product, Space, conjugate_steps, length, scale_of
-from ...tensors.handle import as_size
+from ...tensors.handle import as_size, unwrap, wrap
 from ...tensors.tensor import Tensor
 from ...tracebacks import entry_point
 from ...transforms.control.loops import while_loop
@@ -36,6 +36,8 @@ def _solve(name: str, method: Method, A: Any, b: Any, x0: Any, M: Any, *limits: 
     product = space.product(A, "A")
     inverse = space.product((lambda v: v) if M is None else M, "M")
     steps = 10 * space.vector._size if maxiter is None else maxiter
+    if name != "cg" and all(map(xp.iscomplexobj, map(wrap, space.flat.values))):
+        method = functools.partial(_in_complex, space, method)
 
     def run(times: Product, b: Tensor, start: Tensor | None) -> Any:
         scale = scale_of(b)
@@ -57,6 +59,16 @@ def _solve(name: str, method: Method, A: Any, b: Any, x0: Any, M: Any, *limits: 
     return space.tree(x), info
 
 
+def _in_complex(
+    space: Space, method: Method, times: Product, inverse: Product, b: Tensor, x: Tensor, *rest: Any
+) -> Any:
+    """As a real matrix, A has the conjugates of its eigenvalues too, which stalls the methods."""
+    whole = lambda v: wrap(space.elements(v))
+    on_whole = lambda f: lambda z: whole(f(space.real(unwrap(z))))
+    x, *outcome = method(on_whole(times), on_whole(inverse), whole(b), whole(x), *rest)
+    return space.real(unwrap(x)), *outcome
+
+
 def _cg(times: Product, inverse: Product, b: Tensor, x: Tensor, goal: Tensor, most: Any) -> Any:
     x, _, steps, residual = conjugate_steps(times, inverse, b, x, (0, goal, most), definite=False)
     return x, steps, residual
@@ -74,17 +86,16 @@ def _bicgstab(times: Product, inverse: Product, b: Tensor, x: Tensor, goal: Any,
         s = r - alpha * image
         correction = inverse(s)
         t = times(correction)
-        omega = xp.where(t @ t > 0, (t @ s) / (t @ t), 0)
+        omega = xp.where(length(t) > 0, xp.vdot(t, s) / xp.vdot(t, t), 0)
         sound = xp.isfinite(alpha) & xp.isfinite(omega) & (alpha != 0)  # or it has broken down
         x = xp.where(sound, x + alpha * move + omega * correction, x)
         r = xp.where(sound, s - omega * t, r)
         direction = r + (shadow @ r) / rho * alpha / omega * (direction - omega * image)
         return x, r, direction, shadow @ r, steps + 1, sound
 
-    shadow = b - times(x)
-    x, r, _, _, steps, _ = while_loop(
-        unfinished, step, (x, shadow, shadow, shadow @ shadow, 0, True)
-    )
+    r = b - times(x)
+    shadow = xp.conj(r)
+    x, r, _, _, steps, _ = while_loop(unfinished, step, (x, r, r, shadow @ r, 0, True))
     return x, steps, length(r)
 
 
@@ -100,9 +111,9 @@ def _gmres(
         by its length: that tells when to stop without solving for x."""
         basis, columns, null, k = state
         w = times(inverse(basis[k]))
-        h = basis @ w
+        h = xp.conj(basis @ xp.conj(w))
         w = w - h @ basis
-        rest = basis @ w  # once more, for what rounding left
+        rest = xp.conj(basis @ xp.conj(w))  # once more, for what rounding left
         w, h = w - rest @ basis, h + rest
         new, norm = places == k + 1, length(w)
         basis = xp.where(new[:, None] & (norm > 0), w / norm, basis)
