@@ -72,7 +72,7 @@ def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Tensor:
     """The same bits in another dtype. A narrower one adds a last axis, and a wider one takes it."""
     name = "bitcast_convert_type"
     x, new = tensor_of(operand), as_dtype(new_dtype, name)
-    if DType.bool in (x.dtype, new) and x.dtype != new:
+    if {x.dtype.kind, new.kind} & {"b", "c"} and x.dtype != new:
         raise TypeError(f"{name}: cannot read the bits of {x.dtype} as {new}")
     old, word = x.dtype.itemsize, np.dtype(f"u{new.itemsize}")
     if new.itemsize < old:

@@ -164,8 +164,10 @@ def _reduced(name: str, flat: Flat, xs: list[Raw], starts: list[Raw], join: Any,
 
 def _with_start(out: Tensor, start: Raw, join: Any) -> Tensor:
     """Leaves out a start that changes nothing, which would share the slope at a tie."""
-    low, high = extremes(out.dtype)
-    neutral = {reduce_sum: 0, reduce_prod: 1, reduce_max: low, reduce_min: high}[_direct(join)]
+    direct = _direct(join)
+    neutral = {reduce_sum: 0, reduce_prod: 1}.get(direct)
+    if neutral is None:
+        neutral = extremes(out.dtype)[direct is reduce_min]
     return out if type(start) in HOST and start == neutral else join(out, wrap(start))
 
 

@@ -33,7 +33,8 @@ from .tails import START, with_tails
 
 def float_dtype(name: str, dtype: Any) -> np.dtype:
     if not is_float(dtype := dtype_or_default(dtype, name)):
-        raise TypeError(f"{name}: the dtype must be a float, but is {dtype}; see nb.random.randint")
+        other = "normal" if dtype in COMPLEXES else "randint"
+        raise TypeError(f"{name}: the dtype must be a float, but is {dtype}; see nb.random.{other}")
     return dtype
 
 

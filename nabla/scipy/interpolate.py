@@ -13,7 +13,7 @@ from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..tree_util import register_pytree_node_class
 from .ndimage import blend
-from .operands import floats, one_of
+from .operands import floats, inexact, one_of
 
 __all__ = ["RegularGridInterpolator"]
 
@@ -38,7 +38,7 @@ class RegularGridInterpolator:
         fill_value: ArrayLike = math.nan,
     ) -> None:
         one_of(_NAME, "method", method, "linear", "nearest")
-        self.grid, (self.values,) = tuple(floats(_NAME, *points)), floats(_NAME, values)
+        self.grid, (self.values,) = tuple(floats(_NAME, *points)), inexact(_NAME, values)
         self.method, self.bounds_error, self.fill_value = method, bounds_error, fill_value
         shapes, leading = [x._shape for x in self.grid], self.values._shape[: len(self.grid)]
         if not shapes or shapes != [(n,) for n in leading] or min(leading) < 2:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import numpy as xp
-from ..ir import is_float
+from ..ir import is_inexact
 from ..tensors.handle import ArrayLike, tensor_of
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
@@ -60,7 +60,7 @@ def map_coordinates(
         start = xp.floor(x) if order else _rounded(x)
         index = xp.clip(xp.nan_to_num(start), -(2.0**60), 2.0**60).astype(xp.int64)
         if order == 0:
-            return [(index, xp.where(xp.isnan(x), x, 1) if is_float(image.dtype) else 1)]
+            return [(index, xp.where(xp.isnan(x), x, 1) if is_inexact(image.dtype) else 1)]
         return [(index, 1 - (x - start)), (index + 1, x - start)]
 
     def read(at: Sequence[Tensor]) -> Tensor:
@@ -71,4 +71,4 @@ def map_coordinates(
         return xp.where(inside, image[folded], xp.asarray(cval, image.dtype))
 
     out = blend(read, [neighbours(x) for x in floats(name, *coordinates)])
-    return (_rounded(out) if order and not is_float(image.dtype) else out).astype(image.dtype)
+    return (_rounded(out) if order and not is_inexact(image.dtype) else out).astype(image.dtype)

@@ -101,3 +101,11 @@ def test_a_dynamic_batch_needs_one_trace():
         x = nb.random.normal(nb.random.key(n), (n, 3, 8))
         nb.testing.assert_allclose(compiled(x), f(x), atol=1e-6)
     assert compiled.stats.misses == 1
+
+
+def test_complex_values_are_reduced():
+    z = nb.asarray([1j, 2, 3 + 1j])
+    assert lax.reduce_window(z, 0j, lax.add, (2,)).tolist() == [2 + 1j, 5 + 1j]
+    assert lax.reduce(z, 2j, lax.mul, (0,)).item() == -12 - 4j
+    with pytest.raises(TypeError, match="cannot read the bits of complex64"):
+        lax.bitcast_convert_type(z, "float32")

@@ -154,3 +154,10 @@ def test_complex_systems_converge_wherever_the_eigenvalues_lie(solve):
         np.testing.assert_allclose(x, np.linalg.solve(matrix, b), atol=1e-8)
     slope = nb.grad(lambda a: size(nb.linalg.solve(a, b)))(matrix)
     np.testing.assert_allclose(nb.grad(lambda a: size(solved(a)[0]))(matrix), slope, atol=1e-6)
+
+
+def test_complex_values_are_interpolated():
+    z = np.array([1 + 2j, 2 - 1j])
+    assert ndimage.map_coordinates(z, [np.array([0.25])], 1).item() == 1.25 + 1.25j
+    on_grid = nb.scipy.interpolate.RegularGridInterpolator([np.arange(2.0)], z)
+    assert on_grid(np.array([0.25])).item() == 1.25 + 1.25j
