@@ -23,12 +23,14 @@ _HINTS = """jax_default_matmul_precision jax_compilation_cache_dir jax_traceback
 def update(name: str, value: Any) -> None:
     """Sets one of JAX's options for the whole process.
 
-    "jax_enable_x64" makes float64 the default float. "jax_debug_nans" and "jax_disable_jit" do what
-    `debug.nans` and `disable_jit` do in a block. "jax_platforms" takes "cpu". Those that only tune
-    XLA's compiler or JAX's reports, such as "jax_default_matmul_precision", are accepted.
+    "jax_enable_x64" makes float64 the default float, and draws integers in 64 bits.
+    "jax_debug_nans" and "jax_disable_jit" do what `debug.nans` and `disable_jit` do in a block.
+    "jax_platforms" takes "cpu". Those that only tune XLA's compiler or JAX's reports, such as
+    "jax_default_matmul_precision", are accepted.
     """
     if name == "jax_enable_x64":
         _everywhere(dtypes._default, "dtype", dtypes.as_dtype("float64" if value else "float32"))
+        _everywhere(dtypes._default, "x64", bool(value))
     elif name == "jax_debug_nans":
         _everywhere(state, "observer", debug._watch if value else None)
     elif name == "jax_disable_jit":

@@ -11,7 +11,7 @@ from ..ir import CPU, Device
 from ..pytrees.flat import is_numeric
 from ..pytrees.tree import tree_map
 from ..tensors.devices import accelerator_count, current_device, to_device
-from ..tensors.dtypes import default_dtype
+from ..tensors.dtypes import _default, default_dtype
 from ..tensors.handle import is_tensor
 from ..transforms.abstract import eval_shape
 from ..transforms.boundary import F, transformed
@@ -67,9 +67,15 @@ def device_get(x: Any) -> Any:
     return tree_map(lambda leaf: leaf.to_numpy() if is_tensor(leaf) else leaf, x)
 
 
-def enable_x64(new_val: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """A block in which the default float is float64, or float32."""
-    return default_dtype("float64" if new_val else "float32")
+@contextlib.contextmanager
+def enable_x64(new_val: bool = True) -> Iterator[None]:
+    """A block in which the default float, and random integers, have 64 bits; or else 32."""
+    outer, _default.x64 = _default.x64, bool(new_val)
+    try:
+        with default_dtype("float64" if new_val else "float32"):
+            yield
+    finally:
+        _default.x64 = outer
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 from .. import primitives as prim
 from ..ir import Raw, type_of
 from ..ir.types import INTEGERS
-from ..tensors.dtypes import DType, as_dtype
+from ..tensors.dtypes import DType, as_dtype, drawn_bits
 from ..tensors.handle import ArrayLike, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
 from .continuous import spread
@@ -72,9 +72,10 @@ def _below(key: Raw, span: Raw, may_be_wide: bool) -> Raw:
 
 
 def randint(
-    key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = DType.int32
+    key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = None
 ) -> Tensor:
-    """Integers from minval up to maxval - 1, or minval if there are none; int32, as in JAX."""
+    """Integers from minval up to maxval - 1, or minval if there are none; by default as in JAX."""
+    dtype = f"int{drawn_bits()}" if dtype is None else dtype
     key, dtype = as_key("randint", key), as_dtype(dtype, "randint")
     if dtype not in INTEGERS:
         raise TypeError(f"randint: the dtype must be an integer, but is {dtype}")

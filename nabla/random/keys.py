@@ -12,7 +12,7 @@ from ..ir import Dim, Raw, Shape, type_of
 from ..ir.types import INTEGERS
 from ..primitives.threefry import fold_in as _fold_in
 from ..primitives.threefry import hashed, paired, words_of
-from ..tensors.dtypes import DType, as_dtype
+from ..tensors.dtypes import DType, as_dtype, drawn_bits
 from ..tensors.handle import ArrayLike, as_shape, is_array_like, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
 
@@ -86,9 +86,9 @@ def fold_in(key: ArrayLike, data: ArrayLike) -> Tensor:
     return wrap(_fold_in(as_key("fold_in", key), _integer("fold_in", data)))
 
 
-def bits(key: ArrayLike, shape: Any = (), dtype: Any = DType.uint32) -> Tensor:
+def bits(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Tensor:
     """Uniformly random unsigned integers."""
-    if (dtype := as_dtype(dtype)).kind != "u":
+    if (dtype := as_dtype(f"uint{drawn_bits()}" if dtype is None else dtype)).kind != "u":
         raise TypeError(f"bits: the dtype must be an unsigned integer, but is {dtype}")
     return wrap(random_bits(as_key("bits", key), as_shape("bits", shape), dtype))
 

@@ -63,6 +63,7 @@ def as_dtype(spec: Any, name: str = "") -> np.dtype:
 
 class _Default(threading.local):
     dtype = DType.float32
+    x64 = False  # JAX's mode, which also widens the random integers
 
 
 _default = _Default()
@@ -71,6 +72,11 @@ _default = _Default()
 def default_float() -> np.dtype:
     """The dtype that this thread's creation functions give when they are told none."""
     return _default.dtype
+
+
+def drawn_bits() -> int:
+    """The width of `randint` and `bits` when they are told no dtype. It decides the numbers."""
+    return 64 if _default.x64 else 32
 
 
 def python_dtype(kind: type) -> np.dtype:

@@ -150,3 +150,14 @@ def test_a_callback_with_effects_gives_a_result_on_every_call():
     f = nb.jit(lambda: 10 * draw() + draw())
     assert [f().item(), f().item()] == [1, 23]
     assert nb.grad(nb.sin, realize=False, create_graph=False)(0.0) == 1
+
+
+def test_x64_draws_jaxs_integers():
+    draw = nb.jit(lambda key: nb.random.choice(key, 10, (4,)), backend="numpy")
+    key = nb.random.key(0)
+    with nb.default_dtype("float64"):
+        assert draw(key).tolist() == [9, 0, 2, 3]
+    with nb.enable_x64():
+        assert draw(key).tolist() == nb.random.randint(key, (4,), 0, 10).tolist() == [5, 1, 5, 7]
+        assert nb.random.bits(key).dtype == "uint64"
+    assert nb.random.bits(key).dtype == "uint32"

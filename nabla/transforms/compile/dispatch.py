@@ -18,7 +18,7 @@ from ...ir.effects import axis_names
 from ...pytrees.roles import leaf_roles, unrecorded_call
 from ...pytrees.tree import LEAF, PyTreeDef, same_static
 from ...tensors.devices import current_device
-from ...tensors.dtypes import default_float
+from ...tensors.dtypes import default_float, drawn_bits
 from ...tensors.handle import HOST, assign, is_array, is_tensor, scalar, unwrap
 from ...tensors.number import Number
 from ...tensors.scope import Clock
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
 def _settings() -> tuple[Any, ...]:
     """What a trace has built in besides its arguments: the defaults, and the named axes' sizes."""
     axes = [trace.axis for trace in state.axes.values()] if state.axes else None  # type: ignore[attr-defined]
-    return default_float(), current_device(), axes
+    return default_float(), drawn_bits(), current_device(), axes
 
 
 class Writer:
