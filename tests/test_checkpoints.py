@@ -274,3 +274,13 @@ def test_an_index_must_fit_its_shards(tmp_path, places, error, text):
     (tmp_path / "m.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     with pytest.raises(error, match=text):
         nb.load_checkpoint(tmp_path)
+
+
+def test_version_2_still_opens():
+    loaded = nb.load_checkpoint(VERSION_1.with_name("checkpoint_v2.safetensors"))
+    assert loaded.pop("c") == 0.25 - 2j
+    assert {key: (x.dtype, x.tolist()) for key, x in loaded.items()} == {
+        "z": ("complex64", [1 + 2j, -0.5j]),
+        "n": ("complex128", [[3 - 1j]]),
+        "x": ("float32", [1.5, 2.0]),
+    }
