@@ -47,7 +47,6 @@ _INSTEAD = {
     "nabla.scipy.stats": {"mode wrapcauchy": _SCIPY},
     "nabla.lax": {
         "linalg": "nb.linalg",
-        "fft": "nabla.numpy.fft",
         "bessel_i0e bessel_i1e betainc igamma igammac zeta": "nabla.scipy.special",
         "approx_max_k approx_min_k": "nb.lax.top_k, which is exact",
         "reduce_precision": "astype, to a narrower float and back",
