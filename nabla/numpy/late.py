@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import Any
 
+from ..hints import missing
+
 _NAMES = {
     "grids": "mgrid ogrid r_ ravel_multi_index",
     "mapping": "piecewise vectorize",
@@ -18,7 +20,7 @@ def __getattr__(name: str) -> Any:
         if name in names.split():
             value = getattr(importlib.import_module(f"nabla.numpy.{module}"), name)
             return vars(sys.modules["nabla.numpy"]).setdefault(name, value)
-    raise AttributeError(f"module 'nabla.numpy' has no attribute {name!r}")
+    missing("nabla.numpy", name)
 
 
 def __dir__() -> list[str]:

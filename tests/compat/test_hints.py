@@ -13,6 +13,8 @@ from nabla import hints
     "code, message",
     [
         ("nb.lax.approx_max_k", "no attribute 'approx_max_k'; use nb.lax.top_k"),
+        ("nb.numpy.c_", "no attribute 'c_'; use column_stack"),
+        ("exec('from nabla.numpy import hanning')", r"; use nb.asarray\(numpy.hanning"),
         ("nb.nn.init", "; use nn.initializers$"),
         ("exec('from nabla import pmap')", "cannot import name 'pmap' from 'nabla'; use nb.shard"),
         ("exec('from nabla.nn import Flatten')", "; use x.flatten"),
