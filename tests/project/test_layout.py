@@ -29,8 +29,9 @@ LAYERS = """
     linalg
     random kernels parallel checkpoints display debug testing
     optax
-    nn lax
+    nn
     numpy tree_util
+    lax
     scipy experimental
     tree flatten_util
     interop
