@@ -19,6 +19,8 @@ from .abstract import described
 from .boundary import label
 
 _METHODS = None, "sequential", "sequential_unrolled", *primitives.AT_ONCE
+# NumPy and SciPy return 64 bits unasked, and JAX narrows them.
+_WIDE = {"float32": "float64", "complex64": "complex128", "int32": "int64", "uint32": "uint64"}
 
 
 def _call(
@@ -31,6 +33,9 @@ def _call(
     def checked(x: Any, t: ArrayType, path: str) -> Raw:
         is_weak = type(x) is int or (type(x) in (float, complex) and is_inexact(t.dtype))
         value = unwrap(x, t.dtype if is_weak else None) if is_numeric(x) else None
+        if value is not None and _WIDE.get(t.dtype.name) == value.dtype.name:
+            narrow = np.asarray(value).astype(t.dtype)
+            value = narrow if is_inexact(t.dtype) or (narrow == value).all() else value
         if value is None or (value.shape, value.dtype) != (t.shape, t.dtype):
             found = type(x).__name__ if value is None else wrap(value).type
             raise TypeError(f"{name}: {path} should be {t}, but is {found}")
@@ -61,8 +66,9 @@ def pure_callback(
     """`callback(*args, **kwargs)` on NumPy arrays, also under `compile` and `vmap`.
 
     `result_shape_dtypes` is like the result, with anything that has a shape and a dtype at its
-    leaves. The call may be dropped or repeated, so it should have no effect. Under `vmap` it is
-    made for each example, or once with `vmap_method="expand_dims"` or "broadcast_all".
+    leaves; 64 bits are narrowed where it asks for 32. The call may be dropped or repeated, so it
+    should have no effect. Under `vmap` it is made for each example, or once with
+    `vmap_method="expand_dims"` or "broadcast_all".
     """
     name = label("pure_callback", callback)
     if vmap_method not in _METHODS:

@@ -46,8 +46,8 @@ def test_a_callback_takes_a_custom_rule_to_second_order(run):
 
 @everywhere
 def test_a_callback_that_fails_says_so(run):
-    with pytest.raises(TypeError, match=r"the result should be f32\[3,2\], but is f64\[3,2\]"):
-        run(lambda x: nb.pure_callback(np.float64, x, x))(X)
+    with pytest.raises(TypeError, match=r"the result should be f32\[3,2\], but is f16\[3,2\]"):
+        run(lambda x: nb.pure_callback(np.float16, x, x))(X)
     with pytest.raises(ZeroDivisionError):
         run(lambda x: nb.pure_callback(lambda x: 1 / 0, x, x))(X)
 
@@ -161,3 +161,13 @@ def test_x64_draws_jaxs_integers():
         assert draw(key).tolist() == nb.random.randint(key, (4,), 0, 10).tolist() == [5, 1, 5, 7]
         assert nb.random.bits(key).dtype == "uint64"
     assert nb.random.bits(key).dtype == "uint32"
+
+
+@everywhere
+def test_a_callbacks_64_bits_are_narrowed(run):
+    like = X, nb.ShapeDtypeStruct((), "int32")
+    call = lambda n: run(lambda x: nb.pure_callback(lambda x: (x * np.ones(2), n), like, x))(X)
+    x, n = call(np.int64(7))
+    assert (x.dtype, x.tolist(), n.dtype, n.item()) == ("float32", X.tolist(), "int32", 7)
+    with pytest.raises(TypeError, match=r"should be i32\[\], but is i64"):
+        call(np.int64(2**40))
