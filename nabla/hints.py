@@ -15,6 +15,7 @@ _INSTEAD = {
         "log_compiles": "the `stats` of a compiled function",
         "numpy_dtype_promotion numpy_rank_promotion": "explicit astype and reshape",
         "dtypes": "nb.numpy.result_type and nb.numpy.issubdtype; an integer's tangent is None",
+        "effects_barrier": "nothing: callbacks have run when the call returns",
         "profiler": "nb.profile",
         "example_libraries": "nb.nn and nb.optax",
         "cuda": "nb.accelerator_count() and nb.accelerator()",

@@ -13,7 +13,7 @@ from ..pytrees.tree import tree_map
 from ..tensors.devices import accelerator_count, current_device, to_device
 from ..tensors.dtypes import _default, default_dtype
 from ..tensors.handle import is_tensor
-from ..transforms.abstract import eval_shape
+from ..transforms.abstract import eval_shape, with_zeros
 from ..transforms.boundary import F, transformed
 from ..transforms.compile.function import clear_caches
 from ..transforms.compile.tracing import trace
@@ -29,6 +29,7 @@ def make_jaxpr(
 
     @transformed(fun)
     def traced(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_zeros((args, kwargs))
         program = trace(fun, *args, **kwargs)
         return (program, eval_shape(fun, *args, **kwargs)) if return_shape else program
 

@@ -60,6 +60,11 @@ class Device(NamedTuple):
     kind: str
     id: int = 0
 
+    @property
+    def platform(self) -> str:
+        """JAX's name for `kind`."""
+        return self.kind
+
     def __repr__(self) -> str:
         return f"Device(type={self.kind},id={self.id})"
 

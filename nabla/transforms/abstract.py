@@ -43,6 +43,16 @@ class ShapeDtypeStruct:
         return f"ShapeDtypeStruct(shape={self._type.shape}, dtype={self.dtype})"
 
 
+def with_zeros(tree: Any) -> Any:
+    """Zeros, which take no memory, in place of each `ShapeDtypeStruct`: something to trace."""
+    leaves, treedef = tree_flatten(tree)
+    if ShapeDtypeStruct not in map(type, leaves):
+        return tree
+    return treedef.unflatten(
+        wrap(instantiate(None, x._type)) if type(x) is ShapeDtypeStruct else x for x in leaves
+    )
+
+
 def _is_described(x: Any) -> bool:
     return not scalar_kind(x) and hasattr(x, "shape") and hasattr(x, "dtype")
 

@@ -171,3 +171,10 @@ def test_a_callbacks_64_bits_are_narrowed(run):
     assert (x.dtype, x.tolist(), n.dtype, n.item()) == ("float32", X.tolist(), "int32", 7)
     with pytest.raises(TypeError, match=r"should be i32\[\], but is i64"):
         call(np.int64(2**40))
+
+
+def test_shapes_are_enough_to_trace():
+    like, double = nb.ShapeDtypeStruct(X.shape, X.dtype), nb.jit(lambda x: x * 2, backend="numpy")
+    assert double.lower(like).compile()(X).tolist() == (X * 2).tolist()
+    assert str(nb.make_jaxpr(nb.sin)(like)) == str(nb.make_jaxpr(nb.sin)(X))
+    assert nb.devices("cpu")[0].platform == "cpu"

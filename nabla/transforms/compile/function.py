@@ -179,7 +179,9 @@ class CompiledFunction(Generic[P, R]):
 
     def lower(self, *args: P.args, **kwargs: P.kwargs) -> Lowered:
         """Traces for these arguments and runs nothing, as in JAX's `f.lower(x).compile()`."""
-        self._remember(entry := self._make_entry(args, kwargs))
+        from ..abstract import with_zeros
+
+        self._remember(entry := self._make_entry(*with_zeros((args, kwargs))))
         return Lowered(lambda: self, lambda: str(entry.traced.program if entry.traced else ""))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
