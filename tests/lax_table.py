@@ -13,7 +13,6 @@ lax.sqrt(u), lax.rsqrt(u), lax.cbrt(x), lax.exp(x), lax.exp2(x), lax.expm1(x), l
 lax.log(u), lax.log1p(u), lax.sin(x), lax.cos(x), lax.tan(u), lax.asin(u), lax.acos(u), lax.atan(x)
 lax.sinh(x), lax.cosh(x), lax.tanh(x), lax.asinh(x), lax.acosh(u + 1), lax.atanh(u)
 lax.erf(x), lax.erfc(x), lax.erf_inv(u), lax.lgamma(u), lax.digamma(u), lax.polygamma(1.0, u)
-lax.fft(lax.conj(lax.fft(x, "rfft", x.shape)), lax.FftType.IRFFT, x.shape), lax.imag(lax.fft(lax.fft(lax.complex(x, y), "FFT", x.shape), "ifft", x.shape[1:]))
 lax.real(lax.div(lax.complex(x, y), lax.integer_pow(lax.complex(u, x), 2))), lax.imag(lax.cumprod(lax.conj(lax.complex(x, y)), 1))
 lax.select(x > 0, x, y), lax.select(True, x, y), lax.select_n(k % 3, x, y, u), lax.select_n(x > y, x, u)
 lax.broadcast(v, (2,)), lax.broadcast_to_rank(v, 3), lax.full((2,), v[0]), lax.full_like(x, v[1])

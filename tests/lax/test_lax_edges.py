@@ -109,3 +109,14 @@ def test_complex_values_are_reduced():
     assert lax.reduce(z, 2j, lax.mul, (0,)).item() == -12 - 4j
     with pytest.raises(TypeError, match="cannot read the bits of complex64"):
         lax.bitcast_convert_type(z, "float32")
+
+
+def test_fft_is_numpys_along_the_last_axes():
+    x = np.arange(30.0).reshape(2, 3, 5) ** 2
+    for forward, back, wanted in ("fft", "IFFT", np.fft.fft2), ("rfft", "irfft", np.fft.rfft2):
+        spectrum = lax.fft(x, forward, (3, 5))
+        np.testing.assert_allclose(spectrum, wanted(x), atol=1e-9)
+        np.testing.assert_allclose(lax.fft(spectrum, back, (3, 5)), x, atol=1e-9)
+    assert lax.fft(x, lax.FftType.RFFT, (5,)).shape == (2, 3, 3)
+    with pytest.raises(ValueError, match="fft_type must be one of"):
+        lax.fft(x, "dct", (5,))

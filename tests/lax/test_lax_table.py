@@ -29,7 +29,7 @@ def agree(case, results, expected, tolerance=1e-11):
 def test_every_function_has_a_case():
     elsewhere = """all_gather all_to_all axis_index axis_size pmax pmean pmin ppermute pshuffle psum
         psum_scatter pswapaxes broadcast_shapes conv_dimension_numbers dtype padtype_to_pads
-        custom_linear_solve"""
+        custom_linear_solve fft"""
     functions = {name for name in lax.__all__ if name.islower()} - {*elsewhere.split()}
     assert [name for name in functions if f"lax.{name}(" not in "".join(CASES)] == []
 
