@@ -11,9 +11,9 @@ from ..ir import CPU, Device
 from ..pytrees.flat import is_numeric
 from ..pytrees.tree import tree_map
 from ..tensors.devices import accelerator_count, current_device, to_device
-from ..tensors.dtypes import default_dtype
+from ..tensors.dtypes import _default, default_dtype
 from ..tensors.handle import is_tensor
-from ..transforms.abstract import eval_shape
+from ..transforms.abstract import eval_shape, with_zeros
 from ..transforms.boundary import F, transformed
 from ..transforms.compile.function import clear_caches
 from ..transforms.compile.tracing import trace
@@ -29,6 +29,7 @@ def make_jaxpr(
 
     @transformed(fun)
     def traced(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_zeros((args, kwargs))
         program = trace(fun, *args, **kwargs)
         return (program, eval_shape(fun, *args, **kwargs)) if return_shape else program
 
@@ -67,9 +68,15 @@ def device_get(x: Any) -> Any:
     return tree_map(lambda leaf: leaf.to_numpy() if is_tensor(leaf) else leaf, x)
 
 
-def enable_x64(new_val: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """A block in which the default float is float64, or float32."""
-    return default_dtype("float64" if new_val else "float32")
+@contextlib.contextmanager
+def enable_x64(new_val: bool = True) -> Iterator[None]:
+    """A block in which the default float, and random integers, have 64 bits; or else 32."""
+    outer, _default.x64 = _default.x64, bool(new_val)
+    try:
+        with default_dtype("float64" if new_val else "float32"):
+            yield
+    finally:
+        _default.x64 = outer
 
 
 @contextlib.contextmanager

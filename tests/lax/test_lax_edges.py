@@ -101,3 +101,22 @@ def test_a_dynamic_batch_needs_one_trace():
         x = nb.random.normal(nb.random.key(n), (n, 3, 8))
         nb.testing.assert_allclose(compiled(x), f(x), atol=1e-6)
     assert compiled.stats.misses == 1
+
+
+def test_complex_values_are_reduced():
+    z = nb.asarray([1j, 2, 3 + 1j])
+    assert lax.reduce_window(z, 0j, lax.add, (2,)).tolist() == [2 + 1j, 5 + 1j]
+    assert lax.reduce(z, 2j, lax.mul, (0,)).item() == -12 - 4j
+    with pytest.raises(TypeError, match="cannot read the bits of complex64"):
+        lax.bitcast_convert_type(z, "float32")
+
+
+def test_fft_is_numpys_along_the_last_axes():
+    x = np.arange(30.0).reshape(2, 3, 5) ** 2
+    for forward, back, wanted in ("fft", "IFFT", np.fft.fft2), ("rfft", "irfft", np.fft.rfft2):
+        spectrum = lax.fft(x, forward, (3, 5))
+        np.testing.assert_allclose(spectrum, wanted(x), atol=1e-9)
+        np.testing.assert_allclose(lax.fft(spectrum, back, (3, 5)), x, atol=1e-9)
+    assert lax.fft(x, lax.FftType.RFFT, (5,)).shape == (2, 3, 3)
+    with pytest.raises(ValueError, match="fft_type must be one of"):
+        lax.fft(x, "dct", (5,))
