@@ -26,8 +26,8 @@ def measure(workload: str, scale: float, seconds: float, rounds: int) -> dict[st
     """The seconds of each run of a job with as many steps as take `jax.jit` about `seconds`."""
     steps = max(round(seconds / _ask(workload, scale, "jax", "pace", seconds / 10)), 1)
     runs: dict[str, list[float]] = {start: [] for start in STARTS}
-    for _ in range(rounds):
-        for start in STARTS:
+    for turn in range(rounds):
+        for start in [*STARTS][:2] if turn else STARTS:  # a run with no engine can take a minute
             runs[start].append(_ask(workload, scale, start, "job", steps))
     return {"steps": steps, "runs_s": runs, "loops_s": _ask(workload, scale, "default", "settling")}
 

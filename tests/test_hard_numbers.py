@@ -332,3 +332,15 @@ def test_round_and_sinc_keep_the_digits_of_large_values(run):
 
 def test_a_power_that_fits_in_float16_is_found(run):
     np.testing.assert_allclose(run(lambda x: x**-2, np.float16(300)), 300.0**-2, rtol=5e-3)
+
+
+@pytest.mark.max
+def test_a_decaying_average_reaches_zero_on_max_and_other_subnormals_stay():
+    def step(m, g):
+        return 0.9 * m + 0.1 * g, 0.75 * m, 2 * m + g
+
+    m, g = np.float32([1e-44, -1e-39, 2e-38, 1, np.nan]), np.zeros(5, np.float32)
+    expected = step(m, g)
+    np.testing.assert_array_equal(nb.compile(step, backend="max", exact=True)(m, g), expected)
+    expected[0][:2] = 0
+    np.testing.assert_array_equal(nb.compile(step, backend="max")(m, g), expected)

@@ -16,6 +16,7 @@ from ..errors import BackendError, warn
 from ..ir import Program, Raw
 from ..ir.effects import has_collective
 from ..ir.specialize import symbol_places
+from ..passes import for_max
 from ..passes.cost import PER_SECOND, program_cost
 from . import Run, settings
 from . import numpy as numpy_backend
@@ -56,8 +57,10 @@ class _Clock:
 class Chooser:
     """`use(run, backend, reason)` is told whenever one of the three changes."""
 
-    def __init__(self, program: Program, name: str, use: Callable[[Run, str, str], None]) -> None:
-        self.program, self.name, self.use = program, name, use
+    def __init__(
+        self, program: Program, name: str, use: Callable[[Run, str, str], None], exact: bool
+    ) -> None:
+        self.program, self.name, self.use, self.exact = program, name, use, exact
         settings.compile_timeout()  # a bad one should not wait to be found until a compile
         self.places = symbol_places(program.in_types)
         # NumPy serves for about as long as the move would take, which is never far from the best.
@@ -121,7 +124,7 @@ class Chooser:
                 reason = f"MAX's engine is {state}; `python -m nabla warm` builds it ahead of time."
                 self.use(self._cold, "numpy", reason)
             elif if_sure_for is None or self._is_sure(if_sure_for):
-                plan = prepare(self.program)
+                plan = prepare(for_max(self.program, self.exact))
                 self.on_max, self.plan = plan.load(), plan
                 self.use(self._trial, "max", _ON_MAX)
         except BackendError as error:

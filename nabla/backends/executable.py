@@ -110,13 +110,13 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            plan = compiled_plan(program, self.name)
+            plan = compiled_plan(passes.for_max(program, self.exact), self.name)
             self._settle = lambda deadline: plan.specialise((), deadline)
             self.use(plan.load(), "max", reason)
         elif self.requested == "numpy":
             self.use(numpy_backend.lower(program), "numpy", 'backend="numpy" was asked for.')
         else:
-            self._settle = Chooser(program, self.name, self.use).wait
+            self._settle = Chooser(program, self.name, self.use, self.exact).wait
 
 
 def _needs_max(program: Program) -> str | None:

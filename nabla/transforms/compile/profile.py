@@ -15,7 +15,7 @@ from ...backends.numpy import lower
 from ...backends.numpy.rules import Routine
 from ...errors import BackendError
 from ...ir import CPU, Equation, Line, Program, Raw
-from ...passes import optimize
+from ...passes import for_max, optimize
 from ...tracebacks import entry_point
 from .function import CompiledFunction
 
@@ -124,6 +124,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         raise RuntimeError("profile: call it outside compile, disable_jit and debug.nans")
     timed = _on_max if backend == "max" else _on_numpy
     program = optimize(executable.program, executable.exact)
+    program = for_max(program, executable.exact) if backend == "max" else program
     executable.use(timed(program, charge), backend, "It is being profiled.")
     compiled(*args, **kwargs)  # the first run pays for its scratch memory
     costs.clear()
