@@ -184,7 +184,7 @@ class Exported:
         leaves = tuple(map(placeholder, self._order))
         target = self._compiled._make_entry(leaves, {}).executable
         assert target
-        return passes.optimize(target.program, target.exact)
+        return passes.for_max(passes.optimize(target.program, target.exact), target.exact)
 
     @entry_point
     def save(self, path: Path, *, artifact: bool = False) -> None:
