@@ -97,7 +97,11 @@ class Chooser:
         """A call that would make the function hot by itself does not start on NumPy."""
         self.use(self._cold, "numpy", _COLD)
         sizes = self._sizes(args)
-        if program_cost(self.program, dict(zip(self.places, sizes))) > self.patience * PER_SECOND:
+        # Loading MAX delays the first result, which only a much longer first call makes up for.
+        if (
+            program_cost(self.program, dict(zip(self.places, sizes)))
+            > 4 * self.patience * PER_SECOND
+        ):
             self._move(may_build=False, if_sure_for=sizes)
         return self._trial(*args) if self.on_max else self.numpy.time(self.on_numpy, args, sizes)
 

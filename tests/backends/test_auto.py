@@ -136,7 +136,7 @@ def test_a_slow_first_call_does_not_count_against_numpy(fake):
 
 
 def long_loop(step):
-    return lambda x: nb.fori_loop(0, 50_000, lambda _, x: step(x), x)
+    return lambda x: nb.fori_loop(0, 200_000, lambda _, x: step(x), x)
 
 
 def test_a_call_that_will_be_long_starts_on_max_unless_numpy_may_be_faster(fake):
