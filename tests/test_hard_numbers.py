@@ -344,3 +344,9 @@ def test_a_decaying_average_reaches_zero_on_max_and_other_subnormals_stay():
     np.testing.assert_array_equal(nb.compile(step, backend="max", exact=True)(m, g), expected)
     expected[0][:2] = 0
     np.testing.assert_array_equal(nb.compile(step, backend="max")(m, g), expected)
+
+
+def test_signed_and_unsigned_integers_compare_exactly(run):
+    signed, unsigned = np.int64([[-1], [2**53], [2**53 + 1]]), np.uint64([2**53, 2**64 - 1])
+    relations = lambda a, b: [a == b, a != b, a < b, a >= b, b <= a, b > a]
+    np.testing.assert_array_equal(run(relations, signed, unsigned), relations(signed, unsigned))

@@ -107,6 +107,7 @@ def binary(
             dtype = promote_types(a.dtype, b.dtype)
             dtype = inexact_dtype() if inexact and dtype not in INEXACT else dtype
             quick = dtype in dtypes and type(a) in HOST and type(b) in HOST and dtype.itemsize != 2
+            quick = quick and not (unbounded and DType.uint64 in (a.dtype, b.dtype))
             a, b = (
                 (a.astype(dtype, copy=False), b.astype(dtype, copy=False))
                 if quick

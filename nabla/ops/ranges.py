@@ -49,6 +49,13 @@ def compared(
     relation: Callable[[Any, Any], Any], swapped: bool, function: Binary, x: ArrayLike, y: ArrayLike
 ) -> Tensor | None:
     """Every element stands to an int beyond its dtype as 0 does."""
+    if type(x) is Tensor is type(y) and {x.dtype.kind, y.dtype.kind} == {"i", "u"}:
+        if DType.uint64 in (x.dtype, y.dtype):  # they would meet in float64, which rounds both
+            is_first = x.dtype.kind == "i"
+            inside = unwrap(function(*(wrap(unwrap(v, DType.uint64)) for v in (x, y))))
+            signed = broadcast_raw(unwrap(x if is_first else y), inside.shape)
+            below = p.like(inside, relation(-1, 0) if is_first != swapped else relation(0, -1))
+            return wrap(p.select(p.lt(signed, p.like(signed, 0)), below, inside))
     if not (found := _doubtful(x, y)):
         return None
     array, n, dtype = found
