@@ -2,8 +2,6 @@
 
 # ruff: noqa: I001
 
-from functools import partial as _partial
-
 from .. import hints as _hints
 from ..derivatives.implicit import custom_linear_solve, custom_root
 from ..ops.complex import conj, imag, real
@@ -58,8 +56,7 @@ from .shapes import (
     slice_in_dim, split, squeeze, transpose,
 )  # fmt: skip
 
-# A type checker that saw a `__getattr__` would accept every name.
-globals()["__getattr__"] = _partial(_hints.missing, __name__)
+_hints.hinting(__name__)
 
 __all__ = [
     "ConvDimensionNumbers", "FftType", "GatherDimensionNumbers", "GatherScatterMode", "Precision",

@@ -75,8 +75,7 @@ from .noise import using_key
 from .normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from .recurrent import GRU, LSTM
 
-# Set this way, since a type checker that saw a `__getattr__` would accept every name.
-globals()["__getattr__"] = lambda name: _hints.missing(__name__, name)
+_hints.hinting(__name__)
 
 __all__ = [
     "AvgPool1d", "AvgPool2d", "AvgPool3d", "BatchNorm", "Conv1d", "Conv2d", "Conv3d",

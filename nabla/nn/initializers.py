@@ -12,10 +12,8 @@ from typing import Any
 from .. import random
 from ..ir import Shape
 from ..ir.types import accumulator
-from ..linalg import qr
 from ..ops import creation
-from ..ops.elementwise import sqrt, where
-from ..ops.matrices import diagonal
+from ..ops.elementwise import sqrt
 from ..ops.shaping import broadcast_to, moveaxis
 from ..random.continuous import float_dtype
 from ..tensors.dtypes import dtype_or_default
@@ -176,10 +174,8 @@ def orthogonal(scale: float = 1.0, column_axis: int = -1, dtype: Any = None) -> 
         _require_matrix("orthogonal", shape)
         axis = as_axis("orthogonal", column_axis, len(shape))
         others, columns = shape[:axis] + shape[axis + 1 :], shape[axis]
-        rows = math.prod(others)
-        q, r = qr(random.normal(key, (max(rows, columns), min(rows, columns)), dtype))
-        q = where(diagonal(r) < 0, -q, q)  # QR's own choice of signs is not uniform
-        return moveaxis((q.T if rows < columns else q).reshape(*others, columns), -1, axis) * scale
+        q = random.orthogonal(key, math.prod(others), dtype=dtype, m=columns)
+        return moveaxis(q.reshape(*others, columns), -1, axis) * scale
 
     return _drawing("orthogonal", dtype, draw)
 

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from ..ops.special import array_equal
-from ..pytrees.roles import AnyModule
-from ..tensors.handle import ArrayLike, is_tensor
+from ..pytrees.roles import AnyModule, every_name
+from ..tensors.handle import ArrayLike
 from ..tensors.tensor import Tensor
-
-
-def _every_name(module: AnyModule, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for _, name, item in module._members():
-        if issubclass(type(item), AnyModule):
-            yield from _every_name(item, f"{prefix}{name}.")
-        elif is_tensor(item):
-            yield prefix + name, item
 
 
 def under_own_names(
@@ -26,7 +17,7 @@ def under_own_names(
     if given.keys() <= own.keys():
         return given
     first = {id(x): key for key, x in own.items()}
-    aliases = {key: first[id(x)] for key, x in _every_name(module) if id(x) in first}
+    aliases = {key: first[id(x)] for key, x in every_name(module) if id(x) in first}
     sources: dict[str, str] = {}
     for key in given:
         other = sources.setdefault(aliases.get(key, key), key)

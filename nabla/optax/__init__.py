@@ -1,7 +1,5 @@
 """Optimizers as composable transformations, with Optax's protocol, names, defaults and numbers."""
 
-import functools as _functools
-
 from .. import hints as _hints
 from . import contrib, losses, schedules, tree, tree_utils
 from .combining import (
@@ -115,9 +113,7 @@ from .skipping import (
 )  # fmt: skip
 
 multi_transform, MultiTransformState = partition, PartitionState
-# Set this way, since a type checker that saw a `__getattr__` would accept every name.
-for _names in (globals(), *map(vars, (contrib, losses, schedules, tree, tree_utils))):
-    _names["__getattr__"] = _functools.partial(_hints.missing, _names["__name__"])
+_hints.hinting(__name__, *(m.__name__ for m in (contrib, losses, schedules, tree, tree_utils)))
 
 __all__ = [
     "ApplyIfFiniteState", "EmaState", "EmptyState", "FactoredState", "GradientTransformation",

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from ..pytrees.roles import AnyModule, AnyView
+from ..pytrees.roles import AnyModule, AnyView, every_name
 from ..pytrees.tree import KINDS, LEAF, PyTreeDef, tree_leaves
 from .leaves import Leaves, by_path
 
@@ -43,21 +42,13 @@ def _words(path: str) -> tuple[str, ...]:
     return tuple(re.findall(r'[^][."]+', path))
 
 
-def _named(module: AnyModule, start: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """All that a module holds, under each name that it has: a tied weight has several."""
-    for _, name, item in module._members():
-        if issubclass(type(item), AnyModule):
-            yield from _named(item, start + _words(name))
-        else:
-            yield start + _words(name), item
-
-
 def _spread_over_module(prefix: Any, treedef: PyTreeDef, path: str) -> list[Any]:
     """A module is one flat node, so its prefixes go by name, and the longest name decides."""
     entries = {_words(key): x for key, x in by_path(prefix).items() if x is not None}
     markers, known = [object() for _ in range(treedef.num_leaves)], set()
     found: dict[int, dict[str, Any]] = {id(marker): {} for marker in markers}
-    for name, item in _named(treedef.unflatten(markers), ()):
+    for dotted, item in every_name(treedef.unflatten(markers)):
+        name = _words(dotted)
         starts = [name[:end] for end in range(len(name), 0, -1)]
         known.update(starts)
         if id(item) in found and (start := next((s for s in starts if s in entries), None)):

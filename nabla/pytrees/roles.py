@@ -50,6 +50,15 @@ class AnyView:
     __slots__ = ()
 
 
+def every_name(module: AnyModule, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """All that a module holds, under each dotted name that it has: a tied weight has several."""
+    for _, name, item in module._members():
+        if issubclass(type(item), AnyModule):
+            yield from every_name(item, f"{prefix}{name}.")
+        else:
+            yield prefix + name, item
+
+
 def role_of(tensor: Any, declared: str | None) -> str:
     """Setting `requires_grad` overrides what a tensor was registered as."""
     if not is_tensor(tensor):

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import debug, lax
-from ...numpy import fft
 from ...ops import elementwise as e
 from ...ops.shaping import stack
 from ...tensors.dtypes import extremes
@@ -68,7 +67,7 @@ def _reduce_precision(x: Tensor, exponent_bits: int, mantissa_bits: int) -> Tens
 
 
 def _fft(x: Tensor, fft_type: Any, fft_lengths: Any) -> Tensor:
-    return getattr(fft, f"{fft_type.name.lower()}n")(x, fft_lengths)
+    return lax.fft(x, fft_type.name, fft_lengths)
 
 
 def _scatter(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
