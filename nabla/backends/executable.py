@@ -103,7 +103,7 @@ class Executable:
         return self._serve
 
     def _choose(self, program: Program) -> None:
-        need = _needs_max(program)
+        need = needs_max(program)
         if need and self.requested == "numpy":
             raise BackendError(
                 f'{self.name} {need}, which backend="numpy" cannot do; use "auto" or "max"'
@@ -119,7 +119,7 @@ class Executable:
             self._settle = Chooser(program, self.name, self.use, self.exact).wait
 
 
-def _needs_max(program: Program) -> str | None:
+def needs_max(program: Program) -> str | None:
     types = list(program.in_types)
     for equation in program.walk():
         if equation.primitive.name == "mojo":

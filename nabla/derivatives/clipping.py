@@ -18,6 +18,7 @@ from ..tensors.handle import is_array, scalar_kind, unwrap, wrap
 from ..transforms.autodiff import grad
 from ..transforms.boundary import label, transformed
 from ..transforms.vmap import vmap
+from .deferred import rewritten
 
 
 def _square(grads: Any) -> Any:
@@ -48,7 +49,7 @@ def clipped_grad(
     vector `mask` is false add nothing, even if their gradient is NaN. With `return_norms` it gives
     `(sum, norms)`, with each example's norm before clipping, or 0 if it is masked.
 
-    Under `compile`, the per-example gradients are not built where that is cheaper.
+    The per-example gradients are not built where that is cheaper.
     """
     name, gradient = label("clipped_grad", loss), grad(loss)
     if not (scalar_kind(max_norm) or (is_array(max_norm) and not max_norm.shape)):
@@ -83,10 +84,13 @@ def clipped_grad(
             return tree_map(lambda g: g * scale.astype(g.dtype), grads), norm / unit
 
         example.__name__ = name
-        grads, norms = vmap(example)(mask, *batch)
-        total = tree_map(
-            lambda p, g: g if g is None else g.sum(0).astype(unwrap(p).dtype), params, grads
-        )
+
+        def summed(*mapped: Any) -> Any:
+            grads, norms = vmap(example)(*mapped)
+            add = lambda p, g: g if g is None else g.sum(0).astype(unwrap(p).dtype)
+            return tree_map(add, params, grads), norms
+
+        total, norms = rewritten(summed, mask, *batch, name=name, each=params)
         return (total, norms) if return_norms else total
 
     return clipped

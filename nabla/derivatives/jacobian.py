@@ -1,7 +1,7 @@
 """Jacobians and Hessians: a derivative, batched over the rows of an identity matrix.
 
-While a Program is being staged there is time to look at the derivative first. If its matrix is
-sparse, a few sums of those rows are enough.
+While a Program is being staged, or if the matrix is large, there is time to look at the derivative
+first. If it is sparse, a few sums of those rows are enough.
 """
 
 from __future__ import annotations
@@ -23,10 +23,12 @@ from ..pytrees.ravel import starts_of
 from ..tensors.handle import wrap
 from ..transforms.autodiff import Argnums, Differentiated, require_holomorphic
 from ..transforms.boundary import label, transformed
+from .deferred import is_eager, stage_linear
 from .matrix import LinearMap, dense_block, over_range, seed
 
 P = ParamSpec("P")
 MIN_PASSES = 32  # with fewer, looking for a pattern costs more than it can save
+MIN_EAGER_PASSES = 400  # the same, where each call has to look again
 
 
 def _blocks(
@@ -42,10 +44,14 @@ def _blocks(
     In each block the input's axes come last if `forward`, and otherwise first.
     """
     size = starts_of(types)[-1]
-    if isinstance(state.dynamic, StageTrace) and type(size) is int and size >= MIN_PASSES:
-        fun = linear = LinearMap(*stage(fun, types, name), count(), name)
+    is_staged = isinstance(state.dynamic, StageTrace)
+    if type(size) is int and (
+        size >= MIN_PASSES if is_staged else size >= MIN_EAGER_PASSES and is_eager()
+    ):
+        record = stage if is_staged else stage_linear
+        fun = linear = LinearMap(*record(fun, types, name), count(), name)
         is_real = all(t.dtype.kind != "c" for t in (*types, *linear.out_types))
-        if is_real and (plan := linear.cheaper_plan()):
+        if is_real and (plan := linear.cheaper_plan(once=not is_staged)):
             entries, rest = plan.evaluate(chunk_size)
             return [
                 [
@@ -54,7 +60,7 @@ def _blocks(
                 ]
                 for row, out in zip(entries, linear.out_types)
             ], rest
-        if forward and chunk_size is None:
+        if forward and chunk_size is None and is_staged:
             chunk_size = linear.cache_chunk()
     if size == 1:
         outs = list(fun(*(p.full(t.shape, 1, t.dtype) for t in types)))
@@ -103,8 +109,8 @@ def jacfwd(
     """The Jacobian by forward mode, one pass for each input element; best when it is tall.
 
     For each output and each input leaf, the block has the shape `output.shape + input.shape`.
-    With `chunk_size`, only that many passes are in memory at a time. Under `compile`, a sparse
-    Jacobian takes only as many passes as its pattern needs. Complex inputs need `holomorphic=True`.
+    With `chunk_size`, only that many passes are in memory at a time. A large sparse Jacobian
+    takes only as many passes as its pattern needs. Complex inputs need `holomorphic=True`.
     """
     name = label("jacfwd", fun)
 

@@ -24,12 +24,15 @@ from ..passes import cost, sparsity
 from ..passes.sparsity import Pattern
 from ..primitives.call import with_fixed_calls
 from ..pytrees.ravel import join, starts_of
+from ..tensors.handle import HOST
 from ..tensors.scope import scopes
 from ..transforms.vmap import map_in_chunks
+from .deferred import compiled_within, is_worth_study
 
 # Detection handles an entry in the time of about 20 element writes. It may take a fixed allowance,
 # which is small beside tracing, and a share of one dense evaluation.
 ALLOWANCE, SHARE, STEP_COST = 60_000, 1 / 200, 1000
+ONCE_SHARE = 1 / 50  # an eager pass is unfused, and several times dearer
 CACHE_BYTES = 1 << 18  # for one array, of the several that are live
 MIN_CHUNK = 32  # fewer rows would starve a matrix product
 MAX_ENTRIES = 200_000_000  # handled when a pattern is demanded, beyond a multiple of one pass
@@ -123,8 +126,11 @@ class LinearMap:
         chunk = max(max([CACHE_BYTES, *map(size, program.in_types)]) // largest, MIN_CHUNK)
         return chunk if width >= 8 * chunk else None
 
-    def _pattern(self, budget: float, step_cost: float) -> Pattern:
+    def _pattern(self, budget: float, step_cost: float, floats: bool = True) -> Pattern:
         constants = sparsity.constants_behind(self.captured, budget)
+        constants = [
+            x if floats or x is None or not is_inexact(x.dtype) else None for x in constants
+        ]
         constants += [None] * (len(self.fixed) - len(constants))
         return sparsity.find_pattern(self.linear, constants, budget, step_cost)
 
@@ -132,13 +138,30 @@ class LinearMap:
         """Participants may hold different constants, yet must make the same number of passes."""
         return has_collective(self.program.effects)
 
-    def cheaper_plan(self) -> Plan | None:
-        """A plan, if one is found quickly and beats a pass for every column."""
-        if self._is_collective() or self.symbols or _is_exact():
-            return None
+    def _has_finite_slopes(self) -> bool:
+        """Whether a zero factor surely ends a dependence, as it does not in sqrt(x) ** 2 at 0."""
+        if not all(type(x) in HOST for x in self.fixed):
+            return False
+        products = eval_program(self.linear, [*self.fixed, *(p.like(t, 1) for t in self.in_types)])
+        return all(np.isfinite(x).all() for x in products)
+
+    def cheaper_plan(self, once: bool = False) -> Plan | None:
+        """A plan, if one is found quickly and beats a pass for every column.
+
+        One that is used only `once` gets no allowance, but knows the values of the slopes.
+        """
         width, work = starts_of(self.in_types)[-1], self.work
+        if once and not is_worth_study(self.linear, width * work):
+            return None
+        is_exact = _is_exact() or any(x.exact for x in compiled_within(self.linear))
+        if self._is_collective() or self.symbols or is_exact:
+            return None
         try:
-            pattern = self._pattern(ALLOWANCE + SHARE * width * work, STEP_COST)
+            if once:
+                budget = ONCE_SHARE * width * work
+                pattern = self._pattern(budget, STEP_COST, self._has_finite_slopes())
+            else:
+                pattern = self._pattern(ALLOWANCE + SHARE * width * work, STEP_COST)
         except sparsity.OverBudget:
             return None
         if 2 * len(pattern.rows) > width * pattern.shape[0]:

@@ -56,6 +56,10 @@ def disable_jit(disable: bool = True) -> Iterator[None]:
         _switch.off = before
 
 
+def is_disabled() -> bool:
+    return _switch.off
+
+
 def clear_caches() -> None:
     """Makes every compiled function trace again. The disk cache is left alone."""
     for function in list(_everyone):
