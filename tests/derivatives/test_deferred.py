@@ -48,7 +48,7 @@ def test_the_loss_runs_once_on_real_parameters(capsys):
     kept = []
 
     def chatty(w, x):
-        kept.append(nb.ones(2) * float(w[0, 0]))
+        kept.append(nb.ones(2) * w[0, 0].item())
         nb.debug.print("{}", (x[0] > 9).astype(int))
         print("after")
         return loss(w, x, 0.5 if w.sum() > 0 else 0.25)
