@@ -12,6 +12,7 @@ from .. import primitives as p
 from ..errors import NotDifferentiableError
 from ..interpreters.basics import instantiate
 from ..interpreters.batch import Axis, batch
+from ..interpreters.core import user_line
 from ..interpreters.cotangents import Linear, unmasked
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import cut
@@ -21,6 +22,7 @@ from ..interpreters.transpose import transpose
 from ..ir import CPU, ArrayType, Program, Raw, is_inexact
 from ..ir.effects import has_collective
 from ..passes import cost, sparsity
+from ..passes.notes import Subject, listener, note
 from ..passes.sparsity import Pattern
 from ..primitives.call import with_fixed_calls
 from ..pytrees.ravel import join, starts_of
@@ -33,6 +35,18 @@ ALLOWANCE, SHARE, STEP_COST = 60_000, 1 / 200, 1000
 CACHE_BYTES = 1 << 18  # for one array, of the several that are live
 MIN_CHUNK = 32  # fewer rows would starve a matrix product
 MAX_ENTRIES = 200_000_000  # handled when a pattern is demanded, beyond a multiple of one pass
+
+DYNAMIC = "It has a dynamic size, so no pattern is sought.", "Leave that out of dynamic_dims."
+_DENSE = "Give chunk_size to bound the memory, or use products with it, such as jvp, vjp or hvp."
+
+
+def note_matrix(
+    name: str, rows: Sequence[ArrayType], columns: Sequence[ArrayType], text: str, advice: str = ""
+) -> None:
+    """Notes how the matrix of a transform is made: with `advice`, it takes every pass."""
+    if rows and columns:
+        type = rows[0].with_shape((starts_of(rows)[-1], starts_of(columns)[-1]))
+        note(Subject(type, user_line()), text, advice, f"matrix of {name}")
 
 
 def seed(i: Raw, types: Sequence[ArrayType], colors: np.ndarray | None = None) -> list[Raw]:
@@ -134,18 +148,36 @@ class LinearMap:
 
     def cheaper_plan(self) -> Plan | None:
         """A plan, if one is found quickly and beats a pass for every column."""
-        if self._is_collective() or self.symbols or _is_exact():
-            return None
+        if self._is_collective():
+            return self._declined("The function uses a collective.", "Move that out of it.")
+        if self.symbols:
+            return self._declined(*DYNAMIC)
+        if _is_exact():
+            return self._declined("exact=True forbids taking fewer passes.", "Leave that out.")
         width, work = starts_of(self.in_types)[-1], self.work
         try:
             pattern = self._pattern(ALLOWANCE + SHARE * width * work, STEP_COST)
         except sparsity.OverBudget:
-            return None
+            return self._declined(
+                "No sparse pattern was found in the time allowed.",
+                "If it is sparse, close over its indices and masks as NumPy arrays, and use "
+                f"sparse_jacobian or sparse_hessian, which search for longer. If not: {_DENSE}",
+            )
         if 2 * len(pattern.rows) > width * pattern.shape[0]:
-            return None
+            return self._declined("More than half of its entries may be nonzero.", _DENSE)
         plan = Plan(self, pattern)
         saved = width - plan.passes
-        return plan if saved >= plan.passes and saved * work > 8 * len(pattern.rows) else None
+        if saved < plan.passes or saved * work <= 8 * len(pattern.rows):
+            return self._declined("Its pattern would save too little work.", _DENSE)
+        if listener.on:
+            text = f"It is sparse, so it takes {plan.passes:,} passes in place of {width:,}."
+            note_matrix(self.name, self.out_types, self.in_types, text)
+        return plan
+
+    def _declined(self, why: str, advice: str) -> Plan | None:
+        if listener.on:
+            note_matrix(self.name, self.out_types, self.in_types, why, advice)
+        return None
 
     def plan(self) -> Plan:
         """A plan at almost any cost. Symbolic sizes become static."""

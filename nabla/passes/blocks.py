@@ -19,6 +19,7 @@ import numpy as np
 from .. import primitives as p
 from ..ir import CPU, Atom, Equation, Literal, Program, Var, is_inexact
 from .builder import Builder
+from .notes import listener, note
 
 # The largest array of a block, a few of which fit a core's own cache. It sets the order of sums, so
 # it is the same on every machine.
@@ -232,5 +233,8 @@ def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
     added = n // rows * _bytes([*split.whole, *split.sums]) + _bytes(split.stacked)
     if largest not in split.rows or saved < _GAIN * added or rows == n:
         return program
+    if listener.on:
+        maker = next(e for e in program.equations if largest in e.outputs)
+        note(maker, f"Its batch is taken {rows} rows at a time, so that a block stays in cache.")
     equations = [*split.before, *split.loop(rows), *split.after]
     return Program(program.inputs, equations, program.outputs).pruned()

@@ -13,10 +13,12 @@ from ...interpreters.stage import StageTrace, StageTracer
 from ...ir import Atom, Equation, Literal, Program, Raw, Specialize, Var
 from ..builder import Builder
 from ..cost import LAUNCH, elements, equation_cost
+from ..notes import listener
 from . import factored as f
 from .fallback import branches, index_of
 from .forms import Forms
 from .guard import Guard, Sum, all_of, build, combined, is_rescaled
+from .reasons import note_outcome
 from .rules import RULES
 from .terms import Opaque
 from .written import Written
@@ -114,6 +116,8 @@ class Rewriter(StageTrace):
                 self.old.keep(equation)
             written.append(equation)
         taken = [(place, offer) for region, place, offer in offers if region.root().pays(margin)]
+        if listener.on:
+            self.note_outcomes(margin)
         if not taken:
             return self.program
         for place, (branch, result, sound, old) in taken:
@@ -123,6 +127,13 @@ class Rewriter(StageTrace):
                 params={"branches": branches(old, sound.type)},
             )
         return Program(self.program.inputs, written, self.program.outputs).pruned()
+
+    def note_outcomes(self, margin: float) -> None:
+        for equation in self.program.equations:
+            if not self.sources.isdisjoint(equation.outputs):
+                region = self.regions.get(equation.outputs[0], Region()).root()
+                share = region.new_cost / max(region.old_cost, 1)
+                note_outcome(equation, region.pays(margin), share)
 
     def region_of(self, equation: Equation) -> Region | None:
         """That of its operands, which it merges, or a new one if it makes a source."""

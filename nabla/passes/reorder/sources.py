@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from ... import primitives as p
 from ...ir import Atom, Equation, Program, Var, is_float
 from ..cost import elements
+from ..notes import listener
 from .forms import Broadcasts
+from .reasons import note_needed
 from .rules import RULES, factored_operands
 
 
@@ -16,10 +18,11 @@ def find_sources(program: Program, opaque: set[Var]) -> tuple[set[Var], set[Var]
     factored. A reduction can even when its own result is needed; any other, only when it is not.
     """
     broadcasts = Broadcasts(program)
-    needed: set[Atom] = set(program.outputs)
+    needed: dict[Atom, Equation | None] = dict.fromkeys(program.outputs)  # and what needs it
     avoidable, sources = set(), set()
     for equation in reversed(program.equations):
         spared = _carried(equation, broadcasts) if opaque.isdisjoint(equation.outputs) else ()
+        reader: Equation | None = equation
         if spared:
             (out,) = equation.outputs
             if out not in needed:
@@ -28,8 +31,12 @@ def find_sources(program: Program, opaque: set[Var]) -> tuple[set[Var], set[Var]
                     sources.add(out)
                     spared = ()  # they are its factors
             elif not RULES[equation.primitive].sums:
-                spared = ()
-        needed.update(a for a in equation.inputs if a not in spared)
+                spared, reader = (), needed[out]
+        if listener.on and _carried(equation, broadcasts) and equation.outputs[0] in needed:
+            if _is_source(equation, broadcasts):
+                by = needed[equation.outputs[0]]
+                note_needed(equation, by, bool(by and opaque.intersection(by.outputs)))
+        needed.update((a, reader) for a in equation.inputs if a not in spared)
     return avoidable, sources
 
 
