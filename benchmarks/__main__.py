@@ -30,8 +30,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option, everyone = parser.add_argument, list(CONTENDERS)
     names: dict[str, Any] = {"choices": everyone, "metavar": "NAME"}
     option("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
-    option("-c", "--contenders", nargs="+", default=everyone[:-1], **names,
-           help=f"of {', '.join(everyone)}; by default all but torch")  # fmt: skip
+    option("-c", "--contenders", nargs="+", default=everyone[:-2], **names,
+           help=f"of {', '.join(everyone)}; by default all but PyTorch's")  # fmt: skip
     option("--grow", nargs="*", default=["jax", "numpy"], **names,
            help="who also runs at ten times the size (jax numpy); may be empty")  # fmt: skip
     option("--rounds", type=int, default=5, help="timed rounds for each contender (5)")

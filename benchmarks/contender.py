@@ -82,7 +82,8 @@ class Contender:
         start = time.perf_counter()
         self.result = self.xp.finish(self.function(*self.args))
         report["second_s"] = self.estimate = time.perf_counter() - start
-        return report | {"peak_mb": growth(), "version": self.xp.version}
+        peaks = {"peak_mb": growth(), "process_mb": _status_mb("VmHWM")}
+        return report | peaks | {"version": self.xp.version}
 
     def backend(self) -> dict[str, str]:
         return {"backend": self.function.backend, "reason": self.function.reason}

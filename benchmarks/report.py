@@ -19,6 +19,7 @@ TITLES = {
     "eager": "Eager",
     "jax-eager": "JAX eager",
     "torch": "PyTorch",
+    "torch-compile": "`torch.compile`",
 }
 COLOURS = {"default": "#0072b2", "max": "#e69f00", "numpy": "#009e73"}
 
@@ -150,6 +151,9 @@ def tables(data: Json) -> str:
         ),
         "Peak memory in MB: the growth of the resident set from before the first call": (
             _by_contender(data, optional("peak_mb", lambda mb: f"{mb:.0f}"))
+        ),
+        "Peak memory in MB: the whole process": (
+            _by_contender(data, optional("process_mb", lambda mb: f"{mb:.0f}"))
         ),
         "The compilers: building the engine, and `wait()` for a workload's loops": _compiles(data),
         "Time at ten times the size, as a multiple": _by_contender(

@@ -1,48 +1,34 @@
 """Each workload, written once over a namespace `xp` from `libraries`.
 
-`scale` multiplies its size: the batch, or for a Hessian without one, the entries of the answer.
+`scale` multiplies its size: the batch, the length of a sequence that comes alone, or the entries of
+a Hessian or a covariance.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .libraries import Library
-
-Case = tuple[Any, tuple[Any, ...]]  # a function, and its arguments in NumPy
+from .models import (
+    Case,
+    Data,
+    adamw,
+    clipped_sum,
+    language_model,
+    mlp,
+    momentum,
+    residual_network,
+    sgd,
+    squared_error,
+)
 
 
 class Workload(NamedTuple):
     """A training step returns the next value of its first argument."""
 
     kind: str
-    make: Callable[[Library, "Data"], Case]
-
-
-class Data:
-    """Seeded arrays, so that every process makes the same ones."""
-
-    def __init__(self, scale: float) -> None:
-        self.scale, self.rng = scale, np.random.default_rng(0)
-
-    def scaled(self, size: int, power: float = 1) -> int:
-        return max(2, round(size * self.scale**power))
-
-    def normal(self, *shape: int, deviation: float = 1, dtype: Any = np.float32) -> np.ndarray:
-        return (deviation * self.rng.standard_normal(shape)).astype(dtype)
-
-    def weight(self, *shape: int) -> np.ndarray:
-        return self.normal(*shape, deviation=math.prod(shape[:-1]) ** -0.5)
-
-    def layer(self, *shape: int) -> list[np.ndarray]:
-        return [self.weight(*shape), self.normal(shape[-1], deviation=0.1)]
-
-    def regression(self, batch: int, *widths: int) -> tuple[Any, ...]:
-        """The layers of an MLP, and a batch of its inputs and targets."""
-        layers = [self.layer(m, n) for m, n in zip(widths, widths[1:])]
-        return layers, *(self.normal(self.scaled(batch), n) for n in (widths[0], widths[-1]))
+    make: Callable[[Library, Data], Case]
 
 
 WORKLOADS: dict[str, Workload] = {}
@@ -54,98 +40,6 @@ def workload(kind: str) -> Callable[[Any], Any]:
         return make
 
     return register
-
-
-def mlp(activation: Any, layers: Any, x: Any) -> Any:
-    for w, b in layers[:-1]:
-        x = activation(x @ w + b)
-    w, b = layers[-1]
-    return x @ w + b
-
-
-def squared_error(activation: Any) -> Callable[..., Any]:
-    return lambda layers, x, y: ((mlp(activation, layers, x) - y) ** 2).mean()
-
-
-def sgd(xp: Library, loss: Any, params: Any, *batch: Any) -> Case:
-    def step(params: Any, *batch: Any) -> Any:
-        return xp.tree_map(lambda p, g: p - 0.03 * g, params, xp.grad(loss)(params, *batch))
-
-    return step, (params, *batch)
-
-
-def adamw(xp: Library, loss: Any, params: Any, *batch: Any) -> Case:
-    rate, beta1, beta2, decay = 1e-3, 0.9, 0.999, 0.01
-
-    def step(state: Any, *batch: Any) -> Any:
-        params, mean, square, count = state
-        grads, count = xp.grad(loss)(params, *batch), count + 1
-        mean = xp.tree_map(lambda m, g: beta1 * m + (1 - beta1) * g, mean, grads)
-        square = xp.tree_map(lambda v, g: beta2 * v + (1 - beta2) * g * g, square, grads)
-        first, second = 1 - beta1**count, 1 - beta2**count
-
-        def update(p: Any, m: Any, v: Any) -> Any:
-            return p - rate * (m / first / (xp.sqrt(v / second) + 1e-8) + decay * p)
-
-        return xp.tree_map(update, params, mean, square), mean, square, count
-
-    moments = (xp.tree_map(np.zeros_like, params) for _ in range(2))
-    return step, ((params, *moments, np.zeros((), np.float32)), *batch)
-
-
-def clipped_sum(xp: Library, loss: Any, params: Any, *batch: Any) -> Case:
-    def total(params: Any, *batch: Any) -> Any:
-        def clipped_gradient(*example: Any) -> Any:
-            grads = xp.grad(loss)(params, *example)
-            norm = xp.sqrt(sum((g * g).sum() for g in xp.tree_leaves(grads)))
-            return xp.tree_map(lambda g: g / xp.maximum(norm, 1.0), grads)
-
-        return xp.tree_map(lambda g: g.sum(0), xp.vmap(clipped_gradient)(*batch))
-
-    return total, (params, *batch)
-
-
-def language_model(xp: Library, data: Data, width: int, length: int, batch: int) -> tuple[Any, ...]:
-    """The loss of a two-layer pre-norm causal transformer, its parameters and a batch."""
-    heads, vocabulary = 4, 1000
-    causal = xp.array(np.tril(np.ones((length, length), bool)))
-
-    def norm(x: Any, gain: Any, bias: Any) -> Any:
-        x = x - x.mean(-1, keepdims=True)
-        return x / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * gain + bias
-
-    def attend(x: Any, block: Any) -> Any:
-        split = lambda y: y.reshape((*x.shape[:-1], heads, width // heads)).swapaxes(-2, -3)
-        q, k, v = (split(x @ block[name]) for name in "qkv")
-        scores = q @ k.swapaxes(-1, -2) / math.sqrt(width // heads)
-        mixed = xp.softmax(xp.where(causal, scores, -1e9)) @ v
-        return mixed.swapaxes(-2, -3).reshape(x.shape) @ block["o"]
-
-    def loss(params: Any, tokens: Any, targets: Any) -> Any:
-        x = params["embedding"][tokens] + params["positions"]
-        for block in params["blocks"]:
-            x = x + attend(norm(x, *block["attention_norm"]), block)
-            x = x + mlp(xp.relu, block["mlp"], norm(x, *block["mlp_norm"]))
-        logits = norm(x, *params["norm"]) @ params["head"]
-        return -xp.pick(xp.log_softmax(logits), targets).mean()
-
-    # Keys are in sorted order, which is the order of JAX's leaves.
-    gains = lambda: [np.ones(width, np.float32), np.zeros(width, np.float32)]
-    block = lambda: {
-        "attention_norm": gains(),
-        "k": data.weight(width, width),
-        "mlp": [data.layer(width, 4 * width), data.layer(4 * width, width)],
-        "mlp_norm": gains(),
-        **{name: data.weight(width, width) for name in "oqv"},
-    }
-    params = {
-        "blocks": [block(), block()],
-        "embedding": data.normal(vocabulary, width),
-        "head": data.weight(width, vocabulary),
-        "norm": gains(),
-        "positions": data.normal(length, width, deviation=0.1),
-    }
-    return loss, params, *data.rng.integers(vocabulary, size=(2, data.scaled(batch), length))
 
 
 @workload("forward")
@@ -211,6 +105,113 @@ def rnn(xp: Library, data: Data) -> Case:
     params = [data.layer(width, 3 * width), data.weight(width, 3 * width), data.layer(width, 1)]
     start = np.zeros((batch, width), np.float32)
     return sgd(xp, loss, params, start, data.normal(200, batch, width), data.normal(batch, 1))
+
+
+@workload("training")
+def tall_tanh(xp: Library, data: Data) -> Case:
+    return sgd(xp, squared_error(xp.tanh), *data.regression(10_000, 20, 48, 3))
+
+
+@workload("training")
+def wide_tanh(xp: Library, data: Data) -> Case:
+    return sgd(xp, squared_error(xp.tanh), *data.regression(160, 512, 384, 384, 16))
+
+
+@workload("training")
+def resnet(xp: Library, data: Data) -> Case:
+    return momentum(xp, *residual_network(xp, data, [16, 32, 32, 64, 64, 128], batch=48))
+
+
+@workload("training")
+def gpt(xp: Library, data: Data) -> Case:
+    model = language_model(xp, data, 320, 192, batch=4, layers=4, vocabulary=10_000, gpt=True)
+    return adamw(xp, *model)
+
+
+@workload("training")
+def gpt_long(xp: Library, data: Data) -> Case:
+    model = language_model(xp, data, 192, data.scaled(3072), batch=1, vocabulary=10_000, gpt=True)
+    return adamw(xp, *model)
+
+
+@workload("training")
+def ode(xp: Library, data: Data) -> Case:
+    def loss(layers: Any, start: Any, end: Any, steps: Any) -> Any:
+        def runge_kutta(y: Any, dt: Any) -> tuple[Any, None]:
+            a = mlp(xp.tanh, layers, y)
+            b = mlp(xp.tanh, layers, y + dt / 2 * a)
+            c = mlp(xp.tanh, layers, y + dt / 2 * b)
+            d = mlp(xp.tanh, layers, y + dt * c)
+            return y + dt / 6 * (a + 2 * b + 2 * c + d), None
+
+        return ((xp.scan(runge_kutta, start, steps)[0] - end) ** 2).mean()
+
+    return adamw(xp, loss, *data.regression(4, 3, 24, 24, 3), np.full(300, 0.01, np.float32))
+
+
+@workload("training")
+def kalman(xp: Library, data: Data) -> Case:
+    states, sensors = 6, 3
+    eye, small_eye = (xp.array(np.eye(n, dtype=np.float32)) for n in (states, sensors))
+
+    def loss(params: Any, mean: Any, readings: Any) -> Any:
+        move, read, drift, noise = params
+
+        def update(belief: Any, reading: Any) -> tuple[Any, None]:
+            mean, spread, total = belief
+            mean, spread = move @ mean, move @ spread @ move.T + eye * xp.exp(drift)
+            surprise = reading - read @ mean
+            expected = read @ spread @ read.T + small_eye * xp.exp(noise)
+            gain = xp.solve(expected, read @ spread).T
+            cost = surprise @ xp.solve(expected, surprise) + xp.slogdet(expected)[1]
+            return (mean + gain @ surprise, spread - gain @ read @ spread, total + cost / 2), None
+
+        return xp.scan(update, (mean, eye, mean.sum()), readings)[0][2] / len(readings)
+
+    params = [0.5 * data.weight(states, states), data.weight(sensors, states)]
+    params += [data.normal(n, deviation=0.1) for n in (states, sensors)]
+    start = np.zeros(states, np.float32)
+    return sgd(xp, loss, params, start, data.normal(data.scaled(400), sensors))
+
+
+@workload("training")
+def gp(xp: Library, data: Data) -> Case:
+    points = data.scaled(1000, 1 / 2)
+    eye = xp.array(np.eye(points, dtype=np.float32))
+
+    def loss(params: Any, x: Any, y: Any) -> Any:
+        reach, signal, noise = map(xp.exp, params)
+        x = x / reach
+        kernel = signal * xp.exp(-0.5 * ((x[:, None] - x) ** 2).sum(-1)) + noise * eye
+        lower = xp.cholesky(kernel)
+        white = xp.solve_lower(lower, y)
+        return ((white * white).sum() / 2 + xp.log(lower.diagonal()).sum()) / points
+
+    x = data.normal(points, 4)
+    y = np.sin(x.sum(1, keepdims=True)) + data.normal(points, 1, deviation=0.3)
+    params = [np.zeros(4, np.float32), np.zeros((), np.float32), np.full((), -1, np.float32)]
+    return sgd(xp, loss, params, x, y)
+
+
+@workload("training")
+def sampler(xp: Library, data: Data) -> Case:
+    def energy(w: Any, x: Any, y: Any) -> Any:
+        logits = x @ w
+        return (xp.softplus(logits) - y * logits).sum() + (w * w).sum() / 2
+
+    def trajectory(state: Any, x: Any, y: Any, steps: Any) -> Any:
+        def leapfrog(state: Any, dt: Any) -> tuple[Any, None]:
+            w, speed = state
+            w = w + dt / 2 * speed
+            speed = speed - dt * xp.grad(energy)(w, x, y)
+            return (w + dt / 2 * speed, speed), None
+
+        return xp.scan(leapfrog, state, steps)[0]
+
+    x = data.normal(data.scaled(400), 24)
+    y = (x @ data.weight(24, 1)[:, 0] > data.normal(len(x))).astype(np.float32)
+    state = data.normal(24, deviation=0.1), data.normal(24)
+    return trajectory, (state, x, y, np.full(80, 0.01, np.float32))
 
 
 @workload("per-example")
