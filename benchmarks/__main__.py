@@ -1,6 +1,7 @@
 """Runs the workloads on Nabla and its peers, and reports time and memory.
 
 A full run:           python -m benchmarks --publish; python -m benchmarks --jobs --publish
+Beside Opacus:        python -m benchmarks --clipping --publish
 One change, quickly:  python -m benchmarks wide tall -c jax numpy --grow
 """
 
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import jobs, machine, report
+from . import clipping, jobs, machine, report
 from .libraries import CONTENDERS
 from .runner import Results, measure
 from .workloads import WORKLOADS
@@ -39,6 +40,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--scale", type=float, default=1, help="multiplies the size of each workload (1)")
     option("--jobs", nargs="?", type=float, const=10, metavar="SECONDS",
            help="time whole training jobs instead, which take jax.jit this long (10)")  # fmt: skip
+    option("--clipping", nargs="*", choices=clipping.MODELS, metavar="MODEL",
+           help=f"time clipping beside Opacus instead: {', '.join(clipping.MODELS)}")  # fmt: skip
     option("--warm", action="store_true", help="only time a build of MAX's engine")
     option("--json", type=Path, help="merge the results into this file")
     option("--publish", action="store_true",
@@ -123,6 +126,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     every = [name for name in WORKLOADS if not options.jobs or WORKLOADS[name].kind == "training"]
     measured = {} if options.report else {"machine": machine.describe()}
+    if options.clipping is not None and not options.report:
+        every, sizes = [], (options.scale, options.rounds, options.seconds)
+        for name in options.clipping or clipping.MODELS:
+            entry = clipping.measure(name, *sizes)
+            results = entry["contenders"].items()
+            failures += [f"{name} on {c}: {r['error']}" for c, r in results if "error" in r]
+            merge(measured | {"clipping": data.get("clipping", {}) | {name: entry}})
     for name in [] if options.report else options.workloads or every:
         entry, summary = (measure_job if options.jobs else measure_steady)(name, options)
         for contender, result in entry.get("contenders", {}).items():

@@ -139,18 +139,25 @@ def _link_engine(folder: Path) -> None:
 class Process:
     """A Contender in a child process. It is stopped while idle, so its threads cannot spin.
 
-    Its cache holds the engine, as `python -m nabla warm` leaves it, and nothing else.
+    Its cache holds the engine, as `python -m nabla warm` leaves it, and nothing else. The child
+    runs `module`, which may add workloads before it calls `serve`.
     """
 
     def __init__(
-        self, contender: str, workload: str, scale: float, folder: str, has_engine: bool = True
+        self,
+        contender: str,
+        workload: str,
+        scale: float,
+        folder: str,
+        has_engine: bool = True,
+        module: str = __name__,
     ) -> None:
         cache = Path(tempfile.mkdtemp(dir=folder))
         if has_engine and contender in ("default", "max"):
             _link_engine(cache)
         self.arguments = contender, workload, scale, folder
         self.child = subprocess.Popen(
-            [sys.executable, "-m", __name__, json.dumps(self.arguments)],
+            [sys.executable, "-m", module, json.dumps(self.arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -104,6 +104,17 @@ def _clipping(data: Json) -> str:
     return _table(["", *ratios], [["`clipped` / `unclipped`", *ratios.values()]]) if ratios else ""
 
 
+def _beside_opacus(data: Json) -> str:
+    rows = []
+    for name, entry in data.get("clipping", {}).items():
+        times = [entry["contenders"].get(c, {}).get("steady_s") for c in ("torch", "default")]
+        speed = [*map(duration, times), _number(times[0] / times[1])] if all(times) else [""] * 3
+        clipped, plain = entry["clipped_mb"], entry["gradient_mb"]
+        rows.append([f"`{name}`", *speed, *map(_number, (clipped, plain, clipped / plain))])
+    header = "Model|Opacus|Nabla|Times faster|Clipping, MB|Ordinary gradient, MB|Times the memory"
+    return _table(header.split("|"), rows) if rows else ""
+
+
 def _jobs(data: Json) -> str:
     found = {name: entry["job"] for name, entry in _entries(data).items() if "job" in entry}
     starts, rows = ("default", "no-engine"), []
@@ -146,6 +157,7 @@ def tables(data: Json) -> str:
         ),
         "Steady state: the median round, ± half the range": _by_contender(data, _steady),
         "Clipping, as a multiple of an ordinary gradient's time": _clipping(data),
+        "Clipping, beside Opacus's ghost clipping and an ordinary gradient": _beside_opacus(data),
         "First result, with the engine built and nothing else cached": _by_contender(
             data, optional("first_s", duration)
         ),

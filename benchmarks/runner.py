@@ -16,14 +16,20 @@ Results = dict[str, dict[str, Any]]  # by contender
 
 
 def measure(
-    workload: str, contenders: Sequence[str], scale: float, rounds: int, seconds: float
+    workload: str,
+    contenders: Sequence[str],
+    scale: float,
+    rounds: int,
+    seconds: float,
+    module: str = Process.__module__,
 ) -> Results:
     """Answers are compared with the first contender's. One that fails has only an "error"."""
     results: Results = {name: {} for name in contenders}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
 
         def launch(name: str) -> Process:
-            return stack.enter_context(contextlib.closing(Process(name, workload, scale, folder)))
+            process = Process(name, workload, scale, folder, module=module)
+            return stack.enter_context(contextlib.closing(process))
 
         def each(step: Callable[[str], object], reverse: bool = False) -> None:
             for name in list(running)[:: -1 if reverse else 1]:

@@ -5,6 +5,7 @@ from .blocks import cut_batch
 from .dead_code import remove_dead_code
 from .decay import flush_decayed
 from .reorder import reorder
+from .reorder.loops import move_products
 from .simplify import simplify
 
 __all__ = ["for_max", "optimize"]
@@ -17,7 +18,7 @@ def optimize(program: Program, exact: bool = False) -> Program:
     """
     if exact:
         return remove_dead_code(simplify(program, exact=True))
-    program = remove_dead_code(simplify(program))
+    program = move_products(remove_dead_code(simplify(program)))
     reordered = reorder(program)
     return cut_batch(program if reordered is program else simplify(reordered))
 
