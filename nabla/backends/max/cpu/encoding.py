@@ -39,6 +39,7 @@ FINISHED, PAUSED, MISMATCH, WASTEFUL = -1, -2, -3, -4
 THREAD_BYTES = 1 << 20  # `BLOCK` in kernels/schedule.mojo
 LARGE_BYTES = 1 << 28  # memory beyond this is taken only when it is needed, and then given back
 
+_RARE_BYTES = 1 << 16  # the same, for steps that seldom run
 _TEAM_WORK = 900_000  # the fewest cycles that pay for waking the other threads
 _TASKS_PER_THREAD = 2
 _SHORT_KERNEL = 300_000  # cycles
@@ -90,16 +91,16 @@ class Encoding:
         """Returns the arena's size. A large branch gets memory of its own, if it is taken."""
         spans, size_of = dict(schedule.spans), lambda buffer: self.number(buffer.size)
         offsets, size = place(spans, size_of)
-        if size > LARGE_BYTES:
-            starts = {step: i for i, step in enumerate(schedule.steps) if isinstance(step, Block)}
+        starts = {step: i for i, step in enumerate(schedule.steps) if isinstance(step, Block)}
+        if size > LARGE_BYTES or any(block.is_rare for block in starts):
             inside: dict[Block, dict[Buffer, list[int]]] = defaultdict(dict)
             for buffer, span in spans.items():
                 blocks = buffer.scope.chain() if isinstance(buffer.scope, Block) else []
                 if started := [block for block in blocks if starts.get(block, math.inf) < span[0]]:
-                    inside[started[0]][buffer] = span
+                    inside[next((b for b in started if b.is_rare), started[0])][buffer] = span
             for scope, own in inside.items():
                 offsets, size = place(own, size_of)
-                if size > LARGE_BYTES:
+                if size > (_RARE_BYTES if scope.is_rare else LARGE_BYTES):
                     self.own_bytes[scope] = size
                     self.homes |= {buffer: (scope.register, at) for buffer, at in offsets.items()}
             rest = {buffer: span for buffer, span in spans.items() if buffer not in self.homes}

@@ -9,7 +9,7 @@ from typing import Any
 
 from nabla.backends.max.cpu import arrays, contraction, formulas
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.loops import Origin
+from nabla.backends.max.cpu.loops import Loop, Origin
 from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
 from nabla.backends.max.cpu.views import Buffer, Formula, Value, View, dense, views_in
 from nabla.backends.max.sizes import Bindings, Size, typical
@@ -17,7 +17,7 @@ from nabla.errors import BackendError
 from nabla.interpreters.flags import cut
 from nabla.interpreters.lower import expansion, lower
 from nabla.ir import ArrayType, Atom, Equation, Primitive, Program, Var
-from nabla.passes.cost import program_cost
+from nabla.passes.cost import is_fallback, program_cost
 from nabla.primitives.shape import INDEX
 
 # Gives the function `(bindings, arrays) -> arrays` for an equation that leaves the schedule.
@@ -76,7 +76,7 @@ class Lowering(Builder):
         types = program.in_types + program.out_types
         super().__init__(FIRST_ARRAY + len(types))
         self.outside = outside
-        self.in_place: set[Var] = set()  # results of scatters that overwrite their operand
+        self.in_place: set[Var] = set()  # results of scatters and fallbacks that overwrite an operand
         views = [
             dense(Buffer(t.size * t.dtype.itemsize, register=FIRST_ARRAY + i), t.dtype, t.shape)
             for i, t in enumerate(types)
@@ -88,6 +88,10 @@ class Lowering(Builder):
         uses: Counter[Atom] = Counter(program.outputs)
         for equation in program.equations:
             uses.update(set(equation.inputs))
+        products = {e.outputs[0] for e in program.equations if e.primitive.name == "dot"}
+        for equation in filter(is_fallback, program.equations):
+            if (kept := equation.inputs[1]) in products and uses[kept] == 1:
+                self.in_place.update(equation.outputs)
 
         def emit(equation: Equation, operands: list[Value]) -> list[Value]:
             types = [v.type for v in equation.outputs]
@@ -112,6 +116,8 @@ class Lowering(Builder):
             return xs
         if name == "check":
             return self.check(equation, *xs)
+        if is_fallback(equation):
+            return [self.fallback(xs, params["branches"][0], equation.outputs[0] in self.in_place)]
         if name in ("cond", "scan", "while"):
             rule: Any = {"cond": self.cond, "scan": self.scan, "while": self.while_}[name]
             return rule(types, xs, **params)
@@ -174,6 +180,22 @@ class Lowering(Builder):
             self.emit(following)
         self.emit(end)
         return results
+
+    def fallback(self, xs: list[Value], again: Program, in_place: bool) -> View:
+        """A `cond` that nearly always keeps its first operand, which then need not be copied."""
+        index, end, kept = self.fetch(xs[0]), Label(), xs[1]
+        result = self.dense(kept) if in_place else self.allocate(kept.shape, kept.dtype)
+        if not in_place:
+            self.write(result, kept)
+        args = [result, *map(self.invariant, xs[2:])]
+        with self.block():
+            self.emit(Branch(end, index, 0))
+            self.scope.is_rare = True
+            self.emit(self.scope)
+            (value,) = self.walk(again, args)
+            self.run(Loop(result.shape, {result: self.dense(value)}))
+        self.emit(end)
+        return result
 
     def invariant(self, x: Value) -> Value:
         """Computed before the block that reads it, unless it is a constant."""

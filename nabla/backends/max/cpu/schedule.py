@@ -72,6 +72,7 @@ class Block:
 
     register: int
     outer: Block | None = None
+    is_rare: bool = False  # as a fallback is, whose buffers count as large much sooner
 
     def chain(self) -> list[Block]:
         """It, and those that it lies in."""
