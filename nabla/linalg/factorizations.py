@@ -51,7 +51,7 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
 
 def cholesky(a: ArrayLike, *, upper: bool = False) -> Tensor:
     """The lower triangular L with L @ Lᴴ = (a + aᴴ) / 2; NaN unless that is positive definite."""
-    low = la.cholesky(as_matrices("cholesky", a, square=True))
+    low = p.cholesky(as_matrices("cholesky", a, square=True))
     return wrap(la.mh(low) if upper else low)
 
 

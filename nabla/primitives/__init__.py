@@ -2,6 +2,7 @@
 
 from . import callback, collectives, determinants, eig, fft, linalg, matrix_functions, mojo
 from .call import barrier, call, checkpoint
+from .cholesky import cholesky
 from .complex import (
     absolute, by_parts, complex, conj, conjugated, imag, imaginary, magnitude, real, real_part,
     scaled, squared_magnitude,

@@ -82,7 +82,7 @@ def diagonal(a: Raw) -> Raw:
     return column_sums(select(eq(*positions(a.shape)), a, like(a, 0)))
 
 
-def _hermitian(a: Raw) -> Raw:
+def hermitian(a: Raw) -> Raw:
     return mul(add(a, mh(a)), like(a, 0.5))
 
 
@@ -102,6 +102,10 @@ fragile: Op = elementwise(
     expand=lambda x: x,
     masking="fragile",
 )
+
+
+def _read(a: Raw, part: str | None) -> Raw:
+    return np.tril(a) if part == "lower" else np.triu(a) if part == "upper" else a
 
 
 def lapack(
@@ -131,7 +135,8 @@ def lapack(
 
     def attempt(xs: Sequence[Raw], params: dict[str, Any]) -> Sequence[Raw] | None:
         try:
-            if np.isfinite(xs[0]).all():  # some routines never return from an infinity
+            # Some routines never return from an infinity.
+            if np.isfinite(xs[0]).all() or np.isfinite(_read(xs[0], params.get("part"))).all():
                 out = routine(*xs, **params)
                 return out if isinstance(out, tuple) else [out]
         except np.linalg.LinAlgError:
@@ -166,7 +171,9 @@ def lapack(
 def _solve_eval(a: Raw, b: Raw, part: str) -> Raw:
     if part == "all" or not b.size:
         return np.linalg.solve(a, b) if b.size else b
-    if a.shape[-1] <= 32:  # NumPy loops over a batch quickly, and never pivots an upper triangle
+    # NumPy loops over a batch quickly, and never pivots an upper triangle; but it would spread a
+    # NaN in b to rows that do not depend on it.
+    if a.shape[-1] <= 32 and np.isfinite(b).all():
         order = slice(None, None, -1 if part == "lower" else 1)
         return np.linalg.solve(np.triu(a[..., order, order]), b[..., order, :])[..., order, :]
     from scipy.linalg import solve_triangular
@@ -221,27 +228,14 @@ def inverse(a: Raw) -> Raw:
     return solve(a, identity(a), part="all")
 
 
-def _cholesky_jvp(da: Raw, low: Raw, a: Raw) -> Raw:
-    x = solve(low, mh(solve(low, _hermitian(da), part="lower")), part="lower")
-    return mm(low, mul(triangle(x, True), sub(like(x, 1), mul(identity(x), like(x, 0.5)))))
-
-
-# This and `eigh` factor the Hermitian part of their operand.
-cholesky: Op = lapack(
-    "cholesky",
-    lambda a: np.linalg.cholesky(a / 2 + a.mT.conj() / 2),
-    lambda m, n: [(n, n)],
-    jvp=partials(_cholesky_jvp),
-)
-
-
 def _eigh_jvp(primals: Sequence[Raw], tangents: Sequence[Raw], vectors: bool) -> Any:
     w, v = eigh(*primals, vectors=True)
-    moved = mm(_hermitian(tangents[0]), v)
+    moved = mm(hermitian(tangents[0]), v)
     dw = real_part(column_sums(mul(conjugated(v), moved)))
     return ([w, v], [dw, mm(v, over_gaps(mm(mh(v), moved), w))]) if vectors else ([w], [dw])
 
 
+# It factors the Hermitian part of its operand.
 eigh: Op = lapack(
     "eigh",
     lambda a, vectors: (np.linalg.eigh if vectors else np.linalg.eigvalsh)(a / 2 + a.mT.conj() / 2),

@@ -49,6 +49,7 @@ class Builder:
         self.fixed: set[Buffer | None] = set()  # what that loop does not change
         self.origin = Origin()
         self.origins: dict[Value, Origin] = {}  # of formulas, which are computed later
+        self.factors: dict[tuple[Block, View], Any] = {}  # of the matrices that `linalg` has met
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> View:
         return dense(Buffer(math.prod(shape) * dtype.itemsize, self.scope), dtype, shape)

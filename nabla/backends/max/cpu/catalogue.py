@@ -25,7 +25,7 @@ from {package}.maths import *
 from {package}.memory import *
 from {package}.special import erf_inv, polygamma
 """
-CUMSUM_LANES = 16
+CUMSUM_LANES, MATRIX_LANES = 16, 8
 _FLOATS: list[np.dtype] = [np.dtype("float32"), np.dtype("float64")]
 _ACCUMULATED = _FLOATS + [np.dtype(name) for name in ("int32", "int64", "uint32", "uint64")]
 _BITS = [np.dtype(f"u{size}") for size in (1, 2, 4, 8)]
@@ -70,7 +70,9 @@ def copy(dtype: np.dtype) -> str:
 
 
 def _kernels() -> Iterator[str]:
-    yield from ("interpret", "clear")
+    yield from ("interpret", "clear", "pivot_columns")
+    for kernel in ("solve", "slogdet", "cholesky"):
+        yield from (f"{kernel}[{lanes}]" for lanes in (1, MATRIX_LANES))
     for dtype in _FLOATS:
         yield f"scatter_sum[{mojo_dtype(dtype)}]"
         for lanes in product_lanes(dtype):
@@ -169,6 +171,7 @@ def source() -> str:
             "from .contract import contract",
             "from .indexing import argsort, clear, cumsum, gather, position, scatter",
             "from .indexing import scatter_sum",
+            "from .linalg import cholesky, pivot_columns, slogdet, solve",
             "from .interpreter import *\n",
             *map(_definition, functions, steps),
             "def publish(table: Int):",

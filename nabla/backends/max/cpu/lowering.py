@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nabla.backends.max.cpu import arrays, contraction, formulas
+from nabla.backends.max.cpu import arrays, contraction, formulas, linalg
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.loops import Origin
 from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
@@ -38,7 +38,8 @@ def is_surely_faster(program: Program, sizes: Bindings) -> bool:
         name, dtypes = equation.primitive.name, [a.type.dtype for a in equation.inputs]
         if any(dtype.kind == "c" for dtype in dtypes):
             return True
-        return equation.primitive.host or name == "argsort" or formulas.is_per_lane(name, dtypes)
+        is_hosted = equation.primitive.host and not linalg.is_native(equation)
+        return is_hosted or name == "argsort" or formulas.is_per_lane(name, dtypes)
 
     return 10 * program_cost(program, sizes, may_be_slow) < program_cost(program, sizes)
 
@@ -106,7 +107,7 @@ class Lowering(Builder):
     def results(self, equation: Equation, xs: list[Value]) -> Sequence[Value]:
         primitive, params = equation.primitive, equation.params
         name, types = primitive.name, [v.type for v in equation.outputs]
-        if primitive.host or name == "mojo":
+        if (primitive.host and not linalg.is_native(equation)) or name == "mojo":
             return self.host(equation, xs)
         if name == "barrier":
             return xs
@@ -117,6 +118,8 @@ class Lowering(Builder):
             return rule(types, xs, **params)
         if all(0 in t.shape for t in types) and not equation.effects:
             return self.allocate_all(types)
+        if name in linalg.RULES:
+            return linalg.results(self, equation, xs)
         if name in formulas.NAMES:
             return [formulas.apply(name, types[0].dtype, *xs, **params)]
         if equation.outputs[0] in self.in_place:
