@@ -43,7 +43,7 @@ def _split_transpose(cts: Sequence[Any], x: Any, axis: int, at: int) -> list[Any
     return [Masked(whole, concatenate(*masks, axis=axis))]
 
 
-# Two slices that make up the whole. Their cotangents are joined, and not each padded and then added.
+# Two slices that make up the whole, so that their cotangents are joined and not padded and added.
 split: Op = Op(
     "split",
     _split_type,

@@ -1,4 +1,4 @@
-"""Systems, determinants and Cholesky factors on the engine: in one call, across lanes, by blocks."""
+"""Systems, determinants and Cholesky factors on the engine: alone, across lanes and by blocks."""
 
 import itertools
 
@@ -89,7 +89,10 @@ def test_a_failure_is_what_it_is_eagerly_and_spoils_one_matrix(n):
         x[0, 1, 0], x[1, 0, -1], x[2, -1, -1], x[3, -1, 1] = np.nan, np.inf, np.inf, -np.inf
         x[4, :, 1], x[4, 1], x[5] = 0, 0, 0
     definite[6, -1, -1], definite[7, 0, 0] = -1, -1
-    found, eager = on_max(everything)(a, definite, b), everything(*map(nb.asarray, (a, definite, b)))
+    found, eager = (
+        on_max(everything)(a, definite, b),
+        everything(*map(nb.asarray, (a, definite, b))),
+    )
     assert np.isnan(eager[0][:6]).all() and np.isnan(eager[-1][:8]).all()
     assert np.isfinite(eager[2][1]).all()  # whose infinity is in the other triangle
     assert_close(found, eager, 1e-5)
