@@ -6,6 +6,7 @@ Run `python -m benchmarks --clipping [MODEL ...]`. Each model is written once, o
 
 import functools
 import tracemalloc
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -113,6 +114,7 @@ def _ghost(name: str, ours: Any, x: np.ndarray, y: np.ndarray) -> Case:
     import torch
     from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 
+    warnings.filterwarnings("ignore", "Full backward hook")  # Opacus's own, on the first layer
     model = MODELS[name][0](torch.nn)
     views = {}  # from each parameter, or its gradient, to Nabla's layout
     for key, value in sorted(ours.state_dict().items()):
@@ -147,7 +149,7 @@ def _peak_mb(name: str, scale: float, clips: bool) -> float:
     """The arrays of a call in the steady state: those kept between calls, and the most it adds."""
     args = nb.tree_map(nb.asarray, _model(name, Data(scale)))
     compiled = nb.compile(_clipped if clips else nb.grad(_loss), backend="max")
-    compiled.lower(*args).compile().wait(0)  # so that tracemalloc does not slow this down
+    nb.compile(nb.negative, backend="max")(1.0)  # takes the scratch that each thread has anyway
     tracemalloc.start()
     try:
         compiled(*args)

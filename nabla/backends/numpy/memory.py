@@ -1,7 +1,7 @@
 """Decides where each result is written: over an operand, in scratch memory, or in a new array.
 
-Scratch memory is kept from call to call, since fresh pages cost more than a pass over them. But it is
-held all through a call, beside the new arrays, so it shrinks if it would add much to the peak.
+Scratch memory is kept from call to call, since fresh pages cost more than a pass over them. But it
+is held all through a call, beside the new arrays, so it shrinks if it would add much to the peak.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from .rules import Routine
 
 SCRATCH_SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
 SCRATCH_LIMIT = 1 << 27
-WASTE, WASTED_BYTES = 1 / 8, 1 << 19  # that scratch may add to the peak: a share of it, and more
+WASTE, WASTED_BYTES = 1 / 8, 1 << 17  # that scratch may add to the peak: a share of it, and more
 
 
 @dataclass(eq=False)

@@ -39,6 +39,7 @@ the values, and `fallback` moves the old equations into a `cond`, for the exampl
 
 Below `rules` lie two algebras: `terms` for one product, and `factored` for a sum of them.
 `forms` holds what is known of each variable on the way, and `written` the old equations.
+`loops` is a pass of its own, which comes first and brings products out of a `scan`.
 
 The pass expects a simplified Program. It may change rounding.
 """

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from ...interpreters.eval import eval_program
 from ...interpreters.flags import cut
 from ...interpreters.stage import stage_closed
 from ...ir import Atom, Equation, Literal, Program, Raw, Var, is_float
+from ...primitives.scan import hoist
 from ..cost import elements, estimate
 from ..dead_code import remove_dead_code
 from ..notes import listener, note
@@ -33,6 +35,7 @@ SUM_ROOM = 3  # times its own size: the old total, the step's term and the new t
 STACK_ROOM = 1 / 2  # the stack itself may have to be built after all
 MOST_STEPS = 200  # in one tail
 _LINEAR = p.add, p.sub, p.neg, p.transpose, p.reshape, p.pad, p.slice, p.flip, p.concatenate
+_SCALES = {p.mul: (0, 1), p.div: (1,), p.select: (0,)}  # linear if no step changes this operand
 
 
 class _Loop:
@@ -46,9 +49,11 @@ class _Loop:
         self.made = {v: e for e in self.body.equations for v in e.outputs}
         self.uses = Counter(a for e in self.body.equations for a in e.inputs)
         self.uses.update(self.body.outputs)
+        self.before, _ = hoist(self.body, len(self.fixed))
+        self.steady = set(self.before.outputs)
 
     def is_steady(self, atom: Atom) -> bool:
-        return type(atom) is Literal or atom in self.fixed
+        return type(atom) is Literal or atom in self.steady
 
     def summands(self, equation: Equation) -> list[Atom] | None:
         """The operands whose sums over the steps give that of the result. The rest are factors."""
@@ -57,8 +62,9 @@ class _Loop:
             return []
         if primitive is p.scatter and params["op"] == "add":
             return [inputs[0]]
-        if primitive is p.mul and any(map(self.is_steady, inputs)):
-            return [a for a in inputs if not self.is_steady(a)] or None
+        for scale in _SCALES.get(primitive, ()):
+            if self.is_steady(inputs[scale]):
+                return [*inputs[:scale], *inputs[scale + 1 :]]
         widens = primitive is p.convert and _is_narrower(inputs[0], outputs[0].type.dtype)
         return list(inputs) if widens or primitive in _LINEAR else None
 
@@ -113,7 +119,7 @@ class _Loop:
         state.line = self.scan.line
         outs = p.scan(*args, **self.scan.params | {"body": wider})
         stacks = dict(zip([*wider.outputs[count:], *self.sliced], [*outs[count:], *xs]))
-        steady = dict(zip(self.fixed, fixed))
+        steady: dict[Any, Raw] = dict(zip(self.before.outputs, eval_program(self.before, fixed)))
         for i, tail in tails.items():
             if i < count:
                 start = {self.carries[i]: None if i in zeros else starts[i]}
@@ -138,7 +144,10 @@ class _Loop:
     ) -> Raw:
         """In the carry's dtype throughout. A carry that starts at zero is None."""
         totals, dtype = dict(start), tail[0].outputs[0].type.dtype
-        once = lambda a: p.as_dtype(a.value if type(a) is Literal else steady[a], dtype)
+
+        def once(atom: Atom) -> Raw:
+            x = atom.value if isinstance(atom, Literal) else steady[atom]
+            return p.as_dtype(x, dtype) if is_float(x.dtype) else x
 
         def total(atom: Atom) -> Raw:
             if atom in totals:
@@ -159,8 +168,11 @@ class _Loop:
                 totals[out] = p.scatter(
                     total(inputs[0]), index, p.as_dtype(updates, dtype), op="add"
                 )
-            elif primitive is p.mul:
-                totals[out] = p.mul(*(once(a) if self.is_steady(a) else total(a) for a in inputs))
+            elif primitive in _SCALES:
+                scale = next(i for i in _SCALES[primitive] if self.is_steady(inputs[i]))
+                totals[out] = primitive(
+                    *(once(a) if i == scale else total(a) for i, a in enumerate(inputs))
+                )
             else:
                 kept = [a for a in inputs if totals.get(a, a) is not None]
                 if primitive is p.convert or (primitive is p.add and len(kept) == 1):

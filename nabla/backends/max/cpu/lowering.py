@@ -77,7 +77,9 @@ class Lowering(Builder):
         types = program.in_types + program.out_types
         super().__init__(FIRST_ARRAY + len(types))
         self.outside = outside
-        self.in_place: set[Var] = set()  # results of scatters and fallbacks that overwrite an operand
+        self.in_place: set[Var] = (
+            set()
+        )  # results of scatters and fallbacks that overwrite an operand
         views = [
             dense(Buffer(t.size * t.dtype.itemsize, register=FIRST_ARRAY + i), t.dtype, t.shape)
             for i, t in enumerate(types)
