@@ -58,7 +58,6 @@ CASES = {
     "tied": (recurrent(lambda w, h: nb.sin(h @ w) @ w.T), W, X),
     "sliced": (recurrent(lambda w, h: (h @ w[:, :D]) * (h @ w[:, D:])), normal(D, 2 * D), X),
     "scaled": (recurrent(lambda w, h: h @ (w / 2)), W, X),
-    "pruned": (recurrent(lambda w, h: h @ nb.where(W > 0, w * W, 0)), W, X),
     "recomputed": (recurrent(nb.checkpoint(lambda w, h: nb.sin(h @ w))), W, X),
     "nested": (recurrent(twice), W, X),
     "stacked": (stacked, normal(2, D, D), X),

@@ -22,7 +22,7 @@ from ...interpreters.core import state
 from ...interpreters.eval import eval_program
 from ...interpreters.flags import cut
 from ...interpreters.stage import stage_closed
-from ...ir import Atom, Equation, Literal, Program, Raw, Var, is_float
+from ...ir import Atom, Equation, Literal, Primitive, Program, Raw, Var, is_float
 from ...primitives.scan import hoist
 from ..cost import elements, estimate
 from ..dead_code import remove_dead_code
@@ -35,7 +35,8 @@ SUM_ROOM = 3  # times its own size: the old total, the step's term and the new t
 STACK_ROOM = 1 / 2  # the stack itself may have to be built after all
 MOST_STEPS = 200  # in one tail
 _LINEAR = p.add, p.sub, p.neg, p.transpose, p.reshape, p.pad, p.slice, p.flip, p.concatenate
-_SCALES = {p.mul: (0, 1), p.div: (1,), p.select: (0,)}  # linear if no step changes this operand
+# These are linear if no step changes one of the listed operands.
+_SCALES: dict[Primitive, tuple[int, ...]] = {p.mul: (0, 1), p.div: (1,)}
 
 
 class _Loop:
@@ -89,8 +90,9 @@ class _Loop:
         return found if is_added and not waiting and any(self.factors(found)) else None
 
     def factors(self, tail: list[Equation]) -> Iterator[Atom]:
-        for primitive, inputs, *_ in tail:
-            yield from inputs if primitive is p.dot else inputs[1:] * (primitive is p.scatter)
+        for equation in tail:
+            if equation.primitive in (p.dot, p.scatter):
+                yield from equation.inputs[-2:]
 
     def tails(self) -> dict[int, list[Equation]]:
         """Those that are worth moving, by the position of their result."""
@@ -144,10 +146,7 @@ class _Loop:
     ) -> Raw:
         """In the carry's dtype throughout. A carry that starts at zero is None."""
         totals, dtype = dict(start), tail[0].outputs[0].type.dtype
-
-        def once(atom: Atom) -> Raw:
-            x = atom.value if isinstance(atom, Literal) else steady[atom]
-            return p.as_dtype(x, dtype) if is_float(x.dtype) else x
+        once = lambda a: p.as_dtype(a.value if type(a) is Literal else steady[a], dtype)
 
         def total(atom: Atom) -> Raw:
             if atom in totals:
