@@ -491,6 +491,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         shard_map,
         unshard,
     )
+    from .privacy import add_noise, private_grad
     from .transforms.abstract import ShapeDtypeStruct, eval_shape, linear_transpose, typeof
     from .transforms.callbacks import pure_callback
     from .transforms.compile.profile import profile
@@ -508,6 +509,7 @@ __all__ = [
     "Curvature", "DType", "DeviceMesh", "Exported", "Operation", "P", "PartitionSpec", "PyTreeDef",
     "ShapeDtypeStruct", "Sharded", "Solution", "SparseMatrix", "Spectrum", "Tape", "Tensor",
     "UnaryOperation", "abs", "absolute", "accelerator", "accelerator_count", "acos", "acosh", "add",
+    "add_noise",
     "all", "all_gather", "all_to_all", "allclose", "amax", "amin", "angle", "any", "append",
     "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax",
     "argmin", "argsort", "argwhere", "around", "array", "array1d", "array2d", "array3d", "array4d",
@@ -552,7 +554,8 @@ __all__ = [
     "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normal", "not_equal", "numpy", "ogrid",
     "one_hot", "ones", "ones_like", "optax", "outer", "pad", "partition", "percentile", "permute",
     "permute_dims", "pi", "piecewise", "pmax", "pmean", "pmin", "polyfit", "polyval", "positive",
-    "pow", "power", "ppermute", "printoptions", "process_count", "process_index", "prod", "profile",
+    "pow", "power", "ppermute", "printoptions", "private_grad",
+    "process_count", "process_index", "prod", "profile",
     "promote_types", "psum", "ptp", "pure_callback", "put_along_axis", "quantile", "r_", "rad2deg",
     "radians", "rand", "rand_like", "randn", "randn_like", "random", "ravel", "ravel_multi_index",
     "real", "realize_all", "rebind", "reciprocal", "reduce_max", "reduce_min", "reduce_scatter",

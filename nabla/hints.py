@@ -101,7 +101,8 @@ _INSTEAD = {
         "apply_every": "MultiSteps",
         "safe_int32_increment": "safe_increment",
         "MaskedNode": "None, which stands for a masked leaf here",
-        "per_example_global_norm_clip differentially_private_aggregate dpsgd": "nb.clipped_grad",
+        "per_example_global_norm_clip": "nb.clipped_grad",
+        "differentially_private_aggregate dpsgd": "nb.private_grad",
     },
 }
 

@@ -12,6 +12,7 @@ from .. import primitives as p
 from ..ir import Shape, is_float, type_of
 from ..primitives.shape import accumulator
 from ..pytrees.flat import is_differentiable
+from ..pytrees.prefixes import by_path
 from ..pytrees.roles import BUFFER, FROZEN, leaf_roles
 from ..pytrees.tree import tree_flatten
 from ..tensors.devices import place
@@ -56,12 +57,6 @@ ZEROS = Moment()
 
 def _is_none(x: Any) -> bool:
     return x is None
-
-
-def by_path(tree: Any) -> dict[str, Any]:
-    """Each leaf, and each None, under its path."""
-    leaves, treedef = tree_flatten(tree, _is_none)
-    return dict(zip(treedef.paths(), leaves))
 
 
 def in_order_of(old: Any, new: Any) -> Any:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from ..ops import elementwise as e
 from ..pytrees.flat import is_numeric
+from ..pytrees.prefixes import by_path
 from ..pytrees.tree import tree_flatten, tree_map
 from ..tensors.dtypes import DType
 from ..tensors.handle import scalar_kind, tensor_of, unwrap
 from ..tensors.tensor import Tensor
 from .formulas import branch, is_known, like, require
-from .leaves import ZEROS, Leaves, Moment, by_path, cast
+from .leaves import ZEROS, Leaves, Moment, cast
 from .protocol import (
     GradientTransformationExtraArgs,
     new_count,

@@ -28,7 +28,7 @@ LAYERS = """
     derivatives
     linalg
     random kernels parallel checkpoints display debug testing
-    optax
+    optax privacy
     nn
     numpy tree_util
     lax

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...optax.leaves import Leaves, by_path
+from ...optax.leaves import Leaves
 from ...pytrees.flat import tensor_leaves
+from ...pytrees.prefixes import by_path
 from ...pytrees.tree import same_static, tree_flatten, tree_leaves
 from ...tensors.devices import as_device
 from ...tensors.handle import assign, is_tensor, unwrap
