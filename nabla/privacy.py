@@ -25,9 +25,9 @@ from .tensors.stream import next_key
 from .tracebacks import entry_point
 from .transforms.boundary import label, transformed
 
-# A norm is rounded, so a clipped gradient can end over what it aimed at: in float32 by up to
-# about 2^-16, where a weight's uses cancel as far as the guard of `passes.reorder` lets them.
-_AIM = 1 - 2.0**-14
+# A norm is rounded, so a gradient is clipped to this many last places under its bound. It can
+# overshoot by about 100 where a weight's uses cancel as far as `passes.reorder` lets them.
+_SLACK = 512
 
 
 def _from_the_system(_: Raw, results: Sequence[ArrayType]) -> list[Raw]:
@@ -46,10 +46,10 @@ def _keys(name: str, key: ArrayLike | None, count: int) -> list[Raw]:
 
 
 def _normal(key: Raw, shape: Shape) -> Any:
-    """Draws in float64, by the Box-Muller transform, which is many times quicker there than erf_inv.
+    """Draws in float64, where the Box-Muller transform is many times quicker than erf_inv.
 
-    A float32 draw has 2^23 values and never passes 5.5 deviations. Among a million weights, a result
-    that only one of two neighbouring data sets could give would soon occur.
+    A float32 draw has 2^23 values and never passes 5.5 deviations. Among a million weights, a
+    result that only one of two neighbouring data sets could give would soon occur.
     """
     size = int(math.prod(shape))
     u, v = (wrap(unit_interval(k, (-(-size // 2),), DType.float64)) for k in subkeys(key))
@@ -106,9 +106,10 @@ def private_grad(
     the sum of their squares. An empty batch gives noise alone. `aux` gets none, and is not private.
     """
     name = label("private_grad", loss)
-    clipping = Clipping(name, loss, max_norm, has_aux, chunk_size, skip_nonfinite=True)
-    bounds, clipping.bounds = clipping.bounds, [bound * _AIM for bound in clipping.bounds]
-    for bound in bounds:
+    clipping = Clipping(
+        name, loss, max_norm, has_aux, chunk_size, skip_nonfinite=True, slack=_SLACK
+    )
+    for bound in clipping.bounds:
         _require_scale(name, "max_norm", bound, may_be_zero=False)
     _require_scale(name, "noise_multiplier", noise_multiplier, may_be_zero=True)
     _require_scale(name, "expected_batch_size", expected_batch_size, may_be_zero=False)
@@ -120,7 +121,7 @@ def private_grad(
         layers = clipping.layer_of_each(flat)
         sensitivity = wrap(unwrap(0, DType.float64))
         for layer in sorted({k for k in layers if k is not None}):
-            sensitivity = hypot(sensitivity, wrap(unwrap(bounds[layer], DType.float64)))
+            sensitivity = hypot(sensitivity, wrap(unwrap(clipping.bounds[layer], DType.float64)))
         trains = [x is not None for x in sums]
         values = [*map(unwrap, chosen(trains, sums))]
         noisy = _noised(name, values, sensitivity * noise_multiplier, key)

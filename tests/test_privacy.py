@@ -14,6 +14,7 @@ from nabla import nn
 B, KEY = 11, nb.random.key(3)
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(B, 48)).astype("float32"), RNG.integers(4, size=B)
+AIM = 1 - 2**-14  # the share of its bound that private_grad clips to in float32
 MASK = np.arange(B) % 4 > 0
 
 
@@ -120,8 +121,8 @@ def test_poisson_batches_of_any_size_share_a_trace(net, backend, chunk_size):
     sizes = {"x": {0: "n"}, "y": {0: "n"}}
     step = nb.compile(lambda net, x, y: private(net, x, y), dynamic_dims=sizes, backend=backend)
     for n in 3, 8, B, 1, 0:
-        expected, _ = by_a_loop(net, X[:n], Y[:n], {"": 1.0})
-        assert_same(step(net, X[:n], Y[:n]), {k: x / 5 for k, x in expected.items()})
+        expected, _ = by_a_loop(net, X[:n], Y[:n], {"": AIM})
+        assert_same(step(net, X[:n], Y[:n]), {k: x / 5 for k, x in expected.items()}, 1e-6)
         assert step.stats.misses == 1 + (n == 0)
 
 
@@ -135,6 +136,19 @@ def test_chunks_bound_the_memory_and_do_not_drift():
     tracemalloc.stop()
     assert peak < 601 * 2500 * 4 / 4
     assert_allclose(total, 601 * 0.1001, rtol=5e-7)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, lambda f: nb.compile(f, backend="numpy")])
+def test_a_chunk_of_gradients_is_not_built_either(run):
+    w, x = nb.zeros((400, 300)), nb.asarray(RNG.normal(size=(99, 400)), "float32")
+    private = run(nb.private_grad(lambda w, x: nb.sin(x @ w).sum(), 1.0, 0, 1, chunk_size=50))
+    tracemalloc.start()
+    total = private(w, x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50 * w.size * 4 / 3
+    directions = x / nb.linalg.norm(x, axis=1, keepdims=True)
+    assert_allclose(total[:, 0], AIM * directions.sum(0) / 300**0.5, atol=1e-6)
 
 
 def test_a_chunked_sum_has_a_derivative():
@@ -163,14 +177,11 @@ def test_no_example_moves_a_private_gradient_past_its_bound(run, dtype):
     private = run(nb.private_grad(lambda w, x, c: ((x @ w) * c).sum(), 0.3, 0, 1))
     norm = lambda x, c: np.linalg.norm(np.asarray(private(w, x, c, mask=only), float))
     for scale in *10 ** RNG.uniform(0, 8, 12), 1e18, 1e35:
-        assert 0.29999 < norm(x * float(scale), c) <= 0.3
+        assert 0.2999 < norm(x * float(scale), c) <= 0.3
     x[:, 1:], c[:, 1], c[:, 2] = x[:, :1], -c[:, 0], 0  # uses that nearly cancel
     for gap in 0.5, 0.1, 1e-3:
-        assert (
-            0.29999
-            < norm(x * 1e3, c + gap * c[::-1, :1] * [[1], [0], [0]] * np.ones(1, dtype))
-            <= 0.3
-        )
+        apart = c + (gap * c[::-1, :1] * [[1], [0], [0]]).astype(dtype)
+        assert 0.2999 < norm(x * 1e3, apart) <= 0.3
     for bad in np.inf, np.nan:
         assert norm(x * bad, c) == 0
 
@@ -187,7 +198,7 @@ def test_the_noise_has_the_deviation_that_the_bounds_need(net, run):
 
 
 def test_a_private_gradient_is_its_parts(net):
-    total = nb.add_noise(nb.clipped_grad(loss, 0.7)(net, X, Y), 1.5 * 0.7, KEY)
+    total = nb.add_noise(nb.clipped_grad(loss, 0.7 * AIM)(net, X, Y), 1.5 * 0.7, KEY)
     with_aux = lambda *args: (loss(*args), args[-1])
     private = lambda c, z, n: nb.private_grad(with_aux, c, z, n, has_aux=True)(net, X, Y, key=KEY)
     compiled = nb.compile(private)
@@ -294,7 +305,7 @@ def test_a_step_is_that_of_opacus(per_layer):
     optimizer = kind(
         torch.optim.SGD(trained.values(), 0.1),
         noise_multiplier=0,
-        max_grad_norm=[*bounds.values()] if per_layer else bounds,
+        max_grad_norm=[AIM * x for x in bounds.values()] if per_layer else AIM * bounds,
         expected_batch_size=16,
     )
     t.functional.cross_entropy(opacus.GradSampleModule(theirs)(ids), labels).backward()

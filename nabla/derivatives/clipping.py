@@ -24,6 +24,7 @@ from ..tensors.handle import as_size, is_array, scalar_kind, unwrap, wrap
 from ..transforms.autodiff import grad
 from ..transforms.boundary import label, transformed
 from .chunks import sum_over_examples
+from .deferred import rewritten
 
 
 def _square(grads: Any) -> Any:
@@ -70,7 +71,10 @@ def is_plain_number(x: Any) -> bool:
 
 
 class Clipping:
-    """The options of `clipped_grad`, checked, and the sums in at least 32 bits."""
+    """The options of `clipped_grad`, checked, and the sums in at least 32 bits.
+
+    Each bound is lowered by `slack` last places of the gradient's dtype.
+    """
 
     def __init__(
         self,
@@ -80,9 +84,10 @@ class Clipping:
         has_aux: bool,
         chunk_size: int | None,
         skip_nonfinite: bool,
+        slack: int = 0,
     ) -> None:
         self.name, self.gradient, self.has_aux = name, grad(loss, has_aux=has_aux), has_aux
-        self.chunk_size, self.skip_nonfinite = chunk_size, skip_nonfinite
+        self.chunk_size, self.skip_nonfinite, self.slack = chunk_size, skip_nonfinite, slack
         self.bounds, self.layers = tree_flatten(max_norm)
         if not (self.bounds and all(map(is_one_number, self.bounds))):
             raise TypeError(
@@ -105,10 +110,12 @@ class Clipping:
                 raise ValueError(f"{self.name}: max_norm has no bound for {path}")
         return merge(trains, chosen(trains, found))
 
-    def _clipped(self, grads: list[Any], layers: list[int]) -> tuple[list[Any], list[Any]]:
+    def _clipped(self, grads: list[Any], layers: list[Any]) -> tuple[list[Any], list[Any]]:
         """One example's gradient with each layer under its bound, and the layers' norms."""
         parts, norms, finite = [], [], []
+        eps = max((float(np.finfo(g.dtype).eps) for g in grads), default=0)
         for layer, bound in enumerate(self.bounds):
+            bound = bound * (1 - self.slack * eps) if self.slack else bound
             own, norm, unit = _measured([g for g, k in zip(grads, layers) if k == layer], bound)
             fits = norm <= bound * unit
             scale = where(fits, 1 / unit, bound / where(fits, 1, norm))
@@ -140,7 +147,8 @@ class Clipping:
             grads, norms = self._clipped(grads, chosen(trains, layers))
             return grads, (self.layers.unflatten(norms), _hidden(mask, aux))
 
-        sums, (norms, aux) = sum_over_examples(self.name, example, mask, batch, self.chunk_size)
+        summed = lambda mask, *xs: sum_over_examples(self.name, example, mask, xs, self.chunk_size)
+        sums, (norms, aux) = rewritten(summed, mask, *batch, name=self.name, each=tree)
         return merge(trains, sums), norms, aux
 
 
@@ -171,8 +179,7 @@ def clipped_grad(
     add nothing, even if their gradient is NaN.
 
     `max_norm` may be a prefix tree of `params`, or for a module a dict by dotted names, to clip
-    each part to a bound of its own. Under `compile`, the per-example gradients are not built where
-    that is cheaper.
+    each part to a bound of its own. The per-example gradients are not built where that is cheaper.
 
     Options:
         return_norms: gives `(sum, norms)`, with each example's norm before clipping, in a tree like
