@@ -94,8 +94,11 @@ def _jvp(
     return outs, merge(returned, douts)
 
 
-def hoist(body: Program, consts: int) -> tuple[Program, Program]:
-    """Splits off what no step changes: a Program from the consts to new ones, and the new body."""
+def hoist(body: Program, consts: int, kept: Op | None = None) -> tuple[Program, Program]:
+    """Splits off what no step changes: a Program from the consts to new ones, and the new body.
+
+    The body still applies the primitive `kept` for itself.
+    """
     invariant: set[Atom] = set(body.inputs[:consts])
     before, inside = [], []
     for equation in body.equations:
@@ -103,8 +106,12 @@ def hoist(body: Program, consts: int) -> tuple[Program, Program]:
         if steady and not equation.effects and not equation.primitive.multiple_results:
             before.append(equation)
             invariant.update(equation.outputs)
-        else:
-            inside.append(equation)
+            if equation.primitive is not kept:
+                continue
+        inside.append(equation)
+    if kept:
+        inside = Program(body.inputs, inside, body.outputs).pruned().equations
+        invariant.difference_update(v for equation in inside for v in equation.outputs)
     used = dict.fromkeys([a for equation in inside for a in equation.inputs] + body.outputs)
     passed: list[Any] = [a for a in used if a in invariant]
     return (
