@@ -1,7 +1,7 @@
 """Rewrites from Program to Program, which keep its inputs and outputs."""
 
 from ..ir import Program
-from .blocks import cut_batch
+from .blocks import cut_into_blocks
 from .dead_code import remove_dead_code
 from .decay import flush_decayed
 from .reorder import reorder
@@ -19,7 +19,7 @@ def optimize(program: Program, exact: bool = False) -> Program:
         return remove_dead_code(simplify(program, exact=True))
     program = remove_dead_code(simplify(program))
     reordered = reorder(program)
-    return cut_batch(program if reordered is program else simplify(reordered))
+    return cut_into_blocks(program if reordered is program else simplify(reordered))
 
 
 def for_max(optimized: Program, exact: bool = False) -> Program:

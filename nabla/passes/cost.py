@@ -28,20 +28,21 @@ def kernel_cost(products: int, touched: int) -> int:
     return LAUNCH + products + TRAFFIC * touched
 
 
+def products(equation: Equation) -> int:
+    if equation.primitive is not p.dot:
+        return 0
+    (left, right, _), (x, y) = equation.params["labels"], equation.inputs
+    return estimate(math.prod(dict(zip(left + right, x.type.shape + y.type.shape)).values()))
+
+
 def _running_cost(equation: Equation) -> int:
     """The part of the cost that grows with the arrays."""
     if equation.primitive.view:
         return 0
     types = [atom.type for atom in (*equation.inputs, *equation.outputs)]
-    products = 0
-    if equation.primitive is p.dot:
-        left, right, _ = equation.params["labels"]
-        sizes = dict(zip(left + right, types[0].shape + types[1].shape))
-        products = estimate(math.prod(sizes.values()))
-    elif equation.primitive is p.scatter:
-        products = SCATTERED * elements(types[2])
+    own = SCATTERED * elements(types[2]) if equation.primitive is p.scatter else products(equation)
     width = 2 if types[-1].dtype.itemsize == 8 else 1
-    return width * (products + TRAFFIC * sum(map(elements, types)))
+    return width * (own + TRAFFIC * sum(map(elements, types)))
 
 
 def equation_cost(equation: Equation) -> int:

@@ -23,7 +23,7 @@ from ..ir import ArrayType, Atom, Program, Raw, Size, Var, kinds, type_of
 from .backwards import arrays_of, backward_operands, backwards, cotangents_from
 from .elementwise import add, as_dtype, or_
 from .rules import filled, require
-from .shape import like, move_axis
+from .shape import broadcast, like, move_axis
 
 
 def require_types(name: str, found: Sequence[ArrayType], expected: Sequence[ArrayType]) -> None:
@@ -94,12 +94,16 @@ def _jvp(
     return outs, merge(returned, douts)
 
 
-def hoist(body: Program, consts: int) -> tuple[Program, Program]:
-    """Splits off what no step changes: a Program from the consts to new ones, and the new body."""
+def hoist(body: Program, consts: int, spreads: bool = True) -> tuple[Program, Program]:
+    """Splits off what no step changes: a Program from the consts to new ones, and the new body.
+
+    Without `spreads` the broadcasts stay in the body, where a backend can read past them.
+    """
     invariant: set[Atom] = set(body.inputs[:consts])
     before, inside = [], []
     for equation in body.equations:
         steady = all(a in invariant or not isinstance(a, Var) for a in equation.inputs)
+        steady &= spreads or equation.primitive is not broadcast
         if steady and not equation.effects and not equation.primitive.multiple_results:
             before.append(equation)
             invariant.update(equation.outputs)

@@ -8,7 +8,7 @@ import nabla as nb
 from nabla.interpreters.eval import eval_program
 from nabla.ir import check_program
 from nabla.passes import optimize
-from nabla.passes.blocks import BLOCK_BYTES, cut_batch
+from nabla.passes.blocks.batch import BLOCK_BYTES, cut_batch
 
 rng = np.random.default_rng(0)
 

@@ -1,0 +1,215 @@
+"""Keeps arrays that are far larger than what they are made from out of memory.
+
+Attention's scores and a classifier's logits are *wide*: small arrays make them, and only small
+arrays are made of them. A *region* is the wide arrays that hang together, with an axis along which
+all their equations can be cut. Each small result then comes from a scan over blocks, which makes
+the wide arrays that it needs again. Results share a scan unless one has to wait for another, as a
+gradient waits for the rest of the network:
+
+    for q_, out_, top_, total_ in blocks:       # forward
+        s = q_ @ k.T; top_ = s.max(1); e = exp(s - top_); total_ = e.sum(1); out_ = e / total_ @ v
+    ...
+    for q_, d_, top_, total_ in blocks:         # backward
+        e = exp(q_ @ k.T - top_); dv += (e / total_).T @ d_; ...
+
+A block that is still large is cut again along another axis, such as the heads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+from ... import primitives as p
+from ...ir import Atom, Equation, Program, Var
+from ..cost import LAUNCH, TRAFFIC, is_fallback, products
+from ..dead_code import remove_dead_code
+from .cuts import Cut, Graph, cut_along, is_cheap, is_fixed, is_sum, size_in_bytes
+from .hidden import skip_hidden
+from .loop import Loop
+
+WIDE_BYTES = 1 << 20  # of a block's largest array; like `batch.BLOCK_BYTES`, the same everywhere
+# In multiply-adds for each element: a fused operation, and its share of the trips through memory.
+_FUSED, _SPILLED = 4, 16
+_OVERHEAD = 20  # a step does this many times the work of reading its whole operands and its sums
+_OUTGROWN = 8  # an array this many times its neighbours is cut for memory, even at a cost in time
+_MOST_LOOPS = 4  # each of which makes it again
+
+
+def _work(cuts: Sequence[Cut]) -> int:
+    stored = [cut.equation for cut in cuts if not cut.equation.primitive.view]
+    return sum(products(e) + _FUSED * e.outputs[0].type.size for e in stored)
+
+
+def _rows(n: int, wanted: int, most: int) -> int:
+    """Of a block, for about the `wanted` number of steps. Equal blocks need only one scan."""
+    wanted = min(wanted, most)
+    even = [k for k in range(max(wanted // 2, 2), min(3 * wanted, most) + 1) if n % k == 0]
+    return n // min(even, key=lambda k: abs(math.log(k / wanted))) if even else -(-n // wanted)
+
+
+class _Region:
+    """`cuts` has its equations by their results. Those that are `followed` exist only in blocks."""
+
+    def __init__(self, program: Program, graph: Graph, cuts: dict[Atom, Cut], followed: set[Var]):
+        self.program, self.graph, self.cuts, self.followed = program, graph, cuts, followed
+        self.n = math.gcd(*(size for cut in cuts.values() for size in cut.sizes))
+        self.small = {e.outputs[0] for v in followed for e, _ in graph.readers[v]} - followed
+        self.wide = cuts.keys() - self.small
+        # Loops are numbered: the first that could make an array, or read it as made outside.
+        self.inside: dict[Atom, int] = {}
+        self.outside: dict[Atom, int] = defaultdict(int)
+        self.take_turns()
+        self.loops = [self.loop(turn) for turn in sorted({self.inside[v] for v in self.small})]
+
+    def is_made(self, atom: Atom, axis: int | None) -> bool:
+        return axis is not None and atom in self.inside and self.cuts[atom].result == axis
+
+    def take_turns(self) -> None:
+        guard = 0  # nothing overtakes an effect
+        for equation in self.program.equations:
+            turn = max([guard, *(self.outside[a] for a in equation.inputs)])
+            guard = turn if equation.effects else guard
+            if cut := self.cuts.get(next(iter(equation.outputs), None)) or self.continued(equation):
+                turns = ((self.inside if self.is_made(*r) else self.outside)[r[0]] for r in cut.reads)
+                self.cuts[cut.out], self.inside[cut.out] = cut, max(guard, *turns)
+                turn = self.inside[cut.out] + 1 if cut.out in self.small else turn
+            self.outside.update(dict.fromkeys(equation.outputs, turn))
+
+    def continued(self, equation: Equation) -> Cut | None:
+        """Light work on small results, such as the logarithm of a row's sum, may join a loop."""
+        for position, a in enumerate(equation.inputs):
+            if a in self.inside and a not in self.wide and (axis := self.cuts[a].result) is not None:
+                cut = None if equation.primitive is p.dot else cut_along(equation, position, axis)
+                fits = cut and cut.result is not None and not any(n % self.n for n in cut.sizes)
+                return cut if fits else None
+        return None
+
+    def loop(self, turn: int) -> Loop:
+        results = [v for v in self.inside if v in self.small and self.inside[v] == turn]
+        needed, cuts = set(results), []
+        for cut in (self.cuts[v] for v in reversed(self.inside) if v in needed):
+            cuts.append(cut)
+            made = (a for a, axis in cut.reads if self.is_made(a, axis))
+            needed.update(a for a in made if a in self.wide or self.outside[a] > turn)
+        return Loop(cuts[::-1], results, self.n)
+
+    def plan(self, seed: Var, block_bytes: int) -> list[int] | None:
+        """The rows of a block in each loop, if blocks pay."""
+        if not all(self.cuts[v].result is not None or is_sum(self.cuts[v]) for v in self.small):
+            return None
+        if not self.loops or not self.followed.isdisjoint(self.program.outputs):
+            return None
+        stored = (v for v in self.followed if not self.cuts[v].equation.primitive.view)
+        saved = _SPILLED * sum(v.type.size for v in stored)
+        added = -_work([*{c.out: c for loop in self.loops for c in loop.cuts}.values()])
+        sizes, neighbour = [], 0
+        for loop in self.loops:
+            elements = lambda atoms: [self.graph.core(a)[0].type.size for a in atoms]
+            # Each step packs the whole factors again, and writes, reads and adds to each sum.
+            factors = [a for c in loop.cuts if c.equation.primitive is p.dot for a in c.equation.inputs]
+            step = TRAFFIC * sum(elements([a for a in factors if a in loop.whole] + 3 * loop.sums)) + LAUNCH
+            work = _work(loop.cuts)
+            most = min(work // (_OVERHEAD * step), self.n)
+            if most < 2:
+                return None
+            sizes.append(_rows(self.n, size_in_bytes([seed]) // block_bytes, most))
+            added += work + self.n // sizes[-1] * step
+            parts = [a for a, _ in loop.sliced + loop.stacked]
+            neighbour = max(neighbour, *elements(loop.whole + loop.sums + parts))
+        is_outgrown = seed.type.size >= _OUTGROWN * neighbour
+        return sizes if added < saved or is_outgrown else None
+
+    def rewritten(self, sizes: Sequence[int], block_bytes: int, skips: bool) -> Program:
+        loops: dict[Atom, list[Equation]] = {}
+        for loop, rows in zip(self.loops, sizes):
+
+            def refine(block: Program, share: Fraction) -> Program:
+                again = lambda part, skips=False: _cut(part, block_bytes, skips, most_loops=1)
+                may_skip = skips and share * self.n == rows
+                skipping = may_skip and skip_hidden(block, len(loop.whole), share, again)
+                return skipping or again(block, skips)
+
+            results = [*loop.sums, *(v for v, _ in loop.stacked)]
+            loops |= dict.fromkeys(results, loop.equations(rows, refine))
+        return _replacing(self.program, loops).pruned()
+
+
+def _replacing(program: Program, loops: dict[Atom, list[Equation]]) -> Program:
+    """Puts each loop where the first of its results was made, after whatever it has to wait for."""
+    groups: list[list[Equation]] = []
+    makers: dict[Atom, list[Equation]] = {}
+    guards: dict[int, list[Equation]] = {}  # by the id of a group, the effect before it
+    guard: list[Equation] = []
+    for equation in program.equations:
+        groups.append(group := loops.get(next(iter(equation.outputs), None)) or [equation])
+        makers.update(dict.fromkeys(equation.outputs, group))
+        guards[id(group)] = guard
+        guard = group if equation.effects else guard
+    equations: list[Equation] = []
+    seen: set[int] = set()
+    stack = [(group, False) for group in reversed(groups)]
+    while stack:
+        group, is_ready = stack.pop()
+        if is_ready:
+            equations += group
+        elif group and id(group) not in seen:
+            seen.add(id(group))
+            earlier = [makers[a] for e in group for a in e.inputs if a in makers]
+            stack += [(group, True), *((g, False) for g in [*earlier, guards[id(group)]])]
+    return Program(program.inputs, equations, program.outputs)
+
+
+def _seeds(program: Program, graph: Graph, block_bytes: int) -> list[Var]:
+    """The arrays of two blocks or more that are made from much smaller ones, the largest first."""
+    seeds = []
+    for equation in program.equations:
+        primitive, inputs, outputs, _, _ = equation
+        if (primitive is p.dot or primitive.elementwise) and size_in_bytes(outputs) >= 2 * block_bytes:
+            sizes = [graph.core(a)[0].type.size for a in inputs]
+            if 2 * (min(sizes) if primitive is p.dot else max(sizes)) <= outputs[0].type.size:
+                seeds.append(outputs[0])
+    return sorted(seeds, key=lambda v: -v.type.size)
+
+
+def _regions(program: Program, graph: Graph, seed: Var) -> Iterator[_Region]:
+    """One for each axis that can be cut, the longest first."""
+    shape = seed.type.shape
+    plane = Counter(sorted(shape)[-2:])
+
+    def is_large(a: Atom) -> bool:
+        return 2 * a.type.size > seed.type.size
+
+    def pulls(a: Atom) -> bool:
+        """A mask that all heads share is smaller than the scores, but has their longest axes."""
+        made = graph.maker[a]
+        is_mask = is_cheap(made) and plane <= Counter(a.type.shape)
+        return is_large(a) or is_mask or made.primitive is p.broadcast
+
+    for axis in sorted(range(len(shape)), key=lambda i: -shape[i]):
+        if shape[axis] > 1 and (found := graph.spread(seed, axis, pulls, is_large, is_cheap)):
+            yield _Region(program, graph, *found)
+
+
+def _cut(program: Program, block_bytes: int, skips: bool, most_loops: int) -> Program:
+    """With `skips`, a mask may shorten the blocks."""
+    first, graph = program, Graph(program)
+    tried: set[Var] = set()
+    for seed in _seeds(program, graph, block_bytes):
+        if seed not in tried and seed in graph.maker:
+            for region in sorted(_regions(program, graph, seed), key=lambda r: len(r.loops)):
+                tried |= region.followed
+                if len(region.loops) <= most_loops and (sizes := region.plan(seed, block_bytes)):
+                    program = region.rewritten(sizes, block_bytes, skips)
+                    graph = Graph(program)
+                    break
+    return program if program is first else remove_dead_code(program)
+
+
+def cut_wide(program: Program, block_bytes: int = WIDE_BYTES) -> Program:
+    """The Program itself if blocks would not pay."""
+    inner = lambda body: cut_wide(body, block_bytes)
+    program = program.map_equations(lambda e: e if is_fallback(e) else e.map_programs(inner))
+    return _cut(program, block_bytes, True, _MOST_LOOPS) if is_fixed(program) else program
