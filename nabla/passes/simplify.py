@@ -1,7 +1,7 @@
 """Inlines calls, merges common subexpressions, folds constants, and simplifies algebra and layout.
 
 No rewrite changes a NaN, an infinity or the sign of a zero, so `x * 0` and `x + 0` stay for floats.
-Only a new layout for a `dot` can change rounding, through its kernel's order; `exact` forbids it.
+Only a new layout for a `dot` or a sum can change rounding, through its kernel's order; `exact` forbids it.
 Only scalars are folded: broadcasts sink below elementwise primitives, so that covers filled arrays.
 """
 
@@ -20,6 +20,7 @@ from ..ir import Atom, Literal, Primitive, Program, Shape, is_float, sub_program
 from ..ir.specialize import substitute
 from ..ir.types import Axes
 from ..primitives.contraction import Labels
+from ..primitives.rules import without
 from ..primitives.scan import hoist
 from .builder import Builder
 
@@ -234,6 +235,25 @@ def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
     )
 
 
+def _reduction(primitive: Primitive) -> Callable[..., Atom | None]:
+    """What only repeats along an axis that is kept is reduced once, and broadcast afterwards."""
+
+    def rule(b: Simplifier, x: Atom, axes: Axes) -> Atom | None:
+        if not axes:
+            return x
+        shape, (core, own) = x.type.shape, b.spread(x)
+        needed = sorted({*own, *axes})
+        if len(needed) == len(shape) or b.exact:
+            return None
+        small, kept = tuple(shape[a] for a in needed), without(range(len(shape)), axes)
+        core = b.apply(p.broadcast, core, shape=small, axes=tuple(map(needed.index, own)))
+        core = b.apply(primitive, core, axes=tuple(map(needed.index, axes)))
+        places = tuple(kept.index(a) for a in needed if a in kept)
+        return b.apply(p.broadcast, core, shape=without(shape, axes), axes=places)
+
+    return rule
+
+
 def _neutral(value: float, commutes: bool) -> Callable[..., Atom | None]:
     """x ∘ value = x. A zero's sign counts: -0.0 + 0.0 is 0.0, so only -0.0 is neutral in a sum."""
 
@@ -290,7 +310,7 @@ _RULES: dict[Primitive, Callable[..., Atom | None]] = {
     p.convert: lambda b, x, dtype: x if x.type.dtype == dtype else None,
     p.pad: lambda b, x, shape, **_: x if x.type.shape == shape else None,
     p.concatenate: lambda b, x, *rest, axis: None if rest else x,
-    p.reduce_sum: lambda b, x, axes: None if axes else x,
+    **{f: _reduction(f) for f in (p.reduce_sum, p.reduce_max, p.reduce_min)},
     p.flip: lambda b, x, axes: None if axes else x,
 }
 

@@ -33,7 +33,7 @@ from .loop import Loop
 WIDE_BYTES = 1 << 20  # of a block's largest array; like `batch.BLOCK_BYTES`, the same everywhere
 # In multiply-adds for each element: a fused operation, and its share of the trips through memory.
 _FUSED, _SPILLED = 4, 16
-_OVERHEAD = 20  # a step does this many times the work of reading its whole operands and its sums
+_OVERHEAD = 16  # a step does this many times the work of reading its whole operands and its sums
 _OUTGROWN = 8  # an array this many times its neighbours is cut for memory, even at a cost in time
 _MOST_LOOPS = 4  # each of which makes it again
 
@@ -110,7 +110,7 @@ class _Region:
             elements = lambda atoms: [self.graph.core(a)[0].type.size for a in atoms]
             # Each step packs the whole factors again, and writes, reads and adds to each sum.
             factors = [a for c in loop.cuts if c.equation.primitive is p.dot for a in c.equation.inputs]
-            step = TRAFFIC * sum(elements([a for a in factors if a in loop.whole] + 3 * loop.sums)) + LAUNCH
+            step = TRAFFIC * sum(elements([a for a in loop.whole if a in factors] + 3 * loop.sums)) + LAUNCH
             work = _work(loop.cuts)
             most = min(work // (_OVERHEAD * step), self.n)
             if most < 2:
@@ -163,11 +163,11 @@ def _replacing(program: Program, loops: dict[Atom, list[Equation]]) -> Program:
 
 
 def _seeds(program: Program, graph: Graph, block_bytes: int) -> list[Var]:
-    """The arrays of two blocks or more that are made from much smaller ones, the largest first."""
+    """The arrays of four blocks or more that are made from much smaller ones, the largest first."""
     seeds = []
     for equation in program.equations:
         primitive, inputs, outputs, _, _ = equation
-        if (primitive is p.dot or primitive.elementwise) and size_in_bytes(outputs) >= 2 * block_bytes:
+        if (primitive is p.dot or primitive.elementwise) and size_in_bytes(outputs) >= 4 * block_bytes:
             sizes = [graph.core(a)[0].type.size for a in inputs]
             if 2 * (min(sizes) if primitive is p.dot else max(sizes)) <= outputs[0].type.size:
                 seeds.append(outputs[0])
