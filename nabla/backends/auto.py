@@ -131,6 +131,7 @@ class Chooser:
                 plan = prepare(for_max(self.program, self.exact))
                 self.on_max, self.plan = plan.load(), plan
                 self.use(self._trial, "max", _ON_MAX)
+                vars(self).pop("on_numpy", None)  # and so its scratch memory
         except BackendError as error:
             self._give_up(str(error))
             if str(error) not in _warned:

@@ -1,7 +1,7 @@
 """Inlines calls, merges common subexpressions, folds constants, and simplifies algebra and layout.
 
 No rewrite changes a NaN, an infinity or the sign of a zero, so `x * 0` and `x + 0` stay for floats.
-Only a new layout for a `dot` or a sum can change rounding, through its kernel's order; `exact` forbids it.
+Only a new layout for a `dot` or a sum can change rounding; `exact` forbids it.
 Only scalars are folded: broadcasts sink below elementwise primitives, so that covers filled arrays.
 """
 

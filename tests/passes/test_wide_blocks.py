@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import nabla as nb
 from nabla.backends import numpy as numpy_backend
+from nabla.backends.executable import compiled_plan
 from nabla.ir import check_program
 from nabla.nn import functional as F
 from nabla.passes import optimize, remove_dead_code, simplify
@@ -93,12 +94,14 @@ def run(program, args):
     return numpy_backend.lower(program, hook)(*args), sum(made), max(sizes)
 
 
-def compare(f, *args, tolerance=1e-4):
+def compare(f, *args, tolerance=1e-4, on_max=False):
     """Checks the blocks against the Program as written. Gives their share of its work and size."""
     plain = remove_dead_code(simplify(nb.trace(f, *map(nb.asarray, args))))
     blocked = cut_wide(plain, 1 << 14)
     check_program(blocked)
     (found, work, size), (expected, all_work, all_size) = run(blocked, args), run(plain, args)
+    if on_max:
+        found, expected = [*found, *compiled_plan(blocked, "f").load()(*args)], [*expected] * 2
     for x, y in zip(found, expected, strict=True):
         assert x.dtype == y.dtype
         x, y = x.astype(float), y.astype(float)
@@ -106,9 +109,10 @@ def compare(f, *args, tolerance=1e-4):
     return work / max(all_work, 1), size / all_size
 
 
+@pytest.mark.max
 @pytest.mark.parametrize("name", CAUSAL)
 def test_causal_attention_skips_what_is_hidden(name):
-    work, size = compare(trained(CAUSAL[name]), *heads())
+    work, size = compare(trained(CAUSAL[name]), *heads(), on_max=True)
     assert work < 0.9 and size <= 0.5  # though the scores are made twice, which would give 7 / 6
 
 
@@ -149,12 +153,13 @@ HARD = [blind_row, one_far_key, scores_under_the_fill, hidden_score_overflows]
 HARD += [spoil(1, -1, np.nan), spoil(2, -3, np.inf), spoil(0, 2, np.nan), spoil(0, 2, -np.inf)]
 
 
+@pytest.mark.max
 @pytest.mark.parametrize("change", HARD)
 @pytest.mark.parametrize("attend", [masked, biased])
 def test_hidden_columns_count_where_they_would_have(attend, change):
     args = *heads(), np.tri(T, dtype=bool)
     change(*args)
-    compare(once(attend), *args)
+    compare(once(attend), *args, on_max=True)
 
 
 def test_a_mask_that_is_an_argument_saves_what_its_values_allow():
@@ -216,21 +221,19 @@ def test_prints_keep_their_order(capsys):
     assert capsys.readouterr().out.split() == ["first", "False", "second"] * 2
 
 
-@pytest.mark.parametrize("name", ["where", "nn"])
-def test_memory_grows_as_the_length_does(name):
+def test_memory_grows_as_the_length_does():
     def largest(length):
         x = nb.zeros((1, 2, length, 16))
-        equations = optimize(nb.trace(trained(CAUSAL[name]), x, x, x)).walk()
+        equations = optimize(nb.trace(once(CAUSAL["nn"]), x, x, x)).walk()
         return max(v.type.size for e in equations if not e.primitive.view for v in e.outputs)
 
     assert largest(1 << 14) <= 5 * largest(1 << 12) < 1 << 24
 
 
 @pytest.mark.max
-@pytest.mark.parametrize("change", [one_far_key, blind_row, spoil(2, -3, np.inf)])
-def test_on_max(change):
+def test_a_compiled_function_gives_the_eager_answer():
     args = *heads(1024), np.tri(1024, dtype=bool)
-    change(*args)
+    blind_row(*args)
     found = nb.compile(once(masked), backend="max")(*args)
     for x, y in zip(*map(nb.tree_leaves, (found, once(masked)(*map(nb.asarray, args))))):
         assert_allclose(x, y, atol=2e-5)

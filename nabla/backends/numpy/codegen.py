@@ -12,9 +12,8 @@ from ... import primitives as p
 from ...interpreters.core import QUIET
 from ...ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var
 from ...tracebacks import define
-from ..arena import ALIGNMENT
-from .memory import plan
-from .rules import Routine, step_for
+from .memory import Layout, Scratch, plan
+from .rules import Generate, Routine, step_for
 
 Hook = Callable[[Equation, Routine], Callable[..., Any]]
 CONSTANT_BUDGET = 1 << 22  # bytes of input-independent results that are computed only once
@@ -46,7 +45,7 @@ def _splat(atom: Atom) -> Any:
     return None
 
 
-def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Routine]]:
+def _steps(program: Program, inner: Generate) -> tuple[Program, list[Routine]]:
     """A step for each equation. One that broadcasts by itself reads past the broadcasts."""
     thin: dict[Atom, Atom] = {}
     equations: list[Equation] = []
@@ -54,7 +53,7 @@ def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Routine]]
 
     def add(equation: Equation) -> None:
         equations.append(equation)
-        steps[id(equation)] = step_for(equation, _splat, lambda body: generate(body, hook))
+        steps[id(equation)] = step_for(equation, _splat, inner)
 
     def narrow(atom: Atom) -> Atom:
         return (
@@ -86,9 +85,12 @@ def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Routine]]
     return program, [steps[id(equation)] for equation in program.equations]
 
 
-def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[Raw]]:
+def generate(
+    program: Program, hook: Hook | None = None, idle: list[Scratch] | None = None
+) -> Callable[..., list[Raw]]:
     """`hook` may give another function to call for each step, as the profiler does."""
-    program, steps = _steps(_fold(program), hook)
+    idle = [] if idle is None else idle
+    program, steps = _steps(_fold(program), lambda body: generate(body, hook, idle))
     targets, scratch_size = plan(program, steps)
     space: dict[str, Any] = {}
     names: dict[Atom, str] = {}
@@ -108,7 +110,7 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
     lines = [f"def run({', '.join(map(name, program.inputs))}):"]
     if scratch_size:
         # Each call takes a scratch for itself, so that threads do not share one.
-        lines += [" try: s = idle.pop()", " except IndexError: s = new_scratch()"]
+        lines += [" scratch = layout.take()", " s = scratch[layout]"]
     for equation, step, target, dying in zip(program.equations, steps, targets, program.last_uses):
         operands = [name(a) for a in equation.inputs]
         if type(target) is int:
@@ -124,13 +126,8 @@ def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[R
         if dying:
             lines.append(f" del {', '.join(map(name, dying))}")
     if scratch_size:
-        lines.append(" idle.append(s)")
+        lines.append(" idle.append(scratch)")
     lines.append(f" return [{', '.join(map(name, program.outputs))}]")
 
-    def new_scratch() -> list[np.ndarray]:
-        memory = np.empty(scratch_size + ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % ALIGNMENT
-        return [np.ndarray(t.shape, t.dtype, memory, start + offset) for t, offset in slots]
-
-    space |= {"idle": [], "new_scratch": new_scratch}
+    space |= {"idle": idle, "layout": Layout(scratch_size, idle, slots)}
     return define("run", "\n".join(lines), space)

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...ir import Atom, Program
-from ..arena import place
+import numpy as np
+
+from ...ir import ArrayType, Atom, Program
+from ..arena import ALIGNMENT, place
 from .rules import Routine
 
 SCRATCH_SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
@@ -19,6 +21,34 @@ SCRATCH_LIMIT = 1 << 27
 class Buffer:
     size: int
     last: int  # the last equation that reads it, through any view
+
+
+class Scratch(dict["Layout", list[np.ndarray]]):
+    """Memory that one body uses at a time, with the views that each has of it."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, np.empty(size + ALIGNMENT, np.uint8)
+
+    def __missing__(self, layout: "Layout") -> list[np.ndarray]:
+        start = -self.memory.ctypes.data % ALIGNMENT
+        views = [np.ndarray(t.shape, t.dtype, self.memory, start + at) for t, at in layout.slots]
+        return self.setdefault(layout, views)
+
+
+@dataclass(eq=False)
+class Layout:
+    """A body's use of scratch memory, which it shares with the other loops and branches."""
+
+    size: int
+    idle: list[Scratch]
+    slots: list[tuple[ArrayType, int]]
+
+    def take(self) -> Scratch:
+        try:
+            scratch = self.idle.pop()
+        except IndexError:
+            return Scratch(self.size)
+        return scratch if scratch.size >= self.size else Scratch(self.size)
 
 
 def plan(program: Program, steps: Sequence[Routine]) -> tuple[list[Any], int]:

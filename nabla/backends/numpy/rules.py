@@ -224,8 +224,8 @@ _RULES: dict[Primitive, Callable[[Equation, Splat], Routine | None]] = {
 def _control_flow(equation: Equation, generate: Generate) -> Callable[..., Any] | None:
     primitive, params = equation.primitive, equation.params
     if primitive is p.cond:
-        branches = [generate(branch) for branch in params["branches"]]
-        return lambda index, *args: branches[int(index)](*args)
+        branch = functools.cache(lambda index: generate(params["branches"][index]))
+        return lambda index, *args: branch(int(index))(*args)
     if primitive is p.while_:
         test, step = generate(params["test"]), generate(params["body"])
         return lambda *args: run_while(test, step, args, params["consts"])

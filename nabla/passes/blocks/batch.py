@@ -17,6 +17,7 @@ import numpy as np
 
 from ... import primitives as p
 from ...ir import Atom, Equation, Program, Var, is_inexact
+from ..notes import listener, note
 from .cuts import RESULT, Cut, cut_along, is_fixed, is_sum, size_in_bytes
 from .loop import Loop
 
@@ -125,5 +126,8 @@ def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
     added += size_in_bytes(v for v, _ in loop.stacked)
     if largest not in split.rows or saved < _GAIN * added or rows == n:
         return program
+    if listener.on:
+        maker = next(e for e in program.equations if largest in e.outputs)
+        note(maker, f"Its batch is taken {rows} rows at a time, so that a block stays in cache.")
     equations = [*split.before, *loop.equations(rows), *split.after]
     return Program(program.inputs, equations, program.outputs).pruned()

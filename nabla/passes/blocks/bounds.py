@@ -142,7 +142,9 @@ def rule_for(equation: Equation) -> Callable[..., Bounds] | None:
         return functools.partial(_sum, equation)
     if primitive is p.convert and (is_float(out) or dtype.kind == "b"):
         return _end_by_end(lambda end: p.convert(end, dtype=out))
-    return (_ON_FLOATS if is_float(dtype) else _ON_BOOLS if dtype.kind == "b" else {}).get(primitive)
+    return (_ON_FLOATS if is_float(dtype) else _ON_BOOLS if dtype.kind == "b" else {}).get(
+        primitive
+    )
 
 
 def extremes(x: Raw, axes: Sequence[int]) -> Bounds:

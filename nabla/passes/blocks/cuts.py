@@ -124,12 +124,17 @@ class Graph:
         return atom, range(len(atom.type.shape))
 
     def spread(
-        self, seed: Var, axis: int, pulls: Callable[[Atom], bool], follows: Callable[[Var], bool], is_shared: Callable[[Equation], bool]
+        self,
+        seed: Var,
+        axis: int,
+        pulls: Callable[[Atom], bool],
+        follows: Callable[[Var], bool],
+        is_shared: Callable[[Equation], bool],
     ) -> tuple[dict[Atom, Cut], set[Var]] | None:
         """The cuts that one axis leads to, by their results, and the results cut for all readers.
 
         It goes back to the operands that it `pulls`, and on through the results that it `follows`.
-        What is pulled is followed too, unless it `is_shared`: then its other readers are left alone.
+        What is pulled is followed too, unless it `is_shared`: then its other readers stay out.
         """
         cuts: dict[Atom, Cut] = {}
         followed: set[Var] = set()

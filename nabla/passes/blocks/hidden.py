@@ -18,7 +18,6 @@ from fractions import Fraction
 import numpy as np
 
 from ... import primitives as p
-from ...interpreters.eval import eval_program
 from ...interpreters.flags import cut as split
 from ...ir import Atom, Equation, Primitive, Program, Raw, Var, is_float
 from ...primitives.rules import without
@@ -49,7 +48,9 @@ class _Block:
         """The terms that are added to the scores, up to a `select` or a factor, and those too."""
         for equation in self.program.equations:
             primitive, inputs = equation.primitive, equation.inputs
-            scores = [a for a in inputs if a in self.computed and a.type.shape == largest.type.shape]
+            scores = [
+                a for a in inputs if a in self.computed and a.type.shape == largest.type.shape
+            ]
             if scores and not is_cheap(equation):
                 return
             if len(scores) == 1 and primitive in (p.select, p.add, p.mul):
@@ -181,14 +182,18 @@ def skip_hidden(
     stride = math.ceil(n * share * math.ceil(1 / (share * _MOST_WIDTHS)))
     if not masks or stride < _LEAST_WIDTH:
         return None
-    found = block.graph.spread(masks[0][0].outputs[0], axis, lambda _: True, lambda _: True, lambda _: False)
+    found = block.graph.spread(
+        masks[0][0].outputs[0], axis, lambda _: True, lambda _: True, lambda _: False
+    )
     if not found or not (skipping := _Skipping(block, found[0], n)).is_possible():
         return None
     masks = [(e, m) for e, m in masks if skipping.axis(e.outputs[0]) == axis]
     types, count = program.in_types, len(program.outputs)
     narrow = lambda width: staged(functools.partial(skipping.narrow, width), types)
     branches = [refine(narrow(width)) for width in [*range(stride, n, stride), n]]
-    taking = lambda branch: Program([*branch.inputs, *map(Var, program.out_types)], branch.equations, branch.outputs[:count])
+    taking = lambda branch: Program(
+        [*branch.inputs, *map(Var, program.out_types)], branch.equations, branch.outputs[:count]
+    )
     again = taking(branches[-1])
     keep = staged(lambda *xs: xs[len(types) :], again.in_types)
 

@@ -65,7 +65,13 @@ class Loop:
         return staged(run, [a.type for a in self.whole] + blocks)
 
     def scan(
-        self, block: Program, args: Sequence[Raw], totals: list[Raw], start: int, stop: int, steps: int
+        self,
+        block: Program,
+        args: Sequence[Raw],
+        totals: list[Raw],
+        start: int,
+        stop: int,
+        steps: int,
     ) -> list[Raw]:
         """The new totals, and the stacked results from `start` to `stop`."""
 
@@ -97,14 +103,16 @@ class Loop:
         return totals + [joined(y, axis) for y, (_, axis) in zip(ys, self.stacked)]
 
     def equations(
-        self, rows: int, refine: Callable[[Program, Fraction], Program] = lambda block, _: block
+        self,
+        rows: int,
+        refine: Callable[[Program, Fraction | None], Program] = lambda block, _: block,
     ) -> list[Equation]:
         """A scan over as many blocks as fit, then another of one step over the rest.
 
-        `refine` rewrites a block, and is told its share of the whole.
+        `refine` rewrites a block, and is told its share of the whole unless it is that rest.
         """
         steps, left = divmod(self.n, rows)
-        block = lambda rows: refine(self.block(rows), Fraction(rows, self.n))
+        block = refine(self.block(rows), Fraction(rows, self.n))
 
         def zeros(t: ArrayType) -> Raw:
             drifts = steps > _MOST_STEPS and is_float(t.dtype)
@@ -113,10 +121,11 @@ class Loop:
         def run(*args: Raw) -> list[Raw]:
             state.line = self.cuts[-1].equation.line
             totals = [zeros(v.type) for v in self.sums]
-            outs = self.scan(block(rows), args, totals, 0, self.n - left, steps)
+            outs = self.scan(block, args, totals, 0, self.n - left, steps)
             totals, ys = split(outs, len(totals))
             if left:
-                outs = self.scan(block(left), args, totals, self.n - left, self.n, 1)
+                last = refine(self.block(left), None)
+                outs = self.scan(last, args, totals, self.n - left, self.n, 1)
                 totals, rest = split(outs, len(totals))
                 ys = [p.concatenate(*pair, axis=a) for *pair, (_, a) in zip(ys, rest, self.stacked)]
             return [p.as_dtype(total, v.type.dtype) for total, v in zip(totals, self.sums)] + ys

@@ -17,6 +17,7 @@ A block that is still large is cut again along another axis, such as the heads.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ from ... import primitives as p
 from ...ir import Atom, Equation, Program, Var
 from ..cost import LAUNCH, TRAFFIC, is_fallback, products
 from ..dead_code import remove_dead_code
+from ..notes import listener, note
 from .cuts import Cut, Graph, cut_along, is_cheap, is_fixed, is_sum, size_in_bytes
 from .hidden import skip_hidden
 from .loop import Loop
@@ -72,8 +74,11 @@ class _Region:
         for equation in self.program.equations:
             turn = max([guard, *(self.outside[a] for a in equation.inputs)])
             guard = turn if equation.effects else guard
-            if cut := self.cuts.get(next(iter(equation.outputs), None)) or self.continued(equation):
-                turns = ((self.inside if self.is_made(*r) else self.outside)[r[0]] for r in cut.reads)
+            known = self.cuts.get(equation.outputs[0]) if equation.outputs else None
+            if cut := known or self.continued(equation):
+                turns = (
+                    (self.inside if self.is_made(*r) else self.outside)[r[0]] for r in cut.reads
+                )
                 self.cuts[cut.out], self.inside[cut.out] = cut, max(guard, *turns)
                 turn = self.inside[cut.out] + 1 if cut.out in self.small else turn
             self.outside.update(dict.fromkeys(equation.outputs, turn))
@@ -81,7 +86,11 @@ class _Region:
     def continued(self, equation: Equation) -> Cut | None:
         """Light work on small results, such as the logarithm of a row's sum, may join a loop."""
         for position, a in enumerate(equation.inputs):
-            if a in self.inside and a not in self.wide and (axis := self.cuts[a].result) is not None:
+            if (
+                a in self.inside
+                and a not in self.wide
+                and (axis := self.cuts[a].result) is not None
+            ):
                 cut = None if equation.primitive is p.dot else cut_along(equation, position, axis)
                 fits = cut and cut.result is not None and not any(n % self.n for n in cut.sizes)
                 return cut if fits else None
@@ -89,7 +98,8 @@ class _Region:
 
     def loop(self, turn: int) -> Loop:
         results = [v for v in self.inside if v in self.small and self.inside[v] == turn]
-        needed, cuts = set(results), []
+        needed: set[Atom] = set(results)
+        cuts = []
         for cut in (self.cuts[v] for v in reversed(self.inside) if v in needed):
             cuts.append(cut)
             made = (a for a, axis in cut.reads if self.is_made(a, axis))
@@ -109,8 +119,13 @@ class _Region:
         for loop in self.loops:
             elements = lambda atoms: [self.graph.core(a)[0].type.size for a in atoms]
             # Each step packs the whole factors again, and writes, reads and adds to each sum.
-            factors = [a for c in loop.cuts if c.equation.primitive is p.dot for a in c.equation.inputs]
-            step = TRAFFIC * sum(elements([a for a in loop.whole if a in factors] + 3 * loop.sums)) + LAUNCH
+            factors = [
+                a for c in loop.cuts if c.equation.primitive is p.dot for a in c.equation.inputs
+            ]
+            step = (
+                TRAFFIC * sum(elements([a for a in loop.whole if a in factors] + 3 * loop.sums))
+                + LAUNCH
+            )
             work = _work(loop.cuts)
             most = min(work // (_OVERHEAD * step), self.n)
             if most < 2:
@@ -123,21 +138,21 @@ class _Region:
         return sizes if added < saved or is_outgrown else None
 
     def rewritten(self, sizes: Sequence[int], block_bytes: int, skips: bool) -> Program:
-        loops: dict[Atom, list[Equation]] = {}
+        again = functools.partial(_cut, block_bytes=block_bytes, most_loops=1)
+
+        def refine(whole: int, block: Program, share: Fraction | None) -> Program:
+            narrow = functools.partial(again, skips=False)
+            skipping = skips and share and skip_hidden(block, whole, share, narrow)
+            return skipping or again(block, skips=skips)
+
+        loops: dict[Atom | None, list[Equation]] = {}
         for loop, rows in zip(self.loops, sizes):
-
-            def refine(block: Program, share: Fraction) -> Program:
-                again = lambda part, skips=False: _cut(part, block_bytes, skips, most_loops=1)
-                may_skip = skips and share * self.n == rows
-                skipping = may_skip and skip_hidden(block, len(loop.whole), share, again)
-                return skipping or again(block, skips)
-
-            results = [*loop.sums, *(v for v, _ in loop.stacked)]
-            loops |= dict.fromkeys(results, loop.equations(rows, refine))
+            equations = loop.equations(rows, functools.partial(refine, len(loop.whole)))
+            loops |= dict.fromkeys([*loop.sums, *(v for v, _ in loop.stacked)], equations)
         return _replacing(self.program, loops).pruned()
 
 
-def _replacing(program: Program, loops: dict[Atom, list[Equation]]) -> Program:
+def _replacing(program: Program, loops: dict[Atom | None, list[Equation]]) -> Program:
     """Puts each loop where the first of its results was made, after whatever it has to wait for."""
     groups: list[list[Equation]] = []
     makers: dict[Atom, list[Equation]] = {}
@@ -167,7 +182,9 @@ def _seeds(program: Program, graph: Graph, block_bytes: int) -> list[Var]:
     seeds = []
     for equation in program.equations:
         primitive, inputs, outputs, _, _ = equation
-        if (primitive is p.dot or primitive.elementwise) and size_in_bytes(outputs) >= 4 * block_bytes:
+        if (primitive is p.dot or primitive.elementwise) and size_in_bytes(
+            outputs
+        ) >= 4 * block_bytes:
             sizes = [graph.core(a)[0].type.size for a in inputs]
             if 2 * (min(sizes) if primitive is p.dot else max(sizes)) <= outputs[0].type.size:
                 seeds.append(outputs[0])
@@ -202,6 +219,10 @@ def _cut(program: Program, block_bytes: int, skips: bool, most_loops: int) -> Pr
             for region in sorted(_regions(program, graph, seed), key=lambda r: len(r.loops)):
                 tried |= region.followed
                 if len(region.loops) <= most_loops and (sizes := region.plan(seed, block_bytes)):
+                    if listener.on and most_loops > 1:  # a block is no array of the user's
+                        note(
+                            graph.maker[seed], "It is made a block at a time, and never kept whole."
+                        )
                     program = region.rewritten(sizes, block_bytes, skips)
                     graph = Graph(program)
                     break

@@ -7,15 +7,20 @@ block's reference count says whether any is left.
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 import threading
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nabla.backends.arena import ALIGNMENT
 
 SIZES = range(1 << 16, 1 << 25)  # below, malloc is quick; above, keeping it is wasteful
-_KEPT_BYTES = 1 << 26
+_KEPT_BYTES = 1 << 26  # for all functions together
+_MOST_OWN_BYTES = 1 << 30  # for one whose results need more, as long as it lives
+_SETS = 3  # of a call's results: those that it writes, those that it reads, and a copy that is kept
 
 
 class Pool:
@@ -46,3 +51,20 @@ def _holders(entry: tuple[np.ndarray, int]) -> int:
 
 
 _UNHELD = _holders((np.empty(0), 0))
+_shared = Pool()
+
+
+def makers(
+    layouts: Sequence[tuple[tuple[int, ...], np.dtype]], own: Pool
+) -> list[Callable[[], np.ndarray]]:
+    """What gives each result its memory. `own` is the function's pool."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+    pool, needed = _shared, _SETS * sum(size for size in sizes if size in SIZES)
+    if needed > pool.limit:
+        pool, own.limit = own, min(max(own.limit, needed), _MOST_OWN_BYTES)
+    return [
+        functools.partial(pool.empty, *layout, size)
+        if size in SIZES
+        else functools.partial(np.empty, *layout)
+        for layout, size in zip(layouts, sizes)
+    ]

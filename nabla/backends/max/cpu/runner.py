@@ -9,10 +9,9 @@ costs no Python.
 from __future__ import annotations
 
 import functools
-import math
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,7 +27,7 @@ from nabla.backends.max.cpu.encoding import (
     Encoding,
 )
 from nabla.backends.max.cpu.lowering import Lowering, Outside
-from nabla.backends.max.cpu.results import SIZES, Pool
+from nabla.backends.max.cpu.results import Pool, makers
 from nabla.backends.max.cpu.schedule import Host, Schedule
 from nabla.backends.max.cpu.team import Team
 from nabla.backends.max.cpu.views import View
@@ -41,7 +40,6 @@ _KEPT_SIZES = 64
 _OVERDUE_CYCLES = 100_000_000  # of waste, in a long call that keeps stopping for the host
 _fill_frame = struct.Struct("7q").pack_into
 _TUPLE_ITEMS = tuple.__basicsize__
-_pool = Pool()
 
 
 def _aligned(size: int) -> tuple[np.ndarray, int]:
@@ -79,7 +77,7 @@ class Sized:
         self.layouts = [
             (substitute(t.shape, bindings), np.dtype(t.dtype.type)) for t in runner.types
         ]
-        self.makers = [_maker(*layout) for layout in self.layouts[self.count :]]
+        self.makers = makers(self.layouts[self.count :], runner.pool)
         words = [0, len(self.layouts), id(np.ndarray), object.__basicsize__]
         for shape, dtype in self.layouts:
             words += [id(dtype), len(shape), *shape]
@@ -174,6 +172,7 @@ class Runner:
     def __init__(self, program: Program, outside: Outside, timed: bool) -> None:
         self.program, self.timed, self.threads = program, timed, target.threads()
         self.types = [*program.in_types, *program.out_types]
+        self.pool = Pool()
         # The inputs that have arrived as anything but plain arrays; they are converted each time.
         self.irregular = {i for i, t in enumerate(program.in_types) if not t.shape}
         self.encodings: deque[Encoding] = deque(maxlen=_KEPT_SIZES)  # those that `sized` made last
@@ -191,12 +190,6 @@ class Runner:
             return result
 
         self.lowered, self.sized = lowered, sized
-
-
-def _maker(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
-    if (size := math.prod(shape) * dtype.itemsize) in SIZES:
-        return functools.partial(_pool.empty, shape, dtype, size)
-    return functools.partial(np.empty, shape, dtype)
 
 
 def _plain(x: Raw, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
