@@ -110,6 +110,8 @@ class _Region:
         """The rows of a block in each loop, if blocks pay."""
         if not all(self.cuts[v].result is not None or is_sum(self.cuts[v]) for v in self.small):
             return None
+        if any(cut.equation.primitive in (p.windows, p.overlap_add) for cut in self.cuts.values()):
+            return None  # a convolution's patches, which the backend deals with
         if not self.loops or not self.followed.isdisjoint(self.program.outputs):
             return None
         stored = (v for v in self.followed if not self.cuts[v].equation.primitive.view)
