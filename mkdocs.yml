@@ -50,6 +50,7 @@ nav:
       - optimizers.md
       - checkpoints.md
       - per-example.md
+      - privacy.md
       - hessians.md
       - kernels.md
       - display.md

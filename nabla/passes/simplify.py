@@ -71,8 +71,9 @@ class Simplifier(Builder):
         if primitive is p.check and (ok := self.splat(operands[0])) is not None and ok:
             return []
         if primitive is p.scan:
-            # What no step changes is computed once, before the loop.
-            before, body = hoist(params["body"], params["consts"])
+            # What no step changes is computed once, before the loop. A broadcast is free, and the
+            # passes over the body would take one from outside for a large array.
+            before, body = hoist(params["body"], params["consts"], kept=p.broadcast)
             line = self.line
             operands = (
                 self.replay(before, operands[: params["consts"]]) + operands[params["consts"] :]

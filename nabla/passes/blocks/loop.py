@@ -95,7 +95,7 @@ class Loop:
         whole_types, row_types = split(block.in_types, len(whole))
         body = staged(step, whole_types + [ArrayType(t.shape, t.dtype) for t in totals] + row_types)
         stacks = [in_steps(x, axis) for x, (_, axis) in zip(sliced, self.sliced)]
-        before, body = hoist(body, len(whole), spreads=False)
+        before, body = hoist(body, len(whole), kept=p.broadcast)
         fixed = eval_program(before, whole)
         counts = {"consts": len(fixed), "carries": len(totals), "length": steps}
         outs = p.scan(*fixed, *totals, *stacks, body=body, reverse=False, **counts)
