@@ -140,7 +140,7 @@ def _ghost(name: str, ours: Any, x: np.ndarray, y: np.ndarray) -> Case:
     return clipped, (np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x, y)
 
 
-def _case(name: str, xp: libraries.Library, data: Data) -> Case:
+def case(name: str, xp: libraries.Library, data: Data) -> Case:
     args = _model(name, data)
     return (_clipped, args) if xp.array is nb.asarray else _ghost(name, *args)
 
@@ -174,5 +174,5 @@ def measure(name: str, scale: float, rounds: int, seconds: float) -> dict[str, A
 
 if __name__ == "__main__":
     for name in MODELS:
-        WORKLOADS[f"clipped-{name}"] = Workload("per-example", functools.partial(_case, name))
+        WORKLOADS[f"clipped-{name}"] = Workload("per-example", functools.partial(case, name))
     contender.serve()

@@ -19,20 +19,21 @@ from typing import Any
 
 from .. import passes
 from .. import primitives as p
-from ..backends import numpy as numpy_backend
 from ..backends.executable import Executable, needs_max
-from ..interpreters.core import EVAL, Op, Tracer, state
+from ..backends.numpy.codegen import generate
+from ..backends.numpy.memory import Scratch
+from ..interpreters.core import EVAL, QUIET, Op, Tracer, state
 from ..interpreters.eval import eval_program
 from ..interpreters.flags import chosen, merge, others
 from ..interpreters.partial_eval import PartialTrace, split_program
-from ..interpreters.stage import FlatFunction, Recorder, stage_closed
+from ..interpreters.stage import FlatFunction, Recorder, StageTrace, stage_closed
 from ..ir import ArrayType, Atom, Equation, Literal, Program, Raw, Var, sub_programs, type_of
 from ..ir.effects import Local
 from ..passes import cost
-from ..primitives.custom import LazyRule
 from ..pytrees.flat import Flat
 from ..pytrees.tree import tree_leaves
 from ..tensors.handle import HOST, is_array, is_tensor
+from ..tensors.scope import scopes
 from ..transforms.compile.function import is_disabled
 
 # The passes take about as long over one equation as NumPy takes to write this many elements.
@@ -41,9 +42,13 @@ MIN_ELEMENTS = 1 << 21  # building fewer costs less than recording does
 KEPT_PROGRAMS = 16
 
 
+def _is_debugged() -> bool:
+    return bool(state.observer) or is_disabled()
+
+
 def is_eager() -> bool:
-    """Whether primitives run at once, and nobody is debugging them."""
-    return state.dynamic is EVAL and not state.observer and not is_disabled()
+    """Whether primitives run at once, and nobody is watching them."""
+    return state.dynamic is EVAL and not _is_debugged()
 
 
 class _Lanes(Recorder):
@@ -90,8 +95,15 @@ def rewritten(fun: Callable[..., Any], *mapped: Any, name: str, each: Any = None
     `fun` must hand the arrays in `mapped` straight to `vmap`, and close over all else. `each` is
     a tree as large as what one lane would build, such as the parameters: little is just built.
     """
-    if not is_eager() or (each is not None and _elements(each, mapped) < MIN_ELEMENTS):
+    if scopes.capture or _is_debugged():
         return fun(*mapped)
+    if each is not None and _elements(each, mapped) < MIN_ELEMENTS:
+        return fun(*mapped)
+    if isinstance(state.dynamic, StageTrace):  # as in an eager `scan`, which makes no rewrites
+        with StageTrace(name) as body:
+            results = Flat(fun(*mapped), is_tensor)
+            program, captured = body.finish(results.values)
+        return results.rebuild(_run(program.pruned(), captured))
     inputs = Flat(mapped, is_array)
     with _Lanes(name, inputs.values) as trace:
         results = Flat(fun(*inputs.rebuild(trace.tracers)), is_tensor)
@@ -113,6 +125,8 @@ class _Tangents(PartialTrace):
         first, _, later, _ = split_program(whole, unknown)
         first = first.pruned(first.outputs[: later.count(False)])
         outs = _run(first, others(unknown, args), always=True)
+        if not any(later):
+            return outs
         quiet = whole.pruned(effects=False).equations[0].params
         return merge(later, chosen(later, self.record(primitive, args, quiet)), outs)
 
@@ -145,55 +159,66 @@ def _run(program: Program, args: Sequence[Raw], always: bool = False) -> list[Ra
     lead = max(inner, key=lambda x: (x.requested == "max", x.requested == "numpy"), default=None)
     if any(x.exact for x in inner) or (not lead and needs_max(program)):
         return eval_program(program, args)
-    is_final = not any(isinstance(x, Tracer) for x in args)
-    return p.call(*args, callee=_callee(_Same(program, is_final), lead))
+    if not any(isinstance(x, Tracer) for x in args):  # so no transform waits to differentiate it
+        program = _without_rules(program)
+    elif _without_rules(program) is not program:  # which would never be met again
+        return eval_program(program, args) if lead else p.call(*args, callee=_OnNumPy(program))
+    return p.call(*args, callee=_callee(_Same(program), lead))
+
+
+def _without_rules(program: Program) -> Program:
+    """Custom rules are new objects in each call, and hold on to its values."""
+
+    def plain(equation: Equation) -> Equation:
+        equation = equation.map_programs(_without_rules)
+        if equation.primitive is not p.custom_jvp:
+            return equation
+        params = {"body": equation.params["body"], "again": False}
+        return equation._replace(primitive=p.checkpoint, params=params)
+
+    return program.map_equations(plain)
 
 
 class _OnNumPy:
-    """A callee that keeps its optimized Program between calls, but no scratch memory."""
+    """A callee that keeps its code between calls, but no scratch memory."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.derived: dict[Hashable, Any] = {}
+        self.idle: list[Scratch] = []
 
     @functools.cached_property
-    def optimized(self) -> Program:
-        return passes.optimize(self.program)
+    def run(self) -> Callable[..., list[Raw]]:
+        return generate(passes.optimize(self.program), idle=self.idle)
 
     def __call__(self, *args: Raw) -> Sequence[Raw]:
-        return numpy_backend.lower(self.optimized)(*args)
+        try:
+            return QUIET.copy().run(self.run, *args)
+        finally:
+            self.idle.clear()
 
     def sibling(self, program: Program) -> _OnNumPy:
         return _OnNumPy(program)
 
 
+def _spelled(x: Any) -> Any:
+    """A Program or a parameter, in a form that compares by what it computes."""
+    if isinstance(x, Program):
+        made = [*x.inputs, *(v for e in x.equations for v in e.outputs)]
+        places: dict[Atom, int] = {v: i for i, v in enumerate(made)}
+        read = lambda atoms: [places[a] if a in places else _spelled(a) for a in atoms]
+        steps = [(e.primitive, read(e.inputs), _spelled((*e.params.items(),))) for e in x.equations]
+        return x.in_types, steps, read(x.outputs)
+    if type(x) is Literal and type(x.value) in HOST:
+        return x.type, x.value.tobytes()
+    return tuple(map(_spelled, x)) if type(x) is tuple else x
+
+
 class _Same:
-    """A Program as a key, which equals that of any Program with the same equations.
+    """A Program as a key, which equals that of any Program with the same equations."""
 
-    Custom rules are new objects in each call. They do not count if the Program `is_final`, which
-    means that no transform is waiting to differentiate it.
-    """
-
-    def __init__(self, program: Program, is_final: bool) -> None:
-        self.program, self.is_final = program, is_final
-        self.key = self.spelled(program)
-
-    def spelled(self, x: Any) -> Any:
-        """A Program or a parameter, in a form that compares by what it computes."""
-        if isinstance(x, Program):
-            made = [*x.inputs, *(v for e in x.equations for v in e.outputs)]
-            places: dict[Atom, int] = {v: i for i, v in enumerate(made)}
-            read = lambda atoms: [places[a] if a in places else self.spelled(a) for a in atoms]
-            steps = [
-                (e.primitive, read(e.inputs), self.spelled(tuple(e.params.items())))
-                for e in x.equations
-            ]
-            return x.in_types, steps, read(x.outputs)
-        if type(x) is Literal and type(x.value) in HOST:
-            return x.type, x.value.tobytes()
-        if type(x) is LazyRule and self.is_final:
-            return None
-        return tuple(map(self.spelled, x)) if type(x) is tuple else x
+    def __init__(self, program: Program) -> None:
+        self.program, self.key = program, _spelled(program)
 
     def __hash__(self) -> int:
         return len(self.program.equations)

@@ -173,12 +173,11 @@ class LinearMap:
             return self._declined(*DYNAMIC)
         if _is_exact() or any(x.exact for x in compiled_within(self.linear)):
             return self._declined("exact=True forbids taking fewer passes.", "Leave that out.")
+        budget = ONCE_SHARE * width * work if once else ALLOWANCE + SHARE * width * work
         try:
-            if once:
-                budget = ONCE_SHARE * width * work
-                pattern = self._pattern(budget, STEP_COST, self._has_finite_slopes())
-            else:
-                pattern = self._pattern(ALLOWANCE + SHARE * width * work, STEP_COST)
+            pattern = self._pattern(budget, STEP_COST)
+            if once and not self._has_finite_slopes():
+                pattern = self._pattern(budget, STEP_COST, floats=False)
         except sparsity.OverBudget:
             return self._declined(
                 "No sparse pattern was found in the time allowed.",

@@ -1,5 +1,6 @@
 """Eager calls, and those with `compile` inside, get the rewrites and keep eager code's ways."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -19,8 +20,8 @@ def loss(w, x, decay=0.01):
 
 
 def clipped_by_hand(w, xs, decay=0.01):
-    grads = (np.outer(x, 1 - np.tanh(x @ w) ** 2) + 2 * decay * w for x in xs)
-    return sum(g / max(np.linalg.norm(g), 1) for g in grads)
+    grads = (np.outer(x, c) + 2 * decay * w for x, c in zip(xs, 1 - np.tanh(xs @ w) ** 2))
+    return sum(g / max((g * g).sum() ** 0.5, 1) for g in grads)
 
 
 def with_peak(fun, *args):
@@ -32,9 +33,15 @@ def with_peak(fun, *args):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("inside", INSIDE[:2])
-def test_clipping_builds_no_gradients(inside):
-    total, peak = with_peak(nb.clipped_grad(inside(loss), 1.0), W, X)
+def in_a_loop(w, xs):
+    return nb.scan(lambda w, xs: (nb.clipped_grad(loss, 1.0)(w, xs), None), w, xs[None])[0]
+
+
+@pytest.mark.parametrize(
+    "clipped", [nb.clipped_grad(loss, 1.0), nb.clipped_grad(nb.compile(loss), 1.0), in_a_loop]
+)
+def test_clipping_builds_no_gradients(clipped):
+    total, peak = with_peak(clipped, W, X)
     np.testing.assert_allclose(total, clipped_by_hand(W, X), atol=1e-12)
     assert peak < B * W.nbytes / 4
 
@@ -66,6 +73,19 @@ def test_a_changing_number_reuses_the_rewrite():
     misses = deferred._callee.cache_info().misses
     np.testing.assert_allclose(call(0.7), clipped_by_hand(W, X, 0.7), atol=1e-12)
     assert deferred._callee.cache_info().misses == misses
+
+
+def test_a_call_holds_on_to_no_memory():
+    custom = lambda w, x: nb.nn.softplus(x @ w).sum() + nb.logsumexp(w @ x)
+    tracemalloc.start()
+    try:
+        nb.clipped_grad(custom, 1.0)(W, X)
+        gc.collect()
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        held = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+    finally:
+        tracemalloc.stop()
+    assert sum(block.size for block in held) < X.nbytes
 
 
 def test_an_index_out_of_range_still_raises():
@@ -113,6 +133,15 @@ def test_a_jacobian_may_branch_on_the_result_of_a_loop(jacobian, passes, capsys)
 
     np.testing.assert_allclose(jacobian(fun)(LINE), np.diag(4 * LINE**3))
     assert passes == [1] and capsys.readouterr().out.count("step") == 2
+
+
+def test_a_loop_that_only_prints(capsys):
+    def fun(x):
+        nb.scan(lambda *_: (nb.debug.print("step"), None), None, x[:2])
+        return 2 * x
+
+    np.testing.assert_array_equal(nb.jacfwd(fun)(LINE), 2 * np.eye(N))
+    assert capsys.readouterr().out.count("step") == 2
 
 
 def test_a_zero_does_not_hide_an_infinite_slope():

@@ -258,3 +258,17 @@ def test_the_fallback_of_one_ravelled_layer_builds_no_other():
     *params, xs = normal(*[(256, 256)] * 4, (16, 256))
     last = optimize(nb.trace(clipped, params, xs)).equations[-1]
     assert [e.primitive for e in last.params["branches"][0].walk()].count(p.dot) == 1
+
+
+@everywhere
+def test_a_fallback_in_a_loop_changes_only_the_steps_that_need_it(run):
+    """The second step's scale is beyond what factors may have, and the third's is not."""
+    x, c = np.random.default_rng(0).normal(size=(2, 32, 300)).astype(np.float32)
+    scales = np.float32([1, 1e30, 2])
+
+    def step(_, scale):
+        products = (x * scale)[:, :, None] * (c / scale)[:, None]
+        return None, (products * nb.abs(x[:, :1, None] * scale / scale)).sum(0)
+
+    found = run(lambda scales: nb.scan(step, None, scales)[1])(scales)
+    np.testing.assert_allclose(found, [(x * abs(x[:, :1])).T @ c] * 3, atol=1e-4)

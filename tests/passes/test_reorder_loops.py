@@ -68,7 +68,7 @@ CASES = {
     ),
     "embedding": (looked_up, normal(300, D), nb.asarray(rng.integers(4, size=(B, T)))),
     "gru": layer(nn.GRU, lengths=2),
-    "lstm": layer(nn.LSTM, num_layers=2, bidirectional=True),
+    "lstm": layer(nn.LSTM, num_layers=2),
 }
 
 

@@ -81,3 +81,23 @@ def test_a_job_is_reported_beside_the_run_of_jax_in_its_round():
         "job": {"steps": 1200, "runs_s": runs, "loops_s": None},
     }
     assert "| `tall` | 1,200 | 12 s | 5.0 s | 3.0 | 0.50 | never |" in report.tables(data)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["mlp", "transformer", "cnn"])
+def test_opacus_clips_to_the_same_sum(name):
+    pytest.importorskip("opacus")
+    results = []
+    for xp in libraries.nabla("numpy"), libraries.torch(compiled=False):
+        function, args = command.clipping.case(name, xp, workloads.Data(0.06))
+        results.append([*map(np.asarray, xp.compile(function)(*xp.tree_map(xp.array, args)))])
+    assert answers.difference(*results) < 1e-3
+
+
+def test_clipping_is_reported_beside_opacus_and_a_gradient():
+    times = {"torch": {"steady_s": 0.012}, "default": {"steady_s": 0.004}}
+    entry = {"contenders": times, "clipped_mb": 60, "gradient_mb": 50}
+    clipping = {"cnn": entry, "lstm": entry | {"contenders": {}}}
+    text = report.tables(json.loads(STORED.read_text()) | {"clipping": clipping})
+    assert "| `cnn` | 12 ms | 4.0 ms | 3.0 | 60 | 50 | 1.20 |" in text
+    assert "| `lstm` |  |  |  | 60 | 50 | 1.20 |" in text
