@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hard_programs import BY_ELEMENT, hard_program
+from runners import everywhere
 
 import nabla as nb
 from nabla import numpy as xp
