@@ -1,9 +1,10 @@
 """The script that turns `job.json` in the working directory into `artifact.mef`.
 
-A job has `packages` (Mojo sources, by package and file name), `graphs` and `accelerator` (the API,
-architecture and count of the GPUs to compile for, or null). A graph has `inputs` (types), `nodes`
-and `outputs`. A node is a function of `max.graph.ops` with its arguments, in which an object
-stands for an earlier value, a type, a dtype, a device, a dimension or an array.
+A job has `packages` (Mojo sources, by package and file name), `graphs`, `cpu` (LLVM's name for the
+processor, or "" for this one) and `accelerator` (the API, architecture and count of the GPUs to
+compile for, or null). A graph has `inputs` (types), `nodes` and `outputs`. A node is a function of
+`max.graph.ops` with its arguments, in which an object stands for an earlier value, a type, a dtype,
+a device, a dimension or an array.
 """
 
 from __future__ import annotations
@@ -75,6 +76,7 @@ def build(name: str, recipe: dict[str, Any], module: Any, library: Any) -> None:
 def main() -> None:
     job = json.loads(Path("job.json").read_text())
     devices = []
+    driver.set_virtual_cpu_target(job["cpu"])
     if job["accelerator"]:
         api, architecture, count = job["accelerator"]
         driver.set_virtual_device_api(api)

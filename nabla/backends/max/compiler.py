@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nabla.backends import cache, settings
+from nabla.backends.max import target
 from nabla.errors import BackendError
 
 T = TypeVar("T")
@@ -89,17 +90,11 @@ def build_library(files: Mapping[str, str], main: str) -> bytes:
 
     environment = _mojo_env()
     mojo = environment["MODULAR_MOJO_MAX_DRIVER_PATH"]
+    cpu = ["--target-cpu", name] if (name := target.chosen_cpu()) else []
+    linker = str(Path(mojo).with_name("lld"))
     commands = [
-        [mojo, "build", "--disable-warnings", "--emit", "object", main, "-o", "loops.o"],
-        [
-            str(Path(mojo).with_name("lld")),
-            "-flavor",
-            "gnu",
-            "-shared",
-            "loops.o",
-            "-o",
-            "loops.so",
-        ],
+        [mojo, "build", "--disable-warnings", *cpu, "--emit", "object", main, "-o", "loops.o"],
+        [linker, "-flavor", "gnu", "-shared", "loops.o", "-o", "loops.so"],
     ]
     return run(commands, files, "loops.so", environment, 0, settings.compile_timeout())
 

@@ -111,7 +111,8 @@ class Job:
                 for method, name in self.custom_ops.items()
             ]
             packages["nabla_ops"] = maths() | {"__init__.mojo": "\n".join([IMPORTS, *structs])}
-        return {"packages": packages, "graphs": self.graphs, "accelerator": self.accelerator}
+        machine = {"accelerator": self.accelerator, "cpu": target.chosen_cpu()}
+        return {"packages": packages, "graphs": self.graphs, **machine}
 
     def key(self) -> str:
         return key_for(self.describe(), _script())

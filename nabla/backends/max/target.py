@@ -13,11 +13,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _MOST_THREADS = 16
+_AVX2 = "x86-64-v3"
 
 
 @functools.cache
+def chosen_cpu() -> str:
+    """LLVM's name for the processor that the user asks to compile for, or "" for this one."""
+    name = os.environ.get("NABLA_CPU", "")
+    if name and (name != _AVX2 or "avx2" not in _features().split()):
+        raise ValueError(f"NABLA_CPU can only be {_AVX2}, on a processor with AVX2; got {name!r}")
+    return name
+
+
 def processor() -> str:
     """The processor's name and features, since MAX compiles for exactly this one."""
+    return f"{sys.platform} {_AVX2} avx" if chosen_cpu() else _features()
+
+
+@functools.cache
+def _features() -> str:
     wanted = ("model name", "flags", "Features", "CPU implementer", "CPU part")
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
