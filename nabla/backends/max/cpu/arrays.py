@@ -74,14 +74,14 @@ def _concatenate(b: Builder, out: ArrayType, *xs: Value, axis: int) -> Value:
     return result
 
 
-def _windowed(x: View, shape: Shape, axis: int, stride: int, dilation: int) -> View:
+def windowed(x: View, shape: Shape, axis: int, stride: int, dilation: int) -> View:
     step = x.strides[axis]
     strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
     return replace(x, shape=shape, strides=strides)
 
 
 def _windows(b: Builder, out: ArrayType, x: Value, size: int, **params: int) -> Value:
-    return _windowed(b.view(x), out.shape, **params)
+    return windowed(b.view(x), out.shape, **params)
 
 
 def _overlap_add(b: Builder, out: ArrayType, x: Value, length: Size, **params: int) -> Value:
@@ -92,7 +92,7 @@ def _overlap_add(b: Builder, out: ArrayType, x: Value, length: Size, **params: i
         x = formulas.apply("add", x.dtype, x, constant(0, x.dtype, x.shape))
         return convert(reshape(b, out, x, out.shape), out.dtype)
     result = _zeros(b, out.shape, x.dtype)
-    b.run(Loop(x.shape, {_windowed(result, x.shape, **params): x}, overlapping=(axis, axis + 1)))
+    b.run(Loop(x.shape, {windowed(result, x.shape, **params): x}, overlapping=(axis, axis + 1)))
     return convert(result, out.dtype)
 
 

@@ -136,10 +136,11 @@ class Builder:
             step.origin = self.origin
         self.steps.append(step)
 
+    def can_hoist(self, view: View) -> bool:
+        return view.buffer in self.fixed and math.prod(map(typical, view.shape)) <= _MOST_HOISTED
+
     def hoisted(self, view: View) -> View:
-        """A dense copy made before the loop, if the loop does not change `view`; else `view`."""
-        if view.buffer not in self.fixed or math.prod(map(typical, view.shape)) > _MOST_HOISTED:
-            return view
+        """A dense copy, made before the loop, of what the loop does not change."""
         copy = self.allocate(view.shape, view.dtype)
         self.steps.insert(self.entry, Loop(view.shape, {copy: view}, origin=self.origin))
         return copy

@@ -1,23 +1,25 @@
-"""The rule for `dot`: a fused product and sum if it is thin, else `kernels/contract.mojo`."""
+"""The rule for `dot`: a fused product and sum if it is thin, else matrices for `products.py`."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from nabla.backends.max import target
-from nabla.backends.max.cpu import arrays, catalogue, formulas
+from nabla.backends.max.cpu import arrays, formulas, products
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.schedule import TASK_WORK, Call
+from nabla.backends.max.cpu.loops import Loop
 from nabla.backends.max.cpu.views import Value, View, merged_axes, rearrange
 from nabla.backends.max.sizes import Size, typical
-from nabla.ir import ArrayType, is_float
+from nabla.ir import ArrayType, Atom, Equation, Program, is_float
+from nabla.primitives import overlap_add
 
 Labels = Sequence[int]
-_BLOCK_ROWS, _BLOCK_COLUMNS = 256, 512  # a task's share of the result, which stays in cache
-_SMALL_BYTES = 1 << 17  # a matrix that each thread may as well read in full
+_SPLIT = -1  # the label of the partial sums
+_MOST_CALLS = 64  # for one transposed convolution
 _TINY = 64  # products per matrix
 
 
@@ -27,13 +29,10 @@ def dot(b: Builder, out: ArrayType, x: Value, y: Value, labels: Sequence[Labels]
     if 0 in sizes.values():
         return formulas.constant(0, out.dtype, out.shape)
     groups = _Groups(sizes, left, right, result)
-    counts = [typical(groups.size(g)) for g in (groups.rows, groups.columns, groups.summed)]
     x, y = formulas.accumulated(x), formulas.accumulated(y)
-    if 1 in counts or math.prod(counts) <= _TINY or not is_float(out.dtype):
+    if groups.is_thin() or not is_float(out.dtype):
         return formulas.convert(_fused(b, x, y, groups), out.dtype)
-    if result.index(groups.columns[-1]) < result.index(groups.rows[-1]):
-        x, y, groups = y, x, _Groups(sizes, right, left, result)
-    return formulas.convert(_tiled(b, x, y, groups), out.dtype)
+    return formulas.convert(_tiled(b, b.view(x), b.view(y), groups), out.dtype)
 
 
 class _Groups:
@@ -50,15 +49,22 @@ class _Groups:
     def size(self, group: Labels) -> Size:
         return math.prod(self.sizes[k] for k in group)
 
+    def counts(self) -> list[int]:
+        return [typical(self.size(group)) for group in (self.rows, self.columns, self.summed)]
+
+    def is_thin(self) -> bool:
+        return 1 in self.counts() or math.prod(self.counts()) <= _TINY
+
+    def turned(self) -> _Groups:
+        """With the operands exchanged."""
+        return _Groups(self.sizes, self.right, self.left, self.result)
+
     def runs(self, view: View, labels: Labels, group: Labels) -> list[tuple[Size, Size]]:
         strides = tuple(view.strides[labels.index(k)] for k in group)
         return merged_axes(tuple(self.sizes[k] for k in group), strides)
 
     def fits(self, view: View, labels: Labels, *groups: Labels) -> bool:
         return all(len(self.runs(view, labels, group)) <= 1 for group in groups)
-
-    def stride(self, view: View, labels: Labels, group: Labels) -> Size:
-        return view.strides[labels.index(group[-1])] * view.dtype.itemsize if group else 0
 
 
 def _fused(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
@@ -84,11 +90,16 @@ def _laid_out(labels: Labels, order: Labels) -> tuple[list[int], list[int]]:
     return axes, [axes.index(i) for i in range(len(axes))]
 
 
-def _matrices(b: Builder, view: View, labels: Labels, free: Labels, groups: _Groups) -> View:
-    """An operand with one stride for each group of labels, which may take a copy."""
-    outer, inner = groups.batch[:1], groups.batch[1:]
-    if groups.fits(view, labels, outer, inner, free, groups.summed):
-        return view
+def _arranged(view: View, labels: Labels, *groups: Labels) -> View:
+    """A view with one axis for each group, whose labels it must be able to merge."""
+    sizes = dict(zip(labels, view.shape))
+    shape = tuple(math.prod(sizes[k] for k in group) for group in groups)
+    strides = tuple(view.strides[labels.index(group[-1])] if group else 0 for group in groups)
+    return replace(view, shape=shape, strides=strides)
+
+
+def _copied(b: Builder, view: View, labels: Labels, free: Labels, groups: _Groups) -> View:
+    """An operand with one stride for each group of labels."""
 
     def unit_run(group: Labels) -> int:
         size, stride = groups.runs(view, labels, group)[-1]
@@ -99,80 +110,139 @@ def _matrices(b: Builder, view: View, labels: Labels, free: Labels, groups: _Gro
     return b.dense(view.transpose(there)).transpose(back)
 
 
-def _tile(m: int, n: int, dtype: np.dtype, lanes: int) -> tuple[int, int]:
-    """The rows and vectors of the register tile that wastes the fewest cycles."""
-
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-        steps = -(-m // rows) * -(-n // (vectors * lanes))
-        return steps * (rows * vectors + 0.6 * (rows + vectors))
-
-    return min(catalogue.product_tiles(dtype, lanes), key=cycles)
-
-
-def _tiled(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
-    left, right, result = groups.left, groups.right, groups.result
-    x, y = b.view(x), b.view(y)
+def _order(x: View, y: View, groups: _Groups) -> None:
+    """Puts the labels of each group in the order in which the operands hold them."""
+    left, right = groups.left, groups.right
     larger = (x, left) if x.footprint >= y.footprint else (y, right)
-    groups.summed = _outermost_first(*larger, groups.summed)
+    orders = [_outermost_first(*operand, groups.summed) for operand in (larger, (y, right))]
+    groups.summed = next((order for order in orders if groups.fits(y, right, order)), orders[0])
     for view, labels, free in ((x, left, groups.rows), (y, right, groups.columns)):
         natural = _outermost_first(view, labels, free)
         if not groups.fits(view, labels, free) and groups.fits(view, labels, natural):
             free[:] = natural
-    x = _matrices(b, x, left, groups.rows, groups)
-    y = _matrices(b, y, right, groups.columns, groups)
-    outer, inner = groups.batch[:1], groups.batch[1:]
-    batch, m, n, k = map(groups.size, (groups.batch, groups.rows, groups.columns, groups.summed))
-    count, rows, columns, depth = map(typical, (batch, m, n, k))
-    if rows <= 64 and groups.stride(y, right, groups.columns) != y.dtype.itemsize:
-        # A few rows do not pay for transposing B, so a loop over the same B does it only once.
-        there, back = _laid_out(right, [*groups.batch, *groups.summed, *groups.columns])
-        y = b.hoisted(y.transpose(there)).transpose(back)
 
+
+def _cycles(y: View, groups: _Groups) -> float:
+    """About what one product costs with vectors along the columns, which `y` holds."""
+    m, n, k = groups.counts()
+    tile = products.best_tile(m, n, y.dtype)
+    packing = 0.0  # for each element of `y`
+    if not groups.fits(y, groups.right, groups.columns, groups.summed):
+        packing = 8 / tile.lanes
+    elif y.strides[groups.right.index(groups.columns[-1])] != 1:
+        packing = 3 / tile.lanes
+    # Whatever reads a result that is laid out the other way goes an element at a time.
+    is_turned = groups.result.index(groups.columns[-1]) < groups.result.index(groups.rows[-1])
+    return (tile.cycles * (k + 2) + packing * k * n + is_turned * m * n) * (1 + is_turned / 4)
+
+
+def _operands(b: Builder, x: View, y: View, groups: _Groups) -> tuple[View, View]:
+    """The kernel reads A through any strides, so only B and a scattered batch call for a copy."""
+    left, right, batch = groups.left, groups.right, (groups.batch[:1], groups.batch[1:])
+    if not groups.fits(x, left, *batch):
+        x = _copied(b, x, left, groups.rows, groups)
+    if not groups.fits(y, right, *batch, groups.columns, groups.summed):
+        y = _copied(b, y, right, groups.columns, groups)
+    singly = ([k] for k in (*groups.rows, *groups.summed))
+    return (
+        _arranged(x, left, *batch, *singly),
+        _arranged(y, right, *batch, groups.summed, groups.columns),
+    )
+
+
+def _result(z: View, groups: _Groups) -> View:
+    singly = ([k] for k in groups.rows)
+    order = [_SPLIT], groups.batch[:1], groups.batch[1:], *singly, groups.columns
+    return _arranged(z, [_SPLIT, *groups.result], *order)
+
+
+def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
+    turned = groups.turned()
+    _order(x, y, groups)
+    _order(y, x, turned)
+    if _cycles(x, turned) < _cycles(y, groups):
+        x, y, groups = y, x, turned
+    rows, columns, depth = groups.counts()
     # A small result of a long sum is cut along the sum, or one thread would do all of it.
-    splits = max(min(depth // 512, (1 << 16) // (count * rows * columns), 16), 1)
+    results = typical(groups.size(groups.batch)) * rows * columns
+    splits = max(min(depth // 512, (1 << 16) // results, 16), 1)
     splits = max(splits, depth >> 16)  # nor may a running total grow so long that it drifts
     splits -= splits % 2 if splits > 1 else 0
-    shape, split = tuple(groups.sizes[label] for label in result), -1
-    labels = [split, *result]
-    z = b.allocate((splits, *shape), x.dtype)
-    in_order = groups.fits(z, labels, inner, groups.rows, groups.columns)
-    if not in_order or groups.stride(z, labels, groups.columns) != z.dtype.itemsize:
-        there, back = _laid_out(labels, [split, *groups.batch, *groups.rows, *groups.columns])
+    labels = [_SPLIT, *groups.result]
+    z = b.allocate((splits, *(groups.sizes[k] for k in groups.result)), x.dtype)
+    in_order = groups.fits(z, labels, groups.batch[1:], groups.columns)
+    if not in_order or z.strides[labels.index(groups.columns[-1])] != 1:
+        there, back = _laid_out(labels, [_SPLIT, *groups.batch, *groups.rows, *groups.columns])
         z = b.allocate(z.transpose(there).shape, x.dtype).transpose(back)
-
-    size = x.dtype.itemsize
-    *narrow, widest = catalogue.product_lanes(x.dtype)
-    lanes = next((lanes for lanes in narrow if lanes >= columns), widest)
-    tile_rows, vectors = _tile(rows, columns, x.dtype, lanes)
-    panels = -(-columns // (vectors * lanes))
-    a_row, a_step = groups.stride(x, left, groups.rows), groups.stride(x, left, groups.summed)
-    b_step = groups.stride(y, right, groups.summed)
-    b_column = groups.stride(y, right, groups.columns)
-    # A transposed A is packed if several panels read it, and if its strips fit in the scratch.
-    packs_a = a_row == size and typical(a_step) >= 1024 and panels > 1 and depth >= 32
-    packs_a = packs_a and isinstance(m, int) and tile_rows >= 6
-    packs_b = b_column != size or (typical(b_step) >= 1024 and rows > 3 * tile_rows)
-    m_blocks, n_blocks = -(-rows // _BLOCK_ROWS), -(-columns // _BLOCK_COLUMNS)
-    cycles = 0.7 / lanes * (vectors * lanes * panels / columns)
-    wanted = min(2 * target.threads(), count * rows * columns * depth * cycles // (2 * TASK_WORK))
-    while count * splits * m_blocks * n_blocks < wanted:
-        # Cutting the rows repeats the packing of B, and cutting the columns that of A.
-        by_rows = rows // m_blocks >= 4 * tile_rows
-        by_columns = n_blocks * 2 <= panels
-        shares_b = rows // m_blocks > 64 or y.footprint * size <= _SMALL_BYTES
-        if by_rows and (not by_columns or (packs_a or not packs_b) and shares_b):
-            m_blocks *= 2
-        elif by_columns:
-            n_blocks *= 2
-        else:
-            break
-
-    arguments = [x, y, z, m, n, k, a_row, a_step, b_step, b_column]
-    arguments += [groups.stride(z, labels, groups.rows), groups.size(inner)]
-    for view, names in ((x, left), (y, right), (z, labels)):
-        arguments += [groups.stride(view, names, outer), groups.stride(view, names, inner)]
-    arguments += [splits, z.strides[0] * size, m_blocks, n_blocks, int(packs_a), int(packs_b)]
-    kernel = f"contract[{formulas.mojo_dtype(x.dtype)}, {lanes}, {tile_rows}, {vectors}]"
-    b.emit(Call(kernel, arguments, [batch, splits, m_blocks, n_blocks], batch * m * n * k, cycles))
+    products.multiply(b, *_operands(b, x, y, groups), _result(z, groups))
     return arrays.reduce(b, z, "add", (0,))
+
+
+def overlaps(program: Program, uses: Counter[Atom]) -> dict[Atom, list[Equation]]:
+    """For the result of each `dot`, the `overlap_add`s that it goes through and nowhere else."""
+    chains: dict[Atom, list[Equation]] = {}
+    for equation in reversed(program.equations):
+        if equation.primitive is overlap_add and uses[equation.inputs[0]] == 1:
+            chains[equation.inputs[0]] = [equation, *chains.pop(equation.outputs[0], [])]
+    return chains
+
+
+def overlapped_dot(
+    b: Builder, x: Value, y: Value, labels: Sequence[Labels], chain: list[Equation]
+) -> Value | None:
+    """A transposed convolution that adds each patch where it belongs; None if that does not pay.
+
+    For `dx[h + i, w + j, c] += dy[h, w, f] * filter[i, j, c, f]` it makes a call for each `i`, with
+    the pixels for rows and (j, c) for columns. Patches then overlap only within a line of pixels,
+    so threads can share the lines.
+    """
+    left, right, result = labels
+    groups = _Groups(dict(zip([*left, *right], x.shape + y.shape)), left, right, result)
+    out = chain[-1].outputs[0].type
+    if groups.is_thin() or 0 in out.shape or out.dtype not in (np.float32, np.float64):
+        return None
+    if result[-1] in left:
+        x, y, groups = y, x, groups.turned()
+    total = z = b.allocate(out.shape, out.dtype)
+    for equation in reversed(chain):
+        params = {name: equation.params[name] for name in ("axis", "stride", "dilation")}
+        z = arrays.windowed(z, equation.inputs[0].type.shape, **params)
+    # Follows the labels through the chain. Each link takes an axis of places and then one of taps.
+    kept, places, taps = list(result), [], []
+    for axis in (equation.params["axis"] for equation in chain):
+        places.append(kept[axis])
+        taps.append(kept.pop(axis + 1))
+    if (
+        len({*places, *taps}) < 2 * len(chain)
+        or {*places} & {*groups.right}
+        or {*taps} & {*groups.left}
+    ):
+        return None
+    run, stride = groups.runs(z, result, groups.columns)[-1]
+    singly = list(groups.columns)
+    groups.columns = []
+    while singly and groups.fits(z, result, singly[-1:] + groups.columns):
+        groups.columns.insert(0, singly.pop())
+    # Taps that are columns overlap along their own places, which must be the innermost rows.
+    crowded = [k for k, tap in zip(places, taps) if tap in groups.columns and k in groups.rows]
+    overlap, calls = groups.size(crowded), groups.size(singly)
+    if not (isinstance(overlap, int) and isinstance(calls, int) and stride == 1):
+        return None
+    if overlap > products.MOST_ROWS or calls > _MOST_CALLS or typical(run) < 8:
+        return None
+    if not groups.fits(z, result, groups.batch[1:]) or groups.counts()[2] > 1 << 16:
+        return None
+    groups.rows.sort(key=crowded.__contains__)
+    x, y = b.view(x), b.view(y)
+    b.run(Loop(out.shape, {total: formulas.constant(0, out.dtype, out.shape)}))
+    for index in np.ndindex(*(groups.sizes[k] for k in singly)):
+        at = dict(zip(singly, index))
+        part, into = (_at(view, names, at) for view, names in ((y, groups.right), (z, result)))
+        into = into.broadcast((1, *into.shape), range(1, len(result) + 1))
+        products.multiply(b, *_operands(b, x, part, groups), _result(into, groups), overlap)
+    return total
+
+
+def _at(view: View, labels: Labels, index: dict[int, int]) -> View:
+    shape = tuple(1 if k in index else n for k, n in zip(labels, view.shape))
+    return view.window(tuple(index.get(k, 0) for k in labels), shape)

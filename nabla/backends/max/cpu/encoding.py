@@ -41,6 +41,7 @@ LARGE_BYTES = 1 << 28  # memory beyond this is taken only when it is needed, and
 
 _TEAM_WORK = 900_000  # the fewest cycles that pay for waking the other threads
 _TASKS_PER_THREAD = 2
+_LONG_TASK, _MOST_TASKS = 500_000, 1 << 12  # a thread that is held up leaves the rest to the others
 _SHORT_KERNEL = 300_000  # cycles
 
 
@@ -110,7 +111,8 @@ class Encoding:
     def call(self, step: Call, repeats: int) -> list[int]:
         extent = math.prod(map(self.number, step.counts))
         work = min(int(self.number(step.elements) * step.cycles_per_element), 1 << 60)
-        tasks = min(extent, self.threads * _TASKS_PER_THREAD, work // TASK_WORK)
+        most = max(self.threads * _TASKS_PER_THREAD, work // _LONG_TASK)
+        tasks = min(extent, most, work // TASK_WORK, _MOST_TASKS)
         tasks -= tasks % self.threads if self.threads < tasks < extent else 0
         if tasks > 1:
             self.shared_work += work * repeats

@@ -88,12 +88,21 @@ class Lowering(Builder):
         uses: Counter[Atom] = Counter(program.outputs)
         for equation in program.equations:
             uses.update(set(equation.inputs))
+        chains = contraction.overlaps(program, uses)
+        done: set[Var] = set()  # by the product that comes before them
 
         def emit(equation: Equation, operands: list[Value]) -> list[Value]:
+            if not done.isdisjoint(equation.outputs):
+                return operands
             types = [v.type for v in equation.outputs]
             size = sum(typical(t.size) * t.dtype.itemsize for t in types)
             self.origin = Origin(equation.line or self.origin.line, equation.primitive.name, size)
-            results = self.results(equation, [self.latest(x) for x in operands])
+            xs = [self.latest(x) for x in operands]
+            if equation.primitive.name == "dot" and (chain := chains.get(equation.outputs[0])):
+                if total := contraction.overlapped_dot(self, *xs, chain=chain, **equation.params):
+                    done.update(link.outputs[0] for link in chain)
+                    return [total]
+            results = self.results(equation, xs)
             self.origins.update((x, self.origin) for x in results if isinstance(x, Formula))
             return [self.settle(x, uses[v]) for x, v in zip(results, equation.outputs)]
 

@@ -1,8 +1,12 @@
 """C = A B for batches of matrices with any strides, one block of C per task.
 
-A tile of `mr` rows by `nv` vectors stays in registers. It broadcasts scalars of A, so A's layout is
-free, and loads vectors of B, which is first packed into a panel unless it already is one. Each
-entry is summed in an order that depends on the shapes alone. All strides are in bytes.
+A tile of `mr` rows by `nv` vectors stays in registers. It loads vectors of B, which is first packed
+into a panel unless it already is one. It broadcasts scalars of A, whose entry (i, k) lies at
+`rows[i] + steps[k]`, by two tables of offsets. So A's rows and its depth may each span several
+axes, and a convolution reads its patches where they lie in the image. C's rows have a table too.
+
+Each entry is summed in an order that depends on the shapes alone. All strides are in bytes.
+`cpu/products.py` writes the arguments.
 """
 
 from std.collections import Array
@@ -10,53 +14,94 @@ from std.math import ceildiv, fma
 from std.sys import CompilationTarget, llvm_intrinsic, size_of
 
 from .memory import (
-    Address, first, load, load_first, load_masked, prefetch, splat, store, store_masked, word,
+    Address, load, load_first, prefetch, ramp, splat, store, store_first, word,
 )
 
 comptime DEPTH = 256
-# The scratch holds a panel of B, with room for a last square to overhang, and then strips of A.
+comptime MOST_ROWS = 2048  # in a block
+# The scratch holds four tables, a panel of B with room for a last square to overhang, and then
+# strips of A.
+comptime STEPS_BYTES = (DEPTH + 16) * 8
+comptime ROWS_BYTES = (MOST_ROWS + 16) * 8
 comptime PANEL_BYTES = (DEPTH + 16) * 256
 
 
 @inline(.always)
 def tile[d: DType, w: Int, mr: Int, nv: Int](
-    a: Int, a_row: Int, a_step: Int, b: Int, b_step: Int, c: Int, c_row: Int,
+    a: Int, a_rows: Int, steps: Int, b: Int, b_step: Int, c: Int, c_rows: Int,
     rows: Int, columns: Int, depth: Int, adds: Bool,
 ):
-    comptime bytes = w * size_of[d]()
+    """The rows of C are updated one after another, since they may overlap."""
+    comptime size = size_of[d]()
+    comptime bytes = w * size
     var sums = Array[SIMD[d, w], mr * nv](fill=0)
     var starts = Array[Int, mr](fill=0)
     comptime for i in range(mr):
-        starts[i] = a + min(i, rows - 1) * a_row
+        starts[i] = a + word(a_rows, min(i, rows - 1))
         comptime for j in range(0, nv * bytes, 64):
-            prefetch(c + i * c_row + j)
-    var (offset, row) = (0, b)
-    for _ in range(depth):
+            prefetch(c + word(c_rows, i) + j)
+    var row = b
+    for k in range(depth):
+        var offset = word(steps, k)
         var vectors = Array[SIMD[d, w], nv](fill=0)
         comptime for j in range(nv):
             vectors[j] = load[d, w](row + j * bytes)
-            comptime if nv > 2:
+            comptime if nv * bytes > 128:
                 prefetch(row + j * bytes + 1024)
         comptime for i in range(mr):
             var scalar = splat[d, w](starts[i] + offset)
             comptime for j in range(nv):
                 sums[i * nv + j] = fma(scalar, vectors[j], sums[i * nv + j])
-        offset += a_step
         row += b_step
     if rows == mr and columns == nv * w:
-        if adds:
-            comptime for i in range(mr * nv):
-                sums[i] += load[d, w](c + i // nv * c_row + i % nv * bytes)
-        comptime for i in range(mr * nv):
-            store(c + i // nv * c_row + i % nv * bytes, sums[i])
+        comptime for i in range(mr):
+            var to = c + word(c_rows, i)
+            if adds:
+                comptime for j in range(nv):
+                    sums[i * nv + j] += load[d, w](to + j * bytes)
+            comptime for j in range(nv):
+                store(to + j * bytes, sums[i * nv + j])
         return
     comptime for i in range(mr):
         if i < rows:
+            var to = c + word(c_rows, i)
             comptime for j in range(nv):
-                var (to, lanes) = (c + i * c_row + j * bytes, first[w](min(columns - j * w, w)))
-                if adds:
-                    sums[i * nv + j] += load_masked[d](to, lanes)
-                store_masked(to, sums[i * nv + j], lanes)
+                if columns > j * w:
+                    if adds:
+                        sums[i * nv + j] += load_first[d, w](to + j * bytes, columns - j * w)
+                    store_first(to + j * bytes, sums[i * nv + j], columns - j * w)
+
+
+@inline(.never)
+def tabulate(table: Int, axes: Int, low: Int, high: Int):
+    """Writes the offsets of entries `low` to `high`, and up to 7 more that mean nothing.
+
+    `axes` holds their number, and then each one's size and stride, from the innermost out.
+    """
+    var (length, stride) = (word(axes, 1), word(axes, 2))
+    var i = low
+    while i < high:
+        var (start, left) = (i * stride, high - i)
+        if word(axes) > 1:
+            var (rest, along) = divmod(i, length)
+            (start, left) = (along * stride, min(left, length - along))
+            for axis in range(1, word(axes)):
+                var (above, index) = divmod(rest, word(axes, 2 * axis + 1))
+                (start, rest) = (start + index * word(axes, 2 * axis + 2), above)
+        for j in range(0, left, 8):
+            store(table + 8 * (i - low + j), ramp[DType.int64, 8](start + j * stride, stride))
+        i += left
+
+
+@inline(.always)
+def after(axes: Int) -> Int:
+    return axes + 8 + 16 * word(axes)
+
+
+@inline(.always)
+def quotient(x: Int, y: Int) -> Tuple[Int, Int]:
+    """A division costs as much as a small product, which has only task 0."""
+    return (0, x) if x < y else divmod(x, y)
 
 
 @inline(.always)
@@ -124,55 +169,83 @@ def contract[d: DType, w: Int, mr: Int, nv: Int](
 def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int):
     comptime size = size_of[d]()
     comptime nr = nv * w
+    comptime strip_bytes = (DEPTH + 2) * 8 * size
     var (m, n, k) = (word(args, 3), word(args, 4), word(args, 5))
-    var (a_row, a_step) = (word(args, 6), word(args, 7))
-    var (b_step, b_column, c_row) = (word(args, 8), word(args, 9), word(args, 10))
-    var (inner_batch, splits, c_split) = (word(args, 11), word(args, 18), word(args, 19))
+    var (b_step, b_column, b_panel) = (word(args, 6), word(args, 7), word(args, 8))
+    var (inner_batch, splits, c_split) = (word(args, 9), word(args, 16), word(args, 17))
+    var (block_rows, block_columns) = (word(args, 18), word(args, 19))
     var (m_blocks, n_blocks) = (word(args, 20), word(args, 21))
-    var (packs_a, packs_b) = (word(args, 22) != 0, word(args, 23) != 0)
-    var block_rows = ceildiv(m, m_blocks * mr) * mr
-    var block_columns = ceildiv(n, n_blocks * nr) * nr
-    var span = ceildiv(k, splits)
-    var (panel, strips) = (scratch, scratch + PANEL_BYTES)
+    var (span, stride) = (word(args, 22), word(args, 23))
+    var (packs_a, packs_b, adds) = (word(args, 24) != 0, word(args, 25) != 0, word(args, 26) != 0)
+    var a_axes = args + 8 * 27
+    var (c_axes, step_axes) = (after(a_axes), after(after(a_axes)))
+    var (steps, strip_steps) = (scratch, scratch + STEPS_BYTES)
+    var (a_rows, c_rows) = (scratch + 2 * STEPS_BYTES, scratch + 2 * STEPS_BYTES + ROWS_BYTES)
+    var panel = c_rows + ROWS_BYTES
+    var strips = panel + PANEL_BYTES
+    var (a_row, a_step) = (word(a_axes, 2), word(step_axes, 2))
+    if packs_a:
+        for j in range(0, DEPTH, 8):
+            store(strip_steps + 8 * j, ramp[DType.int64, 8](j * 8 * size, 8 * size))
+        store(strip_steps + 8 * DEPTH, ramp[DType.int64, 8](0, size))  # the rows of a strip
     for task in range(low, high):
-        var (rest, n_block) = divmod(task, n_blocks)
-        var (part, m_block) = divmod(rest, m_blocks)
-        var (batch, split) = divmod(part, splits)
-        var (outer, inner) = divmod(batch, inner_batch)
-        var a = word(args, 0) + outer * word(args, 12) + inner * word(args, 13)
-        var b = word(args, 1) + outer * word(args, 14) + inner * word(args, 15)
-        var c = word(args, 2) + outer * word(args, 16) + inner * word(args, 17) + split * c_split
+        var (rest, n_block) = quotient(task, n_blocks)
+        var (part, m_block) = quotient(rest, m_blocks)
+        var (batch, split) = quotient(part, splits)
+        var (outer, inner) = quotient(batch, inner_batch)
+        var a = word(args, 0) + outer * word(args, 10) + inner * word(args, 11)
+        var b = word(args, 1) + outer * word(args, 12) + inner * word(args, 13)
+        var c = word(args, 2) + outer * word(args, 14) + inner * word(args, 15) + split * c_split
         var (i0, j0, k0) = (m_block * block_rows, n_block * block_columns, split * span)
-        var (i1, j1) = (min(i0 + block_rows, m), min(j0 + block_columns, n))
-        var length = max(min(span, k - k0), 0)
-        var passes = max(ceildiv(length, DEPTH), 1)
-        var stride = ceildiv(length, passes)
-        for p in range(passes):
-            var (start, depth) = (k0 + p * stride, min(stride, length - p * stride))
+        var (rows, j1, k1) = (min(block_rows, m - i0), min(j0 + block_columns, n), min(k0 + span, k))
+        tabulate(a_rows, a_axes, i0, i0 + rows)
+        tabulate(c_rows, c_axes, i0, i0 + rows)
+        var start = k0
+        while start < max(k1, k0 + 1):  # an empty sum still writes its zeros
+            var depth = max(min(stride, k1 - start), 0)
+            tabulate(steps, step_axes, start, start + depth)
             if packs_a:
                 for step in range(depth):
-                    var (source, to) = (a + (start + step) * a_step, strips + step * 8 * size)
-                    for i in range(i0, i1, mr):
-                        prefetch(source + i * size + 4 * a_step)
-                        store(to, load_first[d, 8](source + i * size, i1 - i))
-                        to += (DEPTH + 2) * 8 * size
+                    var (source, to) = (a + word(steps, step), strips + step * 8 * size)
+                    for i in range(0, rows, mr):
+                        var entry = source + word(a_rows, i)
+                        prefetch(entry + 4 * a_step)
+                        store(to, load_first[d, 8](entry, min(rows - i, mr)))
+                        to += strip_bytes
+            var next = b + start * b_step + j0 // nr * b_panel
             for j in range(j0, j1, nr):
-                var columns = min(nr, j1 - j)
-                var (right, right_step) = (b + start * b_step + j * b_column, b_step)
-                var straddles = (right | b_step) % (w * size) != 0 and i1 - i0 > 4 * mr
+                var (columns, right, right_step) = (min(nr, j1 - j), next, b_step)
+                next += b_panel
+                var straddles = (right | b_step) % (w * size) != 0 and rows > 4 * mr
                 if packs_b or columns < nr or straddles:
                     pack[d, w](right, b_step, b_column, depth, columns, panel, nr)
                     (right, right_step) = (panel, nr * size)
-                var left = strips if packs_a else a + i0 * a_row + start * a_step
-                # Short rows of A are used up too soon to hide the wait for the next ones.
-                var fetches = j == j0 and not packs_a and a_row == depth * size and depth <= 64
-                for i in range(i0, i1, mr):
+                # Packing would wait for memory, so the tiles fetch the next panel's lines meanwhile.
+                var (ahead, lines, line_step, line_bytes) = (next, depth, b_step, nr * size)
+                if b_column != size:
+                    (lines, line_step, line_bytes) = (nr, b_column, depth * size)
+                if j + nr >= j1:
+                    ahead = b + (start + depth) * b_step + j0 // nr * b_panel
+                if not packs_b or rows <= 4 * mr or (j + nr >= j1 and start + depth >= k1):
+                    lines = 0
+                var share = ceildiv(lines * mr, rows) if lines else 0
+                var fetches = j == j0 and not packs_a and a_step == size and a_row >= depth * size
+                for i in range(0, rows, mr):
+                    for _ in range(min(share, lines)):
+                        for offset in range(0, line_bytes, 64):
+                            prefetch[2](ahead + offset)
+                        ahead += line_step
+                    lines -= share
                     if fetches:
-                        for offset in range(2 * mr * a_row, 3 * mr * a_row, 64):
-                            prefetch(left + offset)
+                        for later in range(i + mr, min(i + 2 * mr, rows)):
+                            var entry = a + word(a_rows, later) + word(steps)
+                            for offset in range(0, depth * size, 64):
+                                prefetch[2](entry + offset)
                     tile[d, w, mr, nv](
-                        left, size if packs_a else a_row, 8 * size if packs_a else a_step,
-                        right, right_step, c + i * c_row + j * size, c_row,
-                        min(mr, i1 - i), columns, depth, p > 0,
+                        strips + i // mr * strip_bytes if packs_a else a,
+                        strip_steps + 8 * DEPTH if packs_a else a_rows + 8 * i,
+                        strip_steps if packs_a else steps,
+                        right, right_step, c + j * size, c_rows + 8 * i,
+                        min(mr, rows - i), columns, depth, adds or start > k0,
                     )
-                    left += (DEPTH + 2) * 8 * size if packs_a else mr * a_row
+            start += stride

@@ -47,9 +47,10 @@ def store_masked[d: DType, w: SIMDLength](address: Int, x: SIMD[d, w], lanes: Ma
 
 
 @inline(.always)
-def prefetch(address: Int):
+def prefetch[locality: Int = 3](address: Int):
+    """Into the first level of the cache, or with 2 into the second."""
     llvm_intrinsic["llvm.prefetch", NoneType](
-        Address[DType.uint8](unsafe_from_address=address), Int32(0), Int32(3), Int32(1)
+        Address[DType.uint8](unsafe_from_address=address), Int32(0), Int32(locality), Int32(1)
     )
 
 
