@@ -48,7 +48,7 @@ def product_tiles(dtype: np.dtype, lanes: int) -> list[tuple[int, int]]:
     if lanes * dtype.itemsize < target.vector_bytes():
         return [(8, 1)]
     if target.vector_registers() == 32:
-        return [(6, 4), (8, 3), (4, 4), (8, 2), (8, 1)]
+        return [(6, 4), (8, 3), (4, 4), (4, 3), (8, 2), (4, 2), (8, 1)]
     return [(6, 2), (4, 3), (4, 2), (8, 1)]
 
 

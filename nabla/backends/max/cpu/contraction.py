@@ -133,7 +133,7 @@ def _cycles(y: View, groups: _Groups) -> float:
         packing = 3 / tile.lanes
     # Whatever reads a result that is laid out the other way goes an element at a time.
     is_turned = groups.result.index(groups.columns[-1]) < groups.result.index(groups.rows[-1])
-    return (tile.cycles * (k + 2) + packing * k * n + is_turned * m * n) * (1 + is_turned / 4)
+    return (tile.cycles * (k + 2) + packing * k * n + is_turned * 6 * m * n) * (1 + is_turned / 4)
 
 
 def _operands(b: Builder, x: View, y: View, groups: _Groups) -> tuple[View, View]:
@@ -232,7 +232,11 @@ def overlapped_dot(
         return None
     if not groups.fits(z, result, groups.batch[1:]) or groups.counts()[2] > 1 << 16:
         return None
-    groups.rows.sort(key=crowded.__contains__)
+    # A load waits long for a store that it overlaps in part, so small images go column by column.
+    inner = crowded + [k for k in places if k in groups.rows and k not in crowded]
+    if crowded and isinstance(pixels := groups.size(inner), int) and pixels <= 256:
+        crowded, overlap = inner, pixels
+    groups.rows = [k for k in groups.rows if k not in crowded] + crowded
     x, y = b.view(x), b.view(y)
     b.run(Loop(out.shape, {total: formulas.constant(0, out.dtype, out.shape)}))
     for index in np.ndindex(*(groups.sizes[k] for k in singly)):

@@ -3,6 +3,10 @@
 An instruction is four words. A call's are its kernel's cell, the length of its range, its number
 of tasks and of arguments. They are followed by its cycles, the cycles that interpreting it wastes,
 and its arguments as (register, offset) pairs.
+
+A Spread's are its trips, its tasks and its length in words, body included. Then come where the
+first thread's memory starts, the bytes for each, the number of registers, the one that points to
+that memory, the number of cursors, its cycles, the cursors, and the body, which ends with a stop.
 """
 
 from __future__ import annotations
@@ -13,7 +17,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nabla.backends.arena import place
+from nabla.backends.arena import ALIGNMENT, place
 from nabla.backends.max.cpu import specialiser
 from nabla.backends.max.cpu.engine import Engine
 from nabla.backends.max.cpu.loops import Origin
@@ -26,15 +30,17 @@ from nabla.backends.max.cpu.schedule import (
     Branch,
     Call,
     Host,
+    Join,
     Label,
     Move,
     Schedule,
+    Spread,
 )
 from nabla.backends.max.cpu.tiles import Table, table_for
 from nabla.backends.max.cpu.views import Buffer, View
 from nabla.backends.max.sizes import Bindings, Quotient, Size, evaluate
 
-MOVE, LOAD, BRANCH, STOP, BIND, CLOCK = -1, -2, -3, -4, -5, -6
+MOVE, LOAD, BRANCH, STOP, BIND, CLOCK, SPREAD = -1, -2, -3, -4, -5, -6, -7
 FINISHED, PAUSED, MISMATCH, WASTEFUL = -1, -2, -3, -4
 THREAD_BYTES = 1 << 20  # `BLOCK` in kernels/schedule.mojo
 LARGE_BYTES = 1 << 28  # memory beyond this is taken only when it is needed, and then given back
@@ -54,12 +60,15 @@ class Encoding:
         self.bindings, self.engine, self.threads = bindings, engine, threads
         self.homes: dict[Buffer, tuple[int, int]] = {}  # a register and an offset
         self.own_bytes: dict[Block, int] = {}
-        self.workspace_bytes = threads * THREAD_BYTES + self.place_buffers(schedule)
+        shared_bytes = threads * THREAD_BYTES + self.place_buffers(schedule)
+        private_bytes = self.place_private(schedule)
+        self.workspace_bytes = shared_bytes + threads * private_bytes
         self.stops: list[Host | Block] = []
         self.clocks: list[tuple[Origin, int]] = []
         self.tables: dict[int, Table] = {}  # by the id of a Source that the schedule keeps alive
         self.loops: Counter[specialiser.Cell] = Counter()  # what each would waste in a call
         self.shared_work = self.shared_calls = 0
+        self.trip_work: int | None = None  # of the calls so far, within a Spread
         words = [BIND, threads * THREAD_BYTES, 0, 0] + [CLOCK, 0, 0, 0] * timed
         labels: dict[Label, int] = {}
         jumps: list[tuple[int, Label]] = []
@@ -73,6 +82,18 @@ class Encoding:
             elif isinstance(step, Branch):
                 words += [BRANCH, step.register, self.number(step.value), 0]
                 jumps.append((len(words), step.label))
+            elif isinstance(step, Spread):
+                spread, self.trip_work = len(words), 0
+                words += [SPREAD, self.number(step.length), 0, 0, shared_bytes, private_bytes]
+                words += [schedule.registers, step.register, len(step.cursors), 0]
+                words += [self.number(word) for cursor in step.cursors for word in cursor]
+            elif isinstance(step, Join):
+                words += [STOP, FINISHED, 0, 0]
+                trips, trip_work, self.trip_work = words[spread + 1], self.trip_work or 0, None
+                work = words[spread + 9] = min(trips * trip_work, 1 << 60)
+                # The clocks of a timed schedule are not made for two threads at once.
+                words[spread + 2] = 1 if timed else self.tasks(trips, work, repeats)
+                words[spread + 3] = len(words) - spread
             elif isinstance(step, Host) or step in self.own_bytes:
                 words += [STOP, len(self.stops), 0, 0]
                 self.stops.append(step)
@@ -108,15 +129,32 @@ class Encoding:
         self.homes |= {buffer: (ARENA, at) for buffer, at in offsets.items()}
         return size
 
-    def call(self, step: Call, repeats: int) -> list[int]:
-        extent = math.prod(map(self.number, step.counts))
-        work = min(int(self.number(step.elements) * step.cycles_per_element), 1 << 60)
+    def place_private(self, schedule: Schedule) -> int:
+        """Returns the size of each thread's own memory, which starts with a frame and registers."""
+        most, header = 0, (8 * schedule.registers // ALIGNMENT + 2) * ALIGNMENT
+        for spread, spans in schedule.private.items():
+            offsets, size = place(spans, lambda buffer: self.number(buffer.size))
+            self.homes |= {buffer: (spread.register, header + at) for buffer, at in offsets.items()}
+            most = max(most, header + size)
+        return most
+
+    def tasks(self, extent: int, work: int, repeats: int) -> int:
+        """Into how many pieces to cut a range that takes this many cycles."""
+        if self.trip_work is not None:
+            self.trip_work += work
+            return 1
         most = max(self.threads * _TASKS_PER_THREAD, work // _LONG_TASK)
         tasks = min(extent, most, work // TASK_WORK, _MOST_TASKS)
         tasks -= tasks % self.threads if self.threads < tasks < extent else 0
         if tasks > 1:
             self.shared_work += work * repeats
             self.shared_calls += repeats
+        return tasks
+
+    def call(self, step: Call, repeats: int) -> list[int]:
+        extent = math.prod(map(self.number, step.counts))
+        work = min(int(self.number(step.elements) * step.cycles_per_element), 1 << 60)
+        tasks = self.tasks(extent, work, repeats)
         arguments = [word for argument in step.arguments for word in self.locate(argument)]
         if isinstance(step.kernel, str):
             address, waste = self.engine.cells[step.kernel], 0

@@ -7,10 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nabla.backends.max.cpu import arrays, contraction, formulas
+from nabla.backends.max.cpu import arrays, contraction, formulas, spread
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.loops import Origin
-from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
+from nabla.backends.max.cpu.schedule import (
+    FIRST_ARRAY,
+    Branch,
+    Host,
+    Join,
+    Label,
+    Move,
+    Schedule,
+    Spread,
+)
 from nabla.backends.max.cpu.views import Buffer, Formula, Value, View, dense, views_in
 from nabla.backends.max.sizes import Bindings, Size, typical
 from nabla.errors import BackendError
@@ -76,6 +85,7 @@ class Lowering(Builder):
         types = program.in_types + program.out_types
         super().__init__(FIRST_ARRAY + len(types))
         self.outside = outside
+        self.is_spread = False  # within a loop whose trips threads share
         self.in_place: set[Var] = set()  # results of scatters that overwrite their operand
         views = [
             dense(Buffer(t.size * t.dtype.itemsize, register=FIRST_ARRAY + i), t.dtype, t.shape)
@@ -231,7 +241,12 @@ class Lowering(Builder):
         reverse: bool,
     ) -> list[View]:
         fixed, initial, stacks = cut(xs, consts, carries)
-        fixed, pairs = [self.invariant(x) for x in fixed], self.carries(body, consts, initial)
+        fixed = [self.invariant(x) for x in fixed]
+        if not self.is_spread and (parts := spread.split(body, consts, carries, length)):
+            shares, ys = cut(self.spread(parts[0], fixed, stacks, length), carries)
+            adding = types[:carries], [*initial, *shares], parts[1], 0, carries, length, reverse
+            return [*(self.scan(*adding) if carries else ()), *ys]
+        pairs = self.carries(body, consts, initial)
         results = self.allocate_all(types[carries:])
         reads = [self.cursor(self.view(x), reverse) for x in stacks]
         writes = [self.cursor(y, reverse) for y in results]
@@ -251,6 +266,21 @@ class Lowering(Builder):
         assert count.register is not None
         self.emit(Branch(top, count.register, length))
         return [now for now, _ in pairs] + results
+
+    def spread(
+        self, body: Program, fixed: list[Value], stacks: Sequence[Value], length: Size
+    ) -> list[View]:
+        results = [self.allocate((length, *t.shape), t.dtype) for t in body.out_types]
+        cursors = [self.cursor(self.view(x), False) for x in (*stacks, *results)]
+        reads, writes = cut([now for now, _ in cursors], len(stacks))
+        moves = [(x.buffer.register, x.offset * x.dtype.itemsize) for _, x in cursors]
+        with self.block(fixed):
+            self.emit(start := Spread(length, self.scope.register, moves))
+            self.is_spread = True
+            self.walk_into(body, [*fixed, *reads], writes)
+            self.is_spread = False
+        self.emit(Join(start))
+        return results
 
     def while_(
         self, types: list[ArrayType], xs: list[Value], test: Program, body: Program, consts: int

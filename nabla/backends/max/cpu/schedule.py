@@ -78,7 +78,24 @@ class Block:
         return [self, *(self.outer.chain() if self.outer else ())]
 
 
-Step = Call | Move | Label | Branch | Host | Block
+@dataclass(eq=False)
+class Spread:
+    """Starts a loop whose trips are shared among threads, up to the `Join`.
+
+    `register` points to a thread's own memory. Each cursor is a register and its bytes a trip.
+    """
+
+    length: Size
+    register: int
+    cursors: Sequence[tuple[int, Size]]
+
+
+@dataclass
+class Join:
+    label: Spread
+
+
+Step = Call | Move | Label | Branch | Host | Block | Spread | Join
 
 
 def views_of(step: Step) -> list[View]:
@@ -108,18 +125,23 @@ class Schedule:
         self.constants = constants  # the steps hold their addresses
         self.spans: dict[Buffer, list[int]] = {}
         self.repeats = [1] * len(steps)
-        labels: dict[Label, int] = {}
+        self.private: dict[Spread, dict[Buffer, list[int]]] = {}  # spans within a thread's memory
+        labels: dict[Label | Spread, int] = {}
         for i, step in enumerate(steps):
             self._use((b for view in views_of(step) for b in _arena_buffers(view.buffer)), i)
-            if isinstance(step, Label):
+            if isinstance(step, (Label, Spread)):
                 labels[step] = i
-            elif isinstance(step, Branch) and step.label in labels:
+            elif isinstance(step, (Branch, Join)) and step.label in labels:
                 # What a loop reads from outside must survive until its last trip.
                 start = labels[step.label]
                 used = (view.buffer for inner in steps[start:i] for view in views_of(inner))
                 buffers = [b for buffer in used for b in _arena_buffers(buffer)]
+                buffers = [b for b in buffers if b in self.spans]
                 self._use((b for b in buffers if self.spans[b][0] < start), i)
                 self.repeats[start:i] = [_ASSUMED_TRIPS] * (i - start)
+                if isinstance(step, Join):
+                    own = [b for b in dict.fromkeys(buffers) if self.spans[b][0] > start]
+                    self.private[step.label] = {b: self.spans.pop(b) for b in own}
 
     def _use(self, buffers: Iterator[Buffer], at: int) -> None:
         for buffer in buffers:

@@ -18,6 +18,7 @@ from .memory import (
 )
 
 comptime DEPTH = 256
+comptime PAGE = 4096
 comptime MOST_ROWS = 2048  # in a block
 # The scratch holds four tables, a panel of B with room for a last square to overhang, and then
 # strips of A.
@@ -217,7 +218,10 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                 var (columns, right, right_step) = (min(nr, j1 - j), next, b_step)
                 next += b_panel
                 var straddles = (right | b_step) % (w * size) != 0 and rows > 4 * mr
-                if packs_b or columns < nr or straddles:
+                # Reading past B's last column does no harm within a page; the lanes are not stored.
+                var end = right + max((depth - 1) * b_step, 0) + columns * size - 1
+                var overruns = depth > 0 and (end ^ (end + (nr - columns) * size)) >= PAGE
+                if packs_b or overruns or straddles:
                     pack[d, w](right, b_step, b_column, depth, columns, panel, nr)
                     (right, right_step) = (panel, nr * size)
                 # Packing would wait for memory, so the tiles fetch the next panel's lines meanwhile.

@@ -10,7 +10,7 @@ from std.sys import CompilationTarget, llvm_intrinsic
 from std.time import perf_counter_ns
 
 from .catalogue import publish
-from .interpreter import Kernel
+from .interpreter import Kernel, kernel_address
 from .memory import Address, load, set_word, word
 
 comptime MOVE = -1
@@ -19,6 +19,7 @@ comptime BRANCH = -3
 comptime STOP = -4
 comptime BIND = -5
 comptime CLOCK = -6
+comptime SPREAD = -7
 comptime FINISHED = -1
 comptime PAUSED = -2
 comptime MISMATCH = -3
@@ -39,6 +40,7 @@ comptime DONE = 384
 comptime JOB = 512
 comptime TIME = 768
 comptime ARGUMENTS = 1024
+comptime OWN_ARGUMENTS = 1 << 15  # in each block, for the calls that its thread makes alone
 
 
 @inline(.always)
@@ -141,9 +143,36 @@ def bind(arrays: Int, registers: Int, at: Int) -> Bool:
     return True
 
 
+def trips(args: Int, low: Int, high: Int, scratch: Int) abi("C"):
+    """Runs some trips of a loop whose trips are independent, with this thread's own memory.
+
+    That starts with a frame and a copy of the registers, in which each cursor is moved to the trip.
+    """
+    var (outer, at) = (word(args, 0), word(args, 1))
+    var (theirs, block) = (word(outer, 3), scratch - SCRATCH)
+    var (cursors, count) = (at + 80, word(at, 8))
+    var frame = word(outer, 4) + word(at, 4) + (block - word(outer, 4)) // BLOCK * word(at, 5)
+    var registers = frame + 64
+    for i in range(word(at, 6)):
+        set_word(registers, i, word(theirs, i))
+    set_word(registers, word(at, 7), frame)
+    set_word(frame, 3, registers)
+    set_word(frame, 4, block)
+    set_word(frame, 7, 0)
+    for trip in range(low, high):
+        for i in range(count):
+            var register = word(cursors, 2 * i)
+            set_word(registers, register, word(theirs, register) + trip * word(cursors, 2 * i + 1))
+        set_word(frame, 0, cursors + 16 * count)
+        while lead[True](frame, 1) == PAUSED:
+            pass
+    _ = increase(outer + 56, word(frame, 7))
+
+
 @inline(.never)
-def lead(frame: Int, threads: Int) -> Int:
+def lead[is_trip: Bool = False](frame: Int, threads: Int) -> Int:
     """Follows the schedule from where the frame says, and returns why it stopped."""
+    comptime arguments = OWN_ARGUMENTS if is_trip else ARGUMENTS
     var (at, registers, team) = (word(frame, 0), word(frame, 3), word(frame, 4))
     var (cycles, since) = (0, 0)
     while True:
@@ -152,11 +181,11 @@ def lead(frame: Int, threads: Int) -> Int:
             var kernel = read(code)  # once, since a compiled loop may take its place at any time
             for i in range(z):
                 var value = word(registers, word(at, 6 + 2 * i)) + word(at, 7 + 2 * i)
-                set_word(team + ARGUMENTS, i, value)
+                set_word(team + arguments, i, value)
             if y > 1 and threads > 1:
                 share(team, threads, kernel, x, y)
             elif x > 0:
-                dispatch(kernel, team + ARGUMENTS, 0, x, team + SCRATCH)
+                dispatch(kernel, team + arguments, 0, x, team + SCRATCH)
             if kernel == word(code, 2):
                 set_word(code, 1, word(code, 1) + word(at, 5))
                 set_word(frame, 7, word(frame, 7) + word(at, 5))
@@ -174,6 +203,16 @@ def lead(frame: Int, threads: Int) -> Int:
             set_word(at, 1, x + now - word(team + TIME))
             set_word(at, 2, y + 1)
             set_word(team + TIME, 0, now)
+        elif code == SPREAD:
+            comptime if not is_trip:
+                set_word(team + ARGUMENTS, 0, frame)
+                set_word(team + ARGUMENTS, 1, at)
+                if y > 1 and threads > 1:
+                    share(team, threads, kernel_address(trips), x, y)
+                else:
+                    trips(team + ARGUMENTS, 0, x, team + SCRATCH)
+            cycles += word(at, 9)
+            at += 8 * z - 32
         elif code == BIND:
             if not bind(word(frame, 5), registers, word(frame, 6)):
                 return MISMATCH
