@@ -5,7 +5,6 @@ dp_sgd.py shows how to choose the noise for a privacy budget. The noise is not c
 """
 
 import itertools
-import secrets
 import sys
 
 import numpy as np
@@ -24,23 +23,22 @@ def example_loss(model, inputs, label):
 
 @nb.compile
 def add_clipped(total, model, inputs, labels, mask):
-    grads = nb.clipped_grad(example_loss, MAX_NORM)(model, inputs, labels, mask=mask)
-    return nb.tree_map(nb.add, total, nb.partition(grads)[0])
+    clipped = nb.clipped_grad(example_loss, MAX_NORM, skip_nonfinite=True)
+    return nb.tree_map(nb.add, total, nb.partition(clipped(model, inputs, labels, mask=mask))[0])
 
 
 @nb.compile
 def update(model, state, total):
-    noisy = nb.tree_map(lambda g: (g + NOISE * MAX_NORM * nb.normal(g.shape)) / BATCH, total)
+    noisy = nb.tree_map(lambda g: g / BATCH, nb.add_noise(total, NOISE * MAX_NORM))
     return nb.nn.optim.adam_update(model, noisy, state, lr=RATE)
 
 
 def fine_tune(module, inputs, labels, steps):
     model = nb.from_torch(module, **inputs).train()
     state, rng = nb.nn.optim.adam_init(model), np.random.default_rng()
-    nb.seed(secrets.randbits(63))
     for _ in trange(steps, desc="DP-SGD"):
         chosen = np.flatnonzero(rng.random(len(labels)) < BATCH / len(labels))  # Poisson sampling
-        total = nb.tree_map(nb.zeros_like, nb.partition(model)[0])  # only what trains gets noise
+        total = nb.tree_map(nb.zeros_like, nb.partition(model)[0])
         for start in range(0, len(chosen), BLOCK):  # blocks of one size, so nothing traces again
             rows, mask = np.resize(chosen[start:], BLOCK), start + np.arange(BLOCK) < len(chosen)
             total = add_clipped(

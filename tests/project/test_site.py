@@ -22,4 +22,4 @@ def test_the_site_builds_and_covers_the_public_names(tmp_path):
         elif callable(member := getattr(classes[owner], name)) or isinstance(member, property):
             bases = classes[owner].__mro__
             assert any(f"<code>{base.__name__}.{name}" in everything for base in bases), path
-    assert "clipped_grad" in (tmp_path / "examples/dp_sgd.py.html").read_text("utf-8")
+    assert "private_grad" in (tmp_path / "examples/dp_sgd.py.html").read_text("utf-8")

@@ -25,7 +25,7 @@ from {package}.maths import *
 from {package}.memory import *
 from {package}.special import erf_inv, polygamma
 """
-CUMSUM_LANES = 16
+CUMSUM_LANES, MATRIX_LANES = 16, 8
 _FLOATS: list[np.dtype] = [np.dtype("float32"), np.dtype("float64")]
 _ACCUMULATED = _FLOATS + [np.dtype(name) for name in ("int32", "int64", "uint32", "uint64")]
 _BITS = [np.dtype(f"u{size}") for size in (1, 2, 4, 8)]
@@ -52,6 +52,12 @@ def product_tiles(dtype: np.dtype, lanes: int) -> list[tuple[int, int]]:
     return [(6, 2), (4, 3), (4, 2), (8, 1)]
 
 
+def dots(dtype: np.dtype) -> tuple[str, int, int]:
+    """The kernel for skinny products, its lanes, and the columns of its tile of four rows."""
+    lanes, columns = product_lanes(dtype)[-1], target.vector_registers() // 8
+    return f"dots[{mojo_dtype(dtype)}, {lanes}, {columns}]", lanes, columns
+
+
 @functools.lru_cache(4096)
 def step(text: str, result: np.dtype, *operands: np.dtype) -> str:
     """The name of the step for a formula."""
@@ -70,9 +76,12 @@ def copy(dtype: np.dtype) -> str:
 
 
 def _kernels() -> Iterator[str]:
-    yield from ("interpret", "clear")
+    yield from ("interpret", "clear", "pivot_columns")
+    for kernel in ("solve", "slogdet", "cholesky"):
+        yield from (f"{kernel}[{lanes}]" for lanes in (1, MATRIX_LANES))
     for dtype in _FLOATS:
         yield f"scatter_sum[{mojo_dtype(dtype)}]"
+        yield dots(dtype)[0]
         for lanes in product_lanes(dtype):
             for rows, vectors in product_tiles(dtype, lanes):
                 yield f"contract[{mojo_dtype(dtype)}, {lanes}, {rows}, {vectors}]"
@@ -166,9 +175,10 @@ def source() -> str:
     return "\n".join(
         [
             IMPORTS.format(package=""),
-            "from .contract import contract",
+            "from .contract import contract, dots",
             "from .indexing import argsort, clear, cumsum, gather, position, scatter",
             "from .indexing import scatter_sum",
+            "from .linalg import cholesky, pivot_columns, slogdet, solve",
             "from .interpreter import *\n",
             *map(_definition, functions, steps),
             "def publish(table: Int):",

@@ -55,6 +55,10 @@ class _Groups:
     def is_thin(self) -> bool:
         return 1 in self.counts() or math.prod(self.counts()) <= _TINY
 
+    def is_turned(self) -> bool:
+        """Whether the result's innermost axis is a row."""
+        return self.result.index(self.columns[-1]) < self.result.index(self.rows[-1])
+
     def turned(self) -> _Groups:
         """With the operands exchanged."""
         return _Groups(self.sizes, self.right, self.left, self.result)
@@ -132,8 +136,22 @@ def _cycles(y: View, groups: _Groups) -> float:
     elif y.strides[groups.right.index(groups.columns[-1])] != 1:
         packing = 3 / tile.lanes
     # Whatever reads a result that is laid out the other way goes an element at a time.
-    is_turned = groups.result.index(groups.columns[-1]) < groups.result.index(groups.rows[-1])
+    is_turned = groups.is_turned()
     return (tile.cycles * (k + 2) + packing * k * n + is_turned * 6 * m * n) * (1 + is_turned / 4)
+
+
+def _dots_cycles(x: View, y: View, groups: _Groups) -> float:
+    """The same with vectors along the sum. A narrow `y` that lies the other way is copied."""
+    m, n, k = groups.counts()
+    lies = groups.runs(x, groups.left, groups.summed) == [(groups.size(groups.summed), 1)]
+    if not (lies and groups.fits(x, groups.left, groups.batch[1:])):
+        return math.inf
+    return products.dots_cycles(m, n, k, x.dtype) + 4 * k * n * (not _runs_along_sum(y, groups))
+
+
+def _runs_along_sum(y: View, groups: _Groups) -> bool:
+    lies = groups.runs(y, groups.right, groups.summed) == [(groups.size(groups.summed), 1)]
+    return lies and groups.fits(y, groups.right, groups.batch[1:], groups.columns)
 
 
 def _operands(b: Builder, x: View, y: View, groups: _Groups) -> tuple[View, View]:
@@ -160,7 +178,15 @@ def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
     turned = groups.turned()
     _order(x, y, groups)
     _order(y, x, turned)
-    if _cycles(x, turned) < _cycles(y, groups):
+    if groups.is_turned():
+        x, y, groups, turned = y, x, turned, groups
+    cycles = _cycles(y, groups), _cycles(x, turned)
+    if along_sum := _dots_cycles(x, y, groups) < min(cycles):
+        if not _runs_along_sum(y, groups):
+            there, back = _laid_out(groups.right, [*groups.batch, *groups.columns, *groups.summed])
+            copy = b.hoisted if b.can_hoist(y) else b.dense
+            y = copy(y.transpose(there)).transpose(back)
+    elif cycles[1] < cycles[0]:
         x, y, groups = y, x, turned
     rows, columns, depth = groups.counts()
     # A small result of a long sum is cut along the sum, or one thread would do all of it.
@@ -174,7 +200,7 @@ def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
     if not in_order or z.strides[labels.index(groups.columns[-1])] != 1:
         there, back = _laid_out(labels, [_SPLIT, *groups.batch, *groups.rows, *groups.columns])
         z = b.allocate(z.transpose(there).shape, x.dtype).transpose(back)
-    products.multiply(b, *_operands(b, x, y, groups), _result(z, groups))
+    products.multiply(b, *_operands(b, x, y, groups), _result(z, groups), along_sum=along_sum)
     return arrays.reduce(b, z, "add", (0,))
 
 

@@ -7,7 +7,8 @@ than after each kernel. Carries that only sum are no obstacle:
         total = total + f(x)          for share in shares:
                                           total = total + share
 
-The sums keep their order, so the bits do not depend on whether this is done.
+The sums keep their order, and the choice follows from the shapes alone, so the bits do not depend on
+the number of threads.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from __future__ import annotations
 from collections import Counter
 
 from nabla import primitives as p
-from nabla.backends.max import target
 from nabla.backends.max.sizes import typical
 from nabla.ir import Atom, Program, Size, Var
 from nabla.passes.cost import PER_SECOND, program_cost
@@ -34,9 +34,8 @@ def _pays(body: Program, shares: list[Atom], trips: int) -> bool:
     if body.effects or any(e.primitive.host or e.primitive is p.mojo.mojo for e in equations):
         return False
     sizes = [_bytes(v) for e in equations if not e.primitive.view for v in e.outputs] or [0]
-    threads = target.threads()
-    fewest = max(threads // 2, 2) if max(sizes) <= _CACHED_BYTES else 4 * threads
-    if threads == 1 or trips < fewest or sum(sizes) > 4 * _MOST_BYTES:
+    fewest = 4 if max(sizes) <= _CACHED_BYTES else 16
+    if trips < fewest or sum(sizes) > 4 * _MOST_BYTES:
         return False
     # Keeping the shares must cost less than a trip's own traffic.
     kept = sum(map(_bytes, shares))

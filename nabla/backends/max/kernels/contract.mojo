@@ -18,6 +18,8 @@ from .memory import (
 )
 
 comptime DEPTH = 256
+comptime FLUSHES = 0x8040  # takes subnormals as zero, since they are a hundred times slower
+comptime AXES = 8 * 27  # where the arguments of `tabulate` start
 comptime PAGE = 4096
 comptime MOST_ROWS = 2048  # in a block
 # The scratch holds four tables, a panel of B with room for a last square to overhang, and then
@@ -148,22 +150,107 @@ def pack[d: DType, w: Int](
                 store(panel + (k * width + j) * size, x)
 
 
+@inline(.always)
+def set_mode(scratch: Int, keep: UInt32, add: UInt32) -> UInt32:
+    """Changes x86's floating-point mode, and returns the old one."""
+    comptime if CompilationTarget.is_x86():
+        var mode = Address[DType.uint32](unsafe_from_address=scratch)
+        llvm_intrinsic["llvm.x86.sse.stmxcsr", NoneType](mode)
+        var old = load[DType.uint32, 1](scratch)
+        store(scratch, old & keep | add)
+        llvm_intrinsic["llvm.x86.sse.ldmxcsr", NoneType](mode)
+        return old
+    else:
+        return 0
+
+
 def contract[d: DType, w: Int, mr: Int, nv: Int](
     args: Int, low: Int, high: Int, scratch: Int
 ) abi("C"):
-    """Takes subnormals as zero on x86, where they are a hundred times slower."""
-    comptime if CompilationTarget.is_x86():
-        comptime flushes = 0x8040
-        var mode = Address[DType.uint32](unsafe_from_address=scratch)
-        llvm_intrinsic["llvm.x86.sse.stmxcsr", NoneType](mode)
-        var kept = load[DType.uint32, 1](scratch)
-        store(scratch, kept | flushes)
-        llvm_intrinsic["llvm.x86.sse.ldmxcsr", NoneType](mode)
-        multiply[d, w, mr, nv](args, low, high, scratch)
-        store(scratch, kept)
-        llvm_intrinsic["llvm.x86.sse.ldmxcsr", NoneType](mode)
-    else:
-        multiply[d, w, mr, nv](args, low, high, scratch)
+    var old = set_mode(scratch, UInt32.MAX, FLUSHES)
+    multiply[d, w, mr, nv](args, low, high, scratch)
+    _ = set_mode(scratch, 0, old)
+
+
+def dots[d: DType, w: Int, columns: Int](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
+    var old = set_mode(scratch, UInt32.MAX, FLUSHES)
+    multiply_along[d, w, columns](args, low, high, scratch)
+    _ = set_mode(scratch, 0, old)
+
+
+struct Block:
+    """A task's matrices, its rows from `i0` on, its columns and its share of the sum."""
+
+    var a: Int
+    var b: Int
+    var c: Int
+    var i0: Int
+    var rows: Int
+    var j0: Int
+    var j1: Int
+    var k0: Int
+    var k1: Int
+
+    @inline(.always)
+    def __init__(out self, args: Int, task: Int):
+        var (rest, n_block) = quotient(task, word(args, 21))
+        var (part, m_block) = quotient(rest, word(args, 20))
+        var (batch, split) = quotient(part, word(args, 16))
+        var (outer, inner) = quotient(batch, word(args, 9))
+        self.a = word(args, 0) + outer * word(args, 10) + inner * word(args, 11)
+        self.b = word(args, 1) + outer * word(args, 12) + inner * word(args, 13)
+        self.c = word(args, 2) + outer * word(args, 14) + inner * word(args, 15)
+        self.c += split * word(args, 17)
+        self.i0 = m_block * word(args, 18)
+        self.rows = min(word(args, 18), word(args, 3) - self.i0)
+        self.j0 = n_block * word(args, 19)
+        self.j1 = min(self.j0 + word(args, 19), word(args, 4))
+        self.k0 = split * word(args, 22)
+        self.k1 = min(self.k0 + word(args, 22), word(args, 5))
+
+
+@inline(.never)
+def multiply_along[d: DType, w: Int, nc: Int](args: Int, low: Int, high: Int, scratch: Int):
+    """For a skinny product whose operands both run along the sum, as in `x @ w.T` for a few rows.
+
+    Vectors run along the sum too, so nothing is packed, and a tile's totals are folded at the end.
+    """
+    comptime size = size_of[d]()
+    var (b_column, a_axes) = (word(args, 7), args + AXES)
+    var (a_rows, c_rows) = (scratch + 512, scratch + 512 + ROWS_BYTES)
+    for task in range(low, high):
+        var t = Block(args, task)
+        tabulate(a_rows, a_axes, t.i0, t.i0 + t.rows)
+        tabulate(c_rows, after(a_axes), t.i0, t.i0 + t.rows)
+        for i0 in range(0, t.rows, 4):
+            var left = Array[Int, 4](fill=0)
+            comptime for i in range(4):
+                left[i] = t.a + word(a_rows, min(i0 + i, t.rows - 1))
+            for j0 in range(t.j0, t.j1, nc):
+                var right = Array[Int, nc](fill=0)
+                comptime for j in range(nc):
+                    right[j] = t.b + min(j0 + j, t.j1 - 1) * b_column
+                var sums = Array[SIMD[d, w], 4 * nc](fill=0)
+                for k in range(t.k0, t.k1, w):
+                    var vectors = Array[SIMD[d, w], nc](fill=0)
+                    var rows = Array[SIMD[d, w], 4](fill=0)
+                    comptime for j in range(nc):
+                        vectors[j] = load_first[d, w](right[j] + k * size, t.k1 - k)
+                    comptime for i in range(4):
+                        rows[i] = load_first[d, w](left[i] + k * size, t.k1 - k)
+                    comptime for i in range(4 * nc):
+                        sums[i] = fma(rows[i // nc], vectors[i % nc], sums[i])
+                # Each stage adds neighbouring lanes, and so packs two vectors into one.
+                comptime for stage in range(4):
+                    comptime if 1 << stage < w:
+                        comptime for i in range(2 * nc >> stage):
+                            var halves = sums[2 * i].join(sums[2 * i + 1]).deinterleave()
+                            sums[i] = rebind[SIMD[d, w]](halves[0] + halves[1])
+                comptime for i in range(4 * nc // w):
+                    store(scratch + i * w * size, sums[i])
+                for i in range(min(4, t.rows - i0)):
+                    var to = t.c + word(c_rows, i0 + i) + j0 * size
+                    store_first(to, load[d, nc](scratch + i * nc * size), t.j1 - j0)
 
 
 @inline(.never)
@@ -171,14 +258,10 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
     comptime size = size_of[d]()
     comptime nr = nv * w
     comptime strip_bytes = (DEPTH + 2) * 8 * size
-    var (m, n, k) = (word(args, 3), word(args, 4), word(args, 5))
     var (b_step, b_column, b_panel) = (word(args, 6), word(args, 7), word(args, 8))
-    var (inner_batch, splits, c_split) = (word(args, 9), word(args, 16), word(args, 17))
-    var (block_rows, block_columns) = (word(args, 18), word(args, 19))
-    var (m_blocks, n_blocks) = (word(args, 20), word(args, 21))
-    var (span, stride) = (word(args, 22), word(args, 23))
+    var stride = word(args, 23)
     var (packs_a, packs_b, adds) = (word(args, 24) != 0, word(args, 25) != 0, word(args, 26) != 0)
-    var a_axes = args + 8 * 27
+    var a_axes = args + AXES
     var (c_axes, step_axes) = (after(a_axes), after(after(a_axes)))
     var (steps, strip_steps) = (scratch, scratch + STEPS_BYTES)
     var (a_rows, c_rows) = (scratch + 2 * STEPS_BYTES, scratch + 2 * STEPS_BYTES + ROWS_BYTES)
@@ -190,17 +273,10 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
             store(strip_steps + 8 * j, ramp[DType.int64, 8](j * 8 * size, 8 * size))
         store(strip_steps + 8 * DEPTH, ramp[DType.int64, 8](0, size))  # the rows of a strip
     for task in range(low, high):
-        var (rest, n_block) = quotient(task, n_blocks)
-        var (part, m_block) = quotient(rest, m_blocks)
-        var (batch, split) = quotient(part, splits)
-        var (outer, inner) = quotient(batch, inner_batch)
-        var a = word(args, 0) + outer * word(args, 10) + inner * word(args, 11)
-        var b = word(args, 1) + outer * word(args, 12) + inner * word(args, 13)
-        var c = word(args, 2) + outer * word(args, 14) + inner * word(args, 15) + split * c_split
-        var (i0, j0, k0) = (m_block * block_rows, n_block * block_columns, split * span)
-        var (rows, j1, k1) = (min(block_rows, m - i0), min(j0 + block_columns, n), min(k0 + span, k))
-        tabulate(a_rows, a_axes, i0, i0 + rows)
-        tabulate(c_rows, c_axes, i0, i0 + rows)
+        var t = Block(args, task)
+        var (a, b, c, rows, j0, j1, k0, k1) = (t.a, t.b, t.c, t.rows, t.j0, t.j1, t.k0, t.k1)
+        tabulate(a_rows, a_axes, t.i0, t.i0 + rows)
+        tabulate(c_rows, c_axes, t.i0, t.i0 + rows)
         var start = k0
         while start < max(k1, k0 + 1):  # an empty sum still writes its zeros
             var depth = max(min(stride, k1 - start), 0)
