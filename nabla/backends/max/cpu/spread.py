@@ -7,8 +7,8 @@ than after each kernel. Carries that only sum are no obstacle:
         total = total + f(x)          for share in shares:
                                           total = total + share
 
-The sums keep their order, and the choice follows from the shapes alone, so the bits do not depend on
-the number of threads.
+The sums keep their order, and the choice follows from the shapes alone, so the bits do not depend
+on the number of threads.
 """
 
 from __future__ import annotations
