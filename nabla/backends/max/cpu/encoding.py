@@ -87,7 +87,7 @@ class Encoding:
                 spread, self.trip_work = len(words), 0
                 words += [SPREAD, self.number(step.length), 0, 0, shared_bytes, private_bytes]
                 words += [schedule.registers, step.register, len(step.cursors), 0]
-                words += [self.number(word) for cursor in step.cursors for word in cursor]
+                words += [word for cursor in step.cursors for word in self.locate(cursor)]
             elif isinstance(step, Join):
                 words += [STOP, FINISHED, 0, 0]
                 trips, trip_work, self.trip_work = words[spread + 1], self.trip_work or 0, None

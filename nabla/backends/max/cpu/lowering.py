@@ -114,7 +114,8 @@ class Lowering(Builder):
             self.origin = Origin(equation.line or self.origin.line, equation.primitive.name, size)
             xs = [self.latest(x) for x in operands]
             if equation.primitive.name == "dot" and (chain := chains.get(equation.outputs[0])):
-                if total := contraction.overlapped_dot(self, *xs, chain=chain, **equation.params):
+                labels = equation.params["labels"]
+                if total := contraction.overlapped_dot(self, xs[0], xs[1], labels, chain):
                     done.update(link.outputs[0] for link in chain)
                     return [total]
             results = self.results(equation, xs)
@@ -298,7 +299,7 @@ class Lowering(Builder):
         results = [self.allocate((length, *t.shape), t.dtype) for t in body.out_types]
         cursors = [self.cursor(self.view(x), False) for x in (*stacks, *results)]
         reads, writes = cut([now for now, _ in cursors], len(stacks))
-        moves = [(x.buffer.register, x.offset * x.dtype.itemsize) for _, x in cursors]
+        moves = [following for _, following in cursors]
         with self.block(fixed):
             self.emit(start := Spread(length, self.scope.register, moves))
             self.is_spread = True

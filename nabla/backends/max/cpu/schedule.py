@@ -83,12 +83,13 @@ class Block:
 class Spread:
     """Starts a loop whose trips are shared among threads, up to the `Join`.
 
-    `register` points to a thread's own memory. Each cursor is a register and its bytes a trip.
+    `register` points to a thread's own memory. A cursor is the slice for the second trip, as an
+    offset from the register that points to the first.
     """
 
     length: Size
     register: int
-    cursors: Sequence[tuple[int, Size]]
+    cursors: Sequence[View]
 
 
 @dataclass
