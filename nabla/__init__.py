@@ -433,6 +433,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         named_scope,
         remat,
     )
+    from .derivatives.batches import Batches
     from .derivatives.curvature import (
         Curvature,
         gauss_newton_operator,
@@ -441,7 +442,16 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         hessian_product,
         laplacian,
     )
+    from .derivatives.kronecker import Kronecker, kfac
     from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .derivatives.probes import Density, Estimate, hutchinson_trace, spectral_density
+    from .derivatives.statistics import (
+        fisher_diagonal,
+        gauss_newton_diagonal,
+        gradient_dots,
+        ntk,
+        projected_grad,
+    )
     from .interop.jax import from_jax, jax_rule
     from .interop.torch import from_torch, torch_rule
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
@@ -573,4 +583,6 @@ __all__ = [
     "unstack", "value_and_grad", "var", "vdot", "vecdot", "vectorize", "view_as_real_interleaved",
     "vjp", "vmap", "vstack", "where", "while_loop", "xavier_normal", "xavier_uniform", "xlogy",
     "xpr", "zeros", "zeros_like",
+    "Batches", "Density", "Estimate", "Kronecker", "fisher_diagonal", "gauss_newton_diagonal",
+    "gradient_dots", "hutchinson_trace", "kfac", "ntk", "projected_grad", "spectral_density",
 ]  # fmt: skip

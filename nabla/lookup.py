@@ -19,6 +19,11 @@ _LATE_NAMES = {
     "kernels.threads": """array1d array2d array3d array4d atomic_add atomic_max atomic_min kernel
         launch tid""",
     "derivatives.krylov": "Solution Spectrum conjugate_gradient lanczos",
+    "derivatives.batches": "Batches",
+    "derivatives.kronecker": "Kronecker kfac",
+    "derivatives.probes": "Density Estimate hutchinson_trace spectral_density",
+    "derivatives.statistics": """fisher_diagonal gauss_newton_diagonal gradient_dots ntk
+        projected_grad""",
     "numpy": "fft gradient histogram mgrid ogrid piecewise polyfit r_ ravel_multi_index vectorize",
     "parallel": """DeviceMesh P PartitionSpec Sharded all_gather all_to_all axis_index axis_size
         load_sharded pmax pmean pmin ppermute process_count process_index psum reduce_scatter shard

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec
 
@@ -10,17 +10,23 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.batch import Axis
+from ..interpreters.flags import cut
 from ..interpreters.laplacian import LaplacianTrace
 from ..ir import Raw
 from ..ir.types import refuse_complex
 from ..primitives.shape import accumulator
-from ..pytrees.flat import Flat, is_differentiable
+from ..pytrees.flat import Flat, Trained, is_differentiable
 from ..pytrees.ravel import common, pieces, starts_of
-from ..tensors.handle import is_array, printable, unwrap, wrap
+from ..pytrees.roles import FROZEN
+from ..tensors.handle import printable, unwrap, wrap
+from ..tensors.scope import Scope
+from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.autodiff import Argnums, Differentiated, grad, jvp, linearize, scalar_only, vjp
 from ..transforms.boundary import label, transformed
+from .batches import Batch, Batches, Data, Numbered, Work, untraced
 from .matrix import over_range, seed
+from .sweep import wide
 
 P = ParamSpec("P")
 Product = Callable[[Any], Any]
@@ -75,16 +81,8 @@ def laplacian(
 
 
 def _like(x: Any, vector: Any, name: str) -> Any:
-    """The direction in the dtypes of `x`, since SciPy tries a product on a vector of integers."""
-    flat, root = Flat(x, is_differentiable), f"{name}: the vector"
-    leaves = flat.treedef.flatten_up_to(vector, root)
-    types = iter(flat.types)
-    dtypes = [next(types).dtype if selected else None for selected in flat.selected]
-    converted = [
-        wrap(unwrap(v, dtype)) if dtype is not None and is_array(v) else v
-        for v, dtype in zip(leaves, dtypes)
-    ]
-    return flat.fill(map(wrap, flat.matching(flat.treedef.unflatten(converted), root)))
+    flat = Flat(x, is_differentiable)
+    return flat.fill(map(wrap, flat.converted(vector, f"{name}: the vector")))
 
 
 class Curvature:
@@ -97,9 +95,9 @@ class Curvature:
     def __init__(self, name: str, product: Product, point: Any) -> None:
         self._name, self._product, self._point = name, product, point
         self._flat = Flat(point, is_differentiable)
-        vector = common(self._flat.values)
-        refuse_complex(name, vector.dtype)
-        self.shape, self.dtype = vector.shape * 2, vector.dtype
+        self.shape = (starts_of(self._flat.types)[-1],) * 2
+        self.dtype = common([p.full((), 0, t.dtype) for t in self._flat.types]).dtype
+        refuse_complex(name, self.dtype)
 
     @entry_point
     def __call__(self, vector: Any) -> Any:
@@ -122,31 +120,116 @@ class Curvature:
         return f"<{self._name} of shape {self.shape}>"
 
 
-def hessian_product(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """The function `(x, v, *args) -> H @ v`, with H the Hessian of `fun(x, *args)` in `x`.
+def _over_batches(name: str, reduction: str | None, in_memory: Callable[..., Any]) -> Any:
+    """Gives `(x, *args) -> Curvature` for a `Batches` among the arguments, or else None.
 
-    This is `hvp` in the form that `scipy.optimize.minimize` takes as `hessp`.
+    `in_memory(x, v, *args)` is the product on one batch.
     """
-    name = label("hessian_product", fun)
+    if reduction not in (None, "sum", "mean"):
+        raise ValueError(f'{name}: reduction must be "sum" or "mean", not {reduction!r}')
+
+    def step(shared: Any, batch: Batch) -> dict[int, Tensor]:
+        (x, before, after, kwargs), direction = shared
+        weights = Trained(x, [FROZEN])
+        v = weights.derivative(map(unwrap, direction))
+        with Scope(name, Numbered(batch.key, batch.start)):
+            result = in_memory(x, v, *before, *batch.args, *after, **kwargs)
+        share = batch.size if reduction == "mean" else 1
+        return {i: wrap(wide(y)) * share for i, y in enumerate(weights.matching(result, name))}
+
+    work = Work(name, step)
+
+    def at(x: Any, args: Sequence[Any], kwargs: Any, repeats: bool) -> Curvature | None:
+        places = [i for i, arg in enumerate(args) if isinstance(arg, Batches)]
+        if not places:
+            return None
+        if places[1:] or reduction is None:
+            raise TypeError(
+                f'{name}: give one Batches, and reduction="mean" or "sum" to say how the function '
+                "combines the examples of a batch"
+            )
+        data, weights = Data(name, [args[places[0]]], repeats), Trained(x, [FROZEN])
+        fixed = Flat((x, args[: places[0]], args[places[0] + 1 :], kwargs))
+        types = weights.types
+
+        def one_pass(key: Raw, *values: Raw) -> list[Raw]:
+            held, direction = cut(values, len(fixed.values))
+            shared = fixed.rebuild(held), [*map(wrap, direction)]
+            sums = work.total(data, shared, key).values()
+            count = data.count if reduction == "mean" else 1
+            return [p.as_dtype(unwrap(y / count), t.dtype) for y, t in zip(sums, types)]
+
+        def product(v: Any) -> Any:
+            operands = data.key, *fixed.values, *weights.matching(v, name)
+            return weights.derivative(untraced(one_pass, operands, types))
+
+        return Curvature(name, product, x)
+
+    return at
+
+
+def _hessian_product(name: str, fun: Callable[..., Any]) -> Callable[..., Any]:
     gradient = grad(scalar_only(name, fun))
 
-    @entry_point
     def product(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
         return jvp(lambda x: gradient(x, *args, **kwargs), (x,), (_like(x, v, name),))[1]
 
     return product
 
 
-def hessian_operator(fun: Callable[..., Any]) -> Callable[..., Curvature]:
-    """The function `(x, *args) -> Curvature`. `fun` runs once, however many products follow."""
-    name = label("hessian_operator", fun)
-    gradient = grad(scalar_only(name, fun))
+def _product(name: str, reduction: str | None, in_memory: Callable[..., Any]) -> Callable[..., Any]:
+    batched = _over_batches(name, reduction, in_memory)
+
+    @entry_point
+    def product(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
+        matrix = batched(x, args, kwargs, False)
+        return matrix(v) if matrix else in_memory(x, v, *args, **kwargs)
+
+    return product
+
+
+def _applied(at: Callable[..., Curvature]) -> Callable[..., Any]:
+    return lambda x, v, /, *args, **kwargs: at(x, *args, **kwargs)(v)
+
+
+def _operator(
+    name: str, reduction: str | None, in_memory: Callable[..., Curvature]
+) -> Callable[..., Curvature]:
+    batched = _over_batches(name, reduction, _applied(in_memory))
 
     @entry_point
     def at(x: Any, /, *args: Any, **kwargs: Any) -> Curvature:
-        return Curvature(name, linearize(lambda x: gradient(x, *args, **kwargs), x)[1], x)
+        return batched(x, args, kwargs, True) or in_memory(x, *args, **kwargs)
 
     return at
+
+
+def hessian_product(fun: Callable[..., Any], *, reduction: str | None = None) -> Callable[..., Any]:
+    """The function `(x, v, *args) -> H @ v`, with H the Hessian of `fun(x, *args)` in `x`.
+
+    This is `hvp` in the form that `scipy.optimize.minimize` takes as `hessp`. For `reduction`, see
+    `hessian_operator`.
+    """
+    name = label("hessian_product", fun)
+    return _product(name, reduction, _hessian_product(name, fun))
+
+
+def hessian_operator(
+    fun: Callable[..., Any], *, reduction: str | None = None
+) -> Callable[..., Curvature]:
+    """The function `(x, *args) -> Curvature`. `fun` runs once, however many products follow.
+
+    With `Batches` in place of a batch's arguments, each product is a pass over them instead. Then
+    `reduction` must say whether `fun` takes the "mean" or the "sum" over a batch's examples, and
+    the matrix is that of the same over all examples.
+    """
+    name = label("hessian_operator", fun)
+    gradient = grad(scalar_only(name, fun))
+
+    def at(x: Any, /, *args: Any, **kwargs: Any) -> Curvature:
+        return Curvature(name, linearize(lambda x: gradient(x, *args, **kwargs), x)[1], x)
+
+    return _operator(name, reduction, at)
 
 
 def _gauss_newton(
@@ -154,7 +237,6 @@ def _gauss_newton(
 ) -> Callable[..., Curvature]:
     middle = None if loss is None else hessian_operator(scalar_only(name, loss))
 
-    @entry_point
     def at(x: Any, /, *args: Any, **kwargs: Any) -> Curvature:
         out, push = linearize(lambda x: model(x, *args, **kwargs), x)
         refuse_complex(f"{name}: the model's output", *(t.dtype for t in Flat(out).types))
@@ -168,25 +250,28 @@ def _gauss_newton(
 
 
 def gauss_newton_operator(
-    model: Callable[..., Any], loss: Callable[..., Any] | None = None
+    model: Callable[..., Any],
+    loss: Callable[..., Any] | None = None,
+    *,
+    reduction: str | None = None,
 ) -> Callable[..., Curvature]:
     """The function `(x, *args) -> Curvature` for the Gauss-Newton matrix `J.T @ H @ J`.
 
     J is the Jacobian of `model(x, *args)` in `x`, and H the Hessian of `loss(output, *args)` in the
     output. Without a loss H is the identity, as for half the sum of squared residuals. Unlike the
-    Hessian, it has no negative eigenvalue if the loss is convex.
+    Hessian, it has no negative eigenvalue if the loss is convex. For `Batches` and `reduction`, see
+    `hessian_operator`.
     """
-    return _gauss_newton(label("gauss_newton_operator", model), model, loss)
+    name = label("gauss_newton_operator", model)
+    return _operator(name, reduction, _gauss_newton(name, model, loss))
 
 
 def gauss_newton_product(
-    model: Callable[..., Any], loss: Callable[..., Any] | None = None
+    model: Callable[..., Any],
+    loss: Callable[..., Any] | None = None,
+    *,
+    reduction: str | None = None,
 ) -> Callable[..., Any]:
     """The function `(x, v, *args) -> J.T @ H @ J @ v`; see `gauss_newton_operator`."""
-    at = _gauss_newton(label("gauss_newton_product", model), model, loss)
-
-    @entry_point
-    def product(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return at(x, *args, **kwargs)(v)
-
-    return product
+    name = label("gauss_newton_product", model)
+    return _product(name, reduction, _applied(_gauss_newton(name, model, loss)))

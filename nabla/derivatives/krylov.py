@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,10 +20,12 @@ from ..ops.elementwise import maximum, sqrt, where
 from ..ops.matrices import diag
 from ..ops.reduction import argmin
 from ..ops.shaping import concatenate
+from ..passes.sparsity import constants_behind
 from ..primitives.linalg import eigh
 from ..primitives.shape import accumulator
-from ..pytrees.flat import Flat, is_differentiable
+from ..pytrees.flat import Trained
 from ..pytrees.ravel import common, pieces
+from ..pytrees.roles import FROZEN
 from ..tensors.handle import as_size, is_array, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.tensor import Tensor
@@ -54,10 +57,11 @@ class Space:
     """The pytrees that are like one, as flat real vectors of at least 32 bits.
 
     With `pairs` they may be complex: a vector is then the real parts, followed by the imaginary.
+    Unless `frozen`, a module's frozen parameters take no room in a vector, and are zero in a tree.
     """
 
-    def __init__(self, name: str, tree: Any, pairs: bool = False) -> None:
-        self.name, self.flat = name, Flat(tree, is_differentiable)
+    def __init__(self, name: str, tree: Any, pairs: bool = False, frozen: bool = True) -> None:
+        self.name, self.flat = name, Trained(tree, [] if frozen else [FROZEN])
         if not self.flat.values:
             raise TypeError(
                 f"{name} needs a vector with floating-point leaves, but got {tree!r:.60}"
@@ -80,7 +84,7 @@ class Space:
         return p.complex(*map(unwrap, vector.reshape((2, -1)))) if self.paired else unwrap(vector)
 
     def tree(self, vector: Tensor) -> Any:
-        return self.flat.rebuild(pieces(self.flat, self.elements(vector)))
+        return self.flat.beside_zeros(pieces(self.flat, self.elements(vector)))
 
     def ravel(self, tree: Any, what: str) -> Tensor:
         values = self.flat.matching(tree, f"{self.name}: {what}")
@@ -147,6 +151,13 @@ def conjugate_steps(
     return x * scale, length(r) <= goal, steps, length(r) * scale
 
 
+def _needs_frozen(b: Any) -> bool:
+    """Whether it may be other than zero at a frozen parameter, as a gradient is not."""
+    flat = Trained(b, [FROZEN])
+    known = constants_behind(flat.held, math.inf)
+    return not flat.values or any(x is None or x.any() for x in known)
+
+
 @entry_point
 def conjugate_gradient(
     matrix: Any,
@@ -166,9 +177,10 @@ def conjugate_gradient(
     the size by default) and before any direction whose curvature is not positive.
 
     A derivative, in either mode, is that of the exact solution. It takes one more solve, which
-    gives NaN if it does not converge.
+    gives NaN if it does not converge. A module's frozen parameters are no unknowns if `b` is zero
+    there, as a gradient is.
     """
-    space = Space("conjugate_gradient", b)
+    space = Space("conjugate_gradient", b, frozen=_needs_frozen(b))
     product = space.product(matrix, "the matrix")
     inverse = space.product(
         (lambda v: v) if preconditioner is None else preconditioner, "the preconditioner"
@@ -189,19 +201,9 @@ def conjugate_gradient(
     return Solution(space.tree(x), *report)
 
 
-@entry_point
-def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
-    """Estimates `steps` eigenvalues and eigenvectors of a symmetric matrix, extreme ones best.
-
-    `matrix` is as for `conjugate_gradient`, and `v0` is a pytree to start from, best a random one.
-    It keeps `steps` vectors and holds them orthogonal, so with as many steps as there are elements
-    the whole spectrum is found, repeated eigenvalues included.
-    """
-    space = Space("lanczos", v0)
-    size, dtype = int(space.vector._size), space.vector.dtype
-    if not 1 <= (steps := int(as_size("lanczos", steps))) <= size:
-        raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
-    product = space.product(matrix, "the matrix")
+def ritz(product: Product, first: Tensor, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Lanczos's eigenvalues, their vectors in its basis, that basis, and the last residual."""
+    size, dtype = int(first._size), first.dtype
 
     def outside(basis: Tensor, v: Tensor) -> Tensor:
         return v - (basis @ v) @ basis
@@ -220,9 +222,29 @@ def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
         left = where(left <= 8 * np.finfo(dtype).eps * length(image / scale), 0, left * scale)
         return (basis, covered + v * v, w, left), (v @ image, left)
 
-    start = zeros((steps, size), dtype), zeros(size, dtype), space.vector
-    any_start = (space.vector != 0).any().astype(dtype)
+    start = zeros((steps, size), dtype), zeros(size, dtype), first
+    any_start = (first != 0).any().astype(dtype)
     (basis, *_), (diagonal, beside) = scan(step, (*start, any_start), arange(steps))
     tridiagonal = diag(diagonal) + diag(beside[:-1], 1) + diag(beside[:-1], -1)
     values, mixes = map(wrap, eigh(unwrap(tridiagonal), vectors=True))
-    return Spectrum(values, vmap(space.tree)(mixes.T @ basis), beside[-1] * abs(mixes[-1]))
+    return values, mixes, basis, beside[-1]
+
+
+@entry_point
+def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
+    """Estimates `steps` eigenvalues and eigenvectors of a symmetric matrix, extreme ones best.
+
+    `matrix` is as for `conjugate_gradient`, and `v0` is a pytree to start from, best a random one.
+    It keeps `steps` vectors and holds them orthogonal, so with as many steps as there are elements
+    the whole spectrum is found, repeated eigenvalues included. A module's frozen parameters are
+    left out, and are zero in the eigenvectors, unless there are more steps than other elements.
+    """
+    steps = int(as_size("lanczos", steps))
+    has_room = sum(t.size for t in Trained(v0, [FROZEN]).types) >= steps
+    space = Space("lanczos", v0, frozen=not has_room)
+    if not 1 <= steps <= (size := int(space.vector._size)):
+        raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
+    values, mixes, basis, left = ritz(space.product(matrix, "the matrix"), space.vector, steps)
+    leaves = vmap(lambda v: [*map(wrap, pieces(space.flat, unwrap(v)))])(mixes.T @ basis)
+    vectors = space.flat.beside_zeros(map(unwrap, leaves), (steps,))
+    return Spectrum(values, vectors, left * abs(mixes[-1]))

@@ -1,5 +1,6 @@
 """Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,10 @@ import numpy as np
 
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
-from ..ir import ArrayType, Raw
+from ..ir import ArrayType, Dim, Raw, Shape
 from . import elementwise as e
 from .rules import require
-from .shape import concatenate, leading, like, reshape, slice_axis
+from .shape import concatenate, full, iota, leading, like, reshape, reshaped, slice_axis
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _UINT32 = np.dtype("uint32")
@@ -95,6 +96,21 @@ def hashed(key: Raw, high: Raw, low: Raw) -> list[Raw]:
     return threefry(*(leading(half, low.shape) for half in halves), high, low)
 
 
+def hashed_positions(key: Raw, shape: Shape) -> list[Raw]:
+    """Each element is the hash of its own position, so that no draw depends on another."""
+    size = math.prod(shape)
+    position = reshaped(iota(size=size), shape)
+    if type(size) is Dim or size > 2**32:
+        return hashed(key, *words_of(position))
+    return hashed(key, full(shape, 0, _UINT32), e.as_dtype(position, _UINT32))
+
+
 def fold_in(key: Raw, number: Raw) -> Raw:
     """A new key from a key and an int64 scalar."""
     return paired(hashed(key, *words_of(number)))
+
+
+def signs(key: Raw, shape: Shape, dtype: np.dtype) -> Raw:
+    """Independent draws of 1 and -1."""
+    word, _ = hashed_positions(key, shape)
+    return e.select(e.lt(word, like(word, 2**31)), full(shape, 1, dtype), full(shape, -1, dtype))

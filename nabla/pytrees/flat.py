@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from ..interpreters.basics import full, repeat
 from ..interpreters.flags import chosen, merge, others
-from ..ir import ArrayType, Raw, is_inexact, type_of
+from ..ir import ArrayType, Raw, Shape, is_inexact, type_of
 from ..tensors.handle import is_array, is_tensor, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
-from .roles import leaf_roles, set_aside
+from .roles import BUFFER, FROZEN, leaf_roles, set_aside
 from .tree import tree_flatten, tree_leaves
 
 
@@ -70,6 +71,38 @@ class Flat:
                 raise TypeError(f"{self.paths(root)[i]} should be {expected}, but is {found}")
             values.append(value)
         return values
+
+    def converted(self, tree: Any, root: str) -> list[Raw]:
+        """`matching`, after casting its arrays: SciPy tries a product on a vector of integers."""
+        leaves = self.treedef.flatten_up_to(tree, root)
+        dtypes = merge(self.selected, (x.dtype for x in self.values))
+        cast = lambda v, dtype: wrap(unwrap(v, dtype)) if dtype is not None and is_array(v) else v
+        return self.matching(self.treedef.unflatten(map(cast, leaves, dtypes)), root)
+
+
+class Trained(Flat):
+    """The floats of a pytree, but for a module's tensors whose role is among those `held`."""
+
+    def __init__(self, tree: Any, held: Collection[str] = (FROZEN, BUFFER)) -> None:
+        super().__init__(tree, is_differentiable)
+        self.floats, kept = self.selected, [role not in held for role in self.roles]
+        self.held: list[Raw] = others(kept, self.values)
+        self.selected = [*map(bool, merge(self.floats, kept))]
+        self.values = chosen(kept, self.values)
+
+    def derivative(self, values: Iterable[Raw]) -> Any:
+        """A tree like a gradient. Its zeros for the held leaves are views, which take no memory."""
+        return self._with_zeros(values, (), None)
+
+    def beside_zeros(self, values: Iterable[Raw], lead: Shape = ()) -> Any:
+        """The same, but with the leaves that are no floats, and `lead` before every shape."""
+        spread = lambda x: wrap(repeat(unwrap(x), *lead)) if lead and is_numeric(x) else x
+        return self._with_zeros(values, lead, map(spread, others(self.floats, self.leaves)))
+
+    def _with_zeros(self, values: Iterable[Raw], lead: Shape, rest: Iterable[Any] | None) -> Any:
+        zeros = (full((*lead, *x.shape), 0, x.dtype) for x in self.held)
+        floats = merge(chosen(self.floats, self.selected), values, zeros)
+        return self.treedef.unflatten(merge(self.floats, map(wrap, floats), rest))
 
 
 def tensor_leaves(tree: Any) -> list[Tensor]:

@@ -2,34 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from .. import primitives as p
-from ..ir import Dim, Raw, Shape, type_of
+from ..ir import Raw, Shape, type_of
 from ..ir.types import INTEGERS
 from ..primitives.threefry import fold_in as _fold_in
-from ..primitives.threefry import hashed, paired, words_of
+from ..primitives.threefry import hashed_positions, paired, words_of
 from ..tensors.dtypes import DType, as_dtype, drawn_bits
 from ..tensors.handle import ArrayLike, as_shape, is_array_like, scalar_kind, unwrap, wrap
+from ..tensors.stream import as_key
 from ..tensors.tensor import Tensor
-
-
-def as_key(name: str, key: ArrayLike) -> Raw:
-    value = unwrap(key) if is_array_like(key) else None
-    if value is None or value.dtype != DType.uint32 or value.shape[-1:] != (2,):
-        found = type(key).__name__ if value is None else type_of(value)
-        raise TypeError(
-            f"{name}: the first argument must be a key (ui32[2]), but is {found}; "
-            "make one with nb.random.key(seed)"
-        )
-    if value.shape != (2,):
-        raise ValueError(
-            f"{name}: takes one key, but got keys of shape {value.shape}; use nb.vmap over them"
-        )
-    return value
 
 
 def _integer(name: str, number: ArrayLike) -> Raw:
@@ -43,15 +28,6 @@ def _integer(name: str, number: ArrayLike) -> Raw:
     value = p.as_dtype(value, DType.int64)
     negative_and_short = p.eq(p.shift_right(value, p.like(value, 31)), p.like(value, -1))
     return p.select(negative_and_short, p.and_(value, p.like(value, 2**32 - 1)), value)
-
-
-def hashed_positions(key: Raw, shape: Shape) -> list[Raw]:
-    """Each element is the hash of its own position, so that no draw depends on another."""
-    size = math.prod(shape)
-    position = p.reshaped(p.iota(size=size), shape)
-    if type(size) is Dim or size > 2**32:
-        return hashed(key, *words_of(position))
-    return hashed(key, p.full(shape, 0, DType.uint32), p.as_dtype(position, DType.uint32))
 
 
 def subkeys(key: Raw, count: int = 2) -> list[Raw]:

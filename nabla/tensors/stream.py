@@ -12,10 +12,26 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..ir import Raw
+from ..ir import Raw, type_of
 from ..primitives.threefry import fold_in
 from .dtypes import DType
+from .handle import ArrayLike, is_array_like, unwrap
 from .scope import scopes
+
+
+def as_key(name: str, key: ArrayLike, what: str = "the first argument") -> Raw:
+    value = unwrap(key) if is_array_like(key) else None
+    if value is None or value.dtype != DType.uint32 or value.shape[-1:] != (2,):
+        found = type(key).__name__ if value is None else type_of(value)
+        raise TypeError(
+            f"{name}: {what} must be a key (ui32[2]), but is {found}; "
+            "make one with nb.random.key(seed)"
+        )
+    if value.shape != (2,):
+        raise ValueError(
+            f"{name}: takes one key, but got keys of shape {value.shape}; use nb.vmap over them"
+        )
+    return value
 
 
 class Stream:
