@@ -24,7 +24,7 @@ from ..passes.dead_code import remove_dead_code
 from ..primitives.shape import INDEX, accumulator
 from ..pytrees.flat import Flat, Trained
 from ..pytrees.ravel import starts_of
-from ..tensors.handle import is_array
+from ..tensors.handle import is_array, wrap
 from ..tensors.scope import Scope
 from ..transforms.autodiff import Differentiated, grad, scalar_only
 from .batches import Batch, Numbered
@@ -63,7 +63,7 @@ class Sweep:
         with StageTrace(name) as trace:
             number = trace.new_input(NUMBER)
             example = data.rebuild([trace.new_input(t.with_shape(t.shape[1:])) for t in data.types])
-            with Scope(name, Numbered(examples.key, number)):
+            with Scope(name, Numbered(examples.key, wrap(number))):
                 flat = Differentiated(name, model, (params, *example), argnums=0)
                 flat.inputs = weights
                 linear = linearize(flat, weights.values, name)
