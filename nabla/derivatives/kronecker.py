@@ -16,12 +16,12 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.flags import chosen, merge
-from ..ir import Atom, Literal, Raw, Shape, type_of
+from ..ir import Raw, Shape, type_of
 from ..ops.creation import asarray, eye
 from ..ops.elementwise import log, where
 from ..ops.matrices import diagonal
 from ..primitives.linalg import eigh
-from ..primitives.shape import accumulator
+from ..primitives.rules import replaced
 from ..pytrees.flat import Trained
 from ..pytrees.ravel import common
 from ..pytrees.tree import register_pytree_node
@@ -30,40 +30,9 @@ from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.boundary import label
 from .batches import Batch, Data, Work
-from .outer import Reader, Runs, Unfactored, inlined
+from .outer import Kind, Runs, size_of, swapped
 from .statistics import products
 from .sweep import Function, Sweep, weights_of, wide
-
-
-class Kind(NamedTuple):
-    """The uses of one leaf that share their factors."""
-
-    leaf: int
-    runs: Runs
-    hot: bool
-
-
-def _size(runs: Runs, owner: str) -> int:
-    return math.prod(n for o, n in runs if o == owner)
-
-
-def _swapped(runs: Runs) -> Runs:
-    return tuple(({"a": "g", "g": "a"}.get(o, o), n) for o, n in runs)
-
-
-def _kinds(reader: Reader, leaf: int, gradient: Atom) -> dict[Kind, list[tuple[Atom, Atom]]]:
-    """The factors of a leaf's uses, if they all cut it into the same rows and columns."""
-    kinds = defaultdict(list)
-    try:
-        for use in reader.uses(gradient):
-            kinds[Kind(leaf, use.runs, use.hot)].append(reader.matrices(use))
-        if len({min(kind.runs, _swapped(kind.runs)) for kind in kinds}) == 1:
-            return kinds
-    except Unfactored:
-        pass
-    size, one = int(gradient.type.size), Literal(np.ones((), gradient.type.dtype))
-    whole = reader.reshaped(one, 1, 1, 1), reader.reshaped(gradient, 1, 1, size)
-    return {Kind(leaf, (("g", size),), False): [whole]}
 
 
 def _moments(left: Raw, right: Raw, max_size: int) -> Raw:
@@ -73,35 +42,34 @@ def _moments(left: Raw, right: Raw, max_size: int) -> Raw:
     return p.dot(left, right, labels=((0, 1, 2, 3), (0, 1, 2, 4), (2, 3, 4)))
 
 
-def _factor_sums(sweep: Sweep, dtypes: Sequence[np.dtype], max_size: int) -> dict[Kind, Any]:
-    """For each kind, Σ a aᵀ, Σ g gᵀ, and how many positions there are in all."""
-    program = inlined(sweep.joint())
-    gradients, sweep.weighed = program.outputs[: len(dtypes)], program.outputs[len(dtypes) :]
-    reader = Reader(program, program.inputs[len(sweep.args) :])
-    kinds: dict[Kind, Any] = {}
-    for leaf, gradient in enumerate(gradients):
-        kinds |= _kinds(reader, leaf, gradient)
+def _as_factors(gradients: Any) -> dict[Kind, tuple[Raw, Raw]]:
+    if type(gradients) is dict:
+        return gradients
+    count, size = gradients.shape[0], int(math.prod(gradients.shape[1:]))
+    ones, whole = p.full((count, 1, 1, 1), 1, gradients.dtype), (count, 1, 1, size)
+    return {Kind((("g", size),), False): (ones, p.reshaped(gradients, whole))}
 
-    def joined(kind: Kind, side: int) -> Atom:
-        parts = [use[side] for use in kinds[kind]]
-        if side or not kind.hot:
-            parts = [reader.emit(p.convert, x, dtype=dtypes[kind.leaf]) for x in parts]
-        return reader.emit(p.concatenate, *parts, axis=0) if parts[1:] else parts[0]
 
-    sweep.program = reader.giving([joined(kind, side) for side in (0, 1) for kind in kinds])
-    sweep.forward()
-    count = len(kinds)
-    moments = lambda xs, ys: [_moments(x, y, max_size) for x, y in zip(xs[count:], ys[count:])]
+def _factor_sums(sweep: Sweep, max_size: int) -> dict[tuple[int, Kind], Any]:
+    """For each leaf and kind of use, Σ a aᵀ, Σ g gᵀ, and how many positions there are in all."""
+
+    def listed(row: list[Any]) -> dict[tuple[int, Kind], tuple[Raw, Raw]]:
+        return {(i, k): pair for i, x in enumerate(row) for k, pair in _as_factors(x).items()}
+
+    def term(left: list[Any], right: list[Any]) -> list[Raw]:
+        pairs = zip(listed(left).values(), listed(right).values())
+        return [_moments(g, h, max_size) for (_, g), (_, h) in pairs]
+
     sums = {}
-    for kind, a, g in zip(kinds, sweep.fixed, sweep.total(moments)):
+    for ((leaf, kind), (a, _)), g in zip(listed(sweep.row()).items(), sweep.total(term)):
         positions = a.shape[0] * a.shape[1]
         if kind.hot:
-            counts = p.full((1, _size(kind.runs, "a")), 0, g.dtype)
+            counts = p.full((1, size_of(kind.runs, "a")), 0, g.dtype)
             index = p.reshaped(a, (1, positions))
             a = p.scatter(counts, index, p.full(index.shape, 1, g.dtype), op="add")
         else:
             a = _moments(a, a, max_size)
-        sums[kind] = wrap(a), wrap(g), wrap(p.size_value(positions))
+        sums[leaf, kind] = wrap(a), wrap(g), wrap(p.size_value(positions))
     return sums
 
 
@@ -129,7 +97,7 @@ def _merged(name: str, sums: dict[Kind, Any]) -> tuple[Runs, Tensor, Tensor]:
     runs = min(kind.runs for kind in sums)
     pairs = []
     for kind, (a, g, count) in sums.items():
-        if kind.runs not in (runs, _swapped(runs)):
+        if kind.runs not in (runs, swapped(runs)):
             raise ValueError(f"{name}: the model uses a weight in different ways in two batches")
         a = a / where(count == 0, 1, count).astype(a.dtype)
         pairs.append((a, g) if kind.runs == runs else (g, a))
@@ -164,7 +132,7 @@ def _to_matrices(x: Raw, runs: Runs, lead: Shape = ()) -> Raw:
     """An array like a weight, as (groups, rows, columns)."""
     x = p.reshaped(x, (*lead, *(n for _, n in runs)))
     x = p.transpose(x, axes=(*range(len(lead)), *(len(lead) + i for i in _order(runs))))
-    return p.reshaped(x, (*lead, *(_size(runs, owner) for owner in "bag")))
+    return p.reshaped(x, (*lead, *(size_of(runs, owner) for owner in "bag")))
 
 
 def _from_matrices(x: Raw, runs: Runs, shape: Shape) -> Raw:
@@ -173,15 +141,24 @@ def _from_matrices(x: Raw, runs: Runs, shape: Shape) -> Raw:
     return p.reshaped(p.transpose(x, axes=tuple(map(order.index, range(len(runs))))), shape)
 
 
+def _turned(x: Raw, basis: Tensor | None, group: int, axis: int, back: bool = False) -> Raw:
+    """One axis into the eigenvectors of a factor, or `back`."""
+    if basis is None:
+        return x
+    axes, new = tuple(range(len(x.shape))), len(x.shape)
+    own = (axes[group], new, axes[axis]) if back else (axes[group], axes[axis], new)
+    return p.dot(x, unwrap(basis), labels=(axes, own, replaced(axes, axes[axis], new)))
+
+
 def _rotated(x: Raw, bases: Sequence[Tensor | None], back: bool = False) -> Raw:
-    """Matrices into the eigenvectors of both factors, or `back`."""
-    axes = tuple(range(len(x.shape)))
-    for axis, basis in zip(axes[-2:], bases):
-        if basis is not None:
-            own = (axes[-3], len(axes), axis) if back else (axes[-3], axis, len(axes))
-            out = tuple(len(axes) if a == axis else a for a in axes)
-            x = p.dot(x, unwrap(basis), labels=(axes, own, out))
-    return x
+    return _turned(_turned(x, bases[0], -3, -2, back), bases[1], -3, -1, back)
+
+
+def _in_eigenbasis(gradients: Any, runs: Runs, block: _Block) -> Raw:
+    if type(gradients) is not dict:
+        return _rotated(_to_matrices(gradients, runs, gradients.shape[:1]), block.bases)
+    a, g = (_turned(x, q, -2, -1) for x, q in zip(gradients[Kind(runs, False)], block.bases))
+    return p.dot(a, g, labels=((0, 1, 2, 3), (0, 1, 2, 4), (0, 2, 3, 4)))
 
 
 class _Block(NamedTuple):
@@ -285,20 +262,23 @@ def kfac(
     if (max_size := int(as_size(name, max_size))) < 1:
         raise ValueError(f"{name}: max_size must be at least 1, but is {max_size}")
 
-    def factor_sums(params: Any, batch: Batch) -> dict[Kind, Any]:
-        dtypes = [accumulator(x.dtype) for x in weights_of(name, params).values]
-        return _factor_sums(Sweep(name, model, loss, params, batch), dtypes, max_size)
+    def factor_sums(params: Any, batch: Batch) -> dict[tuple[int, Kind], Any]:
+        return _factor_sums(Sweep(name, model, loss, params, batch, lambda *_: True), max_size)
 
     def curvatures(shared: Any, batch: Batch) -> dict[int, Tensor]:
         params, rough = shared
-        sweep = Sweep(name, model, loss, params, batch)
-        sweep.forward()
+        layouts = rough._outline[-1]
 
-        def along(gradients: list[Raw]) -> list[Raw]:
-            parts = zip(gradients, rough._outline[-1], rough._blocks)
-            return [_rotated(_to_matrices(x, runs, x.shape[:1]), b.bases) for x, runs, b in parts]
+        def factored(i: int, positions: dict[Kind, int]) -> bool:
+            """Whether it is cheaper to turn the factors than the gradient."""
+            m, n = (size_of(layouts[i], side) for side in "ag")
+            count = positions.get(Kind(layouts[i], False), math.inf)
+            return len(positions) == 1 and count * (m * m + n * n) < m * n * (m + n)
 
-        def term(left: list[Raw], right: list[Raw]) -> list[Raw]:
+        sweep = Sweep(name, model, loss, params, batch, factored)
+        along = lambda row: [*map(_in_eigenbasis, row, layouts, rough._blocks)]
+
+        def term(left: list[Any], right: list[Any]) -> list[Raw]:
             turned = along(left)
             return [*map(products, turned, turned if right is left else along(right))]
 
@@ -310,8 +290,8 @@ def kfac(
     def at(params: Any, /, *batch: Any) -> Kronecker:
         weights, data = weights_of(name, params), Data(name, batch, corrected)
         by_leaf: dict[int, dict[Kind, Any]] = defaultdict(dict)
-        for kind, sums in first.total(data, params).items():
-            by_leaf[kind.leaf][kind] = sums
+        for (leaf, kind), sums in first.total(data, params).items():
+            by_leaf[leaf][kind] = sums
         layouts, blocks = [], []
         for leaf in range(len(weights.values)):
             runs, a, g = _merged(name, by_leaf.pop(leaf))

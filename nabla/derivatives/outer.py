@@ -16,8 +16,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .. import primitives as p
 from ..interpreters.eval import eval_program
@@ -36,8 +39,25 @@ from ..ir import (
     sub_programs,
 )
 from ..primitives.call import with_fixed_calls
+from ..primitives.shape import accumulator
 
 Runs = tuple[tuple[str, int], ...]
+
+
+class Kind(NamedTuple):
+    """The uses of one weight that can be laid end to end, as more positions of one use."""
+
+    runs: Runs
+    hot: bool
+
+
+def size_of(runs: Runs, owner: str) -> int:
+    return math.prod(n for o, n in runs if o == owner)
+
+
+def swapped(runs: Runs) -> Runs:
+    """Those of a use that takes the weight's rows for its columns."""
+    return tuple(({"a": "g", "g": "a"}.get(o, o), n) for o, n in runs)
 
 
 class Unfactored(Exception):
@@ -244,16 +264,31 @@ class Reader:
         a = use.a if use.hot else self.reshaped(use.a, count, *use.extent("a"))
         return use._replace(a=a, g=self.reshaped(use.g, count, *use.extent("g")))
 
-    def matrices(self, use: Use) -> tuple[Atom, Atom]:
-        """Both factors as (positions, groups, features)."""
+    def matrix(self, use: Use, side: str, dtype: np.dtype) -> Atom:
+        """One factor, as (positions, groups, features)."""
+        if use.hot and side == "a":
+            return use.a
+        order = sorted(range(len(use.owners)), key=lambda axis: use.owners[axis] != "b")
+        x = self.emit(p.transpose, getattr(use, side), axes=(0, *(axis + 1 for axis in order)))
+        x = self.reshaped(x, x.type.shape[0], size_of(use.runs, "b"), size_of(use.runs, side))
+        return self.emit(p.convert, x, dtype=dtype)
 
-        def matrix(x: Atom, side: str) -> Atom:
-            order = sorted(range(len(use.owners)), key=lambda axis: use.owners[axis] != "b")
-            x = self.emit(p.transpose, x, axes=(0, *(axis + 1 for axis in order)))
-            sizes = (math.prod(n for o, n in use.runs if o == owner) for owner in ("b", side))
-            return self.reshaped(x, x.type.shape[0], *sizes)
+    def factors(self, gradient: Atom) -> dict[Kind, list[Atom]]:
+        """`a` and `g` for each kind of use; none unless all cut the weight along the same line."""
+        kinds = defaultdict(list)
+        try:
+            for use in self.uses(gradient):
+                kinds[Kind(use.runs, use.hot)].append(use)
+        except Unfactored:
+            return {}
+        if len({min(kind.runs, swapped(kind.runs)) for kind in kinds}) > 1:
+            return {}
 
-        return use.a if use.hot else matrix(use.a, "a"), matrix(use.g, "g")
+        def joined(uses: list[Use], side: str) -> Atom:
+            parts = [self.matrix(use, side, accumulator(gradient.type.dtype)) for use in uses]
+            return self.emit(p.concatenate, *parts, axis=0) if parts[1:] else parts[0]
+
+        return {kind: [joined(uses, side) for side in "ag"] for kind, uses in kinds.items()}
 
 
 def _convert(reader: Reader, use: Use, equation: Equation) -> Use:

@@ -24,6 +24,7 @@ from ..transforms.autodiff import Differentiated, scalar_only
 from ..transforms.boundary import label
 from ..transforms.vmap import vmap
 from .batches import Batch, Data, Numbered, Work
+from .outer import Kind
 from .sweep import Function, Sweep, weights_of
 
 LONG_VECTOR = 4096  # a longer one is projected as a square matrix, whose sides need fewer signs
@@ -60,7 +61,6 @@ def ntk(model: Function) -> Callable[..., Tensor]:
         for batch in batches:
             sweep = Sweep(name, model, None, params, batch)
             shape += [batch.size, *_one_array(name, sweep.outputs).shape]
-            sweep.forward()
             jacobians.append(sweep.rows())
         shape *= 3 - len(batches)
 
@@ -129,6 +129,32 @@ def _sides(type: ArrayType) -> tuple[int, int]:
     return -(-size // columns), columns
 
 
+def _projected(gradients: Any, u: Raw, v: Raw) -> Raw:
+    """u @ G @ v for each example and each column of the signs."""
+    if type(gradients) is dict:  # u @ (Σ_t a_t ⊗ g_t) @ v = Σ_t (a_t @ u) (g_t @ v)
+        terms = []
+        for kind, pair in gradients.items():
+            ends = []
+            for x, own in zip(pair, (u, v) if kind.runs[0][0] == "a" else (v, u)):
+                count, shape = math.prod(x.shape[:2]), (*x.shape[:2], own.shape[1])
+                if x.dtype == INDEX:
+                    ends.append(p.reshaped(p.gather(own, p.reshaped(x, [count])), shape))
+                else:
+                    x = p.reshaped(x, (*x.shape[:2], x.shape[3]))
+                    ends.append(p.dot(x, own, labels=((0, 1, 2), (2, 3), (0, 1, 3))))
+            terms.append(p.reduce_sum(p.mul(*ends), axes=(1,)))
+        return functools.reduce(p.add, terms)
+    count, rows, columns = gradients.shape[0], u.shape[0], v.shape[0]
+    if (size := math.prod(gradients.shape[1:])) < rows * columns:
+        gradients = p.reshaped(gradients, (count, size))
+        gradients = p.pad(gradients, start=(0, 0), shape=(count, rows * columns), step=(1, 1))
+    matrix = p.reshaped(gradients, (count, rows, columns))
+    # The longer side goes first, which leaves less to hold.
+    (u, v), axes = ((u, v), (0, 1, 2)) if rows >= columns else ((v, u), (0, 2, 1))
+    half = p.dot(matrix, u, labels=(axes, (1, 3), (0, 2, 3)))
+    return p.dot(half, v, labels=((0, 2, 3), (2, 3), (0, 3)))
+
+
 def projected_grad(loss: Function, size: int, key: ArrayLike) -> Callable[..., Tensor]:
     """The function `(params, *batch)` that gives `size` random features of each example's gradient.
 
@@ -141,24 +167,19 @@ def projected_grad(loss: Function, size: int, key: ArrayLike) -> Callable[..., T
     if (size := int(as_size(name, size))) < 1:
         raise ValueError(f"{name}: size must be at least 1, but is {size}")
 
-    def project(gradient: Raw, pair: list[Tensor]) -> Raw:
-        u, v = map(unwrap, pair)
-        count, rows, columns = gradient.shape[0], u.shape[0], v.shape[0]
-        if math.prod(gradient.shape[1:]) < rows * columns:
-            gradient = p.reshaped(gradient, (count, math.prod(gradient.shape[1:])))
-            gradient = p.pad(gradient, start=(0, 0), shape=(count, rows * columns), step=(1, 1))
-        matrix = p.reshaped(gradient, (count, rows, columns))
-        # The longer side goes first, which leaves less to hold.
-        (u, v), axes = ((u, v), (0, 1, 2)) if rows >= columns else ((v, u), (0, 2, 1))
-        half = p.dot(matrix, u, labels=(axes, (1, 3), (0, 2, 3)))
-        return p.dot(half, v, labels=((0, 2, 3), (2, 3), (0, 3)))
-
     def features(shared: Any, batch: Batch) -> Tensor:
         params, pairs = shared
-        sweep = Sweep(name, scalar_only(name, loss), None, params, batch)
+
+        def factored(i: int, positions: dict[Kind, int]) -> bool:
+            rows, columns = map(len, pairs[i])
+            fits = (("a", rows), ("g", columns)), (("g", rows), ("a", columns))
+            cost = sum(positions.values()) * (rows + columns)
+            return cost < rows * columns and all(kind.runs in fits for kind in positions)
+
+        sweep = Sweep(name, scalar_only(name, loss), None, params, batch, factored)
         _one_array(name, sweep.outputs)
-        sweep.forward()
-        return _summed(map(project, sweep.row(p.full((), 0, INDEX)), pairs)) / math.sqrt(size)
+        parts = (_projected(x, *map(unwrap, pair)) for x, pair in zip(sweep.row(), pairs))
+        return _summed(parts) / math.sqrt(size)
 
     work = Work(name, features)
 
@@ -186,7 +207,6 @@ def products(left: Raw, right: Raw) -> Raw:
 def _diagonal(name: str, model: Function, loss: Function | None) -> Function:
     def squares(params: Any, batch: Batch) -> dict[int, Tensor]:
         sweep = Sweep(name, model, loss, params, batch)
-        sweep.forward()
         return dict(enumerate(map(wrap, sweep.total(lambda a, b: [*map(products, a, b)]))))
 
     work = Work(name, squares)
