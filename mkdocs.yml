@@ -51,6 +51,7 @@ nav:
       - checkpoints.md
       - per-example.md
       - hessians.md
+      - curvature.md
       - kernels.md
       - display.md
       - debugging.md

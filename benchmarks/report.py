@@ -104,6 +104,12 @@ def _clipping(data: Json) -> str:
     return _table(["", *ratios], [["`clipped` / `unclipped`", *ratios.values()]]) if ratios else ""
 
 
+def curvature(rows: dict[str, dict[str, float]]) -> str:
+    """The ratios that `benchmarks.curvature` measures."""
+    cells = [[title, *map(_number, row.values())] for title, row in rows.items()]
+    return _table(["", *map(TITLES.__getitem__, [*rows.values()][0])], cells) if rows else ""
+
+
 def _jobs(data: Json) -> str:
     found = {name: entry["job"] for name, entry in _entries(data).items() if "job" in entry}
     starts, rows = ("default", "no-engine"), []
@@ -146,6 +152,7 @@ def tables(data: Json) -> str:
         ),
         "Steady state: the median round, ± half the range": _by_contender(data, _steady),
         "Clipping, as a multiple of an ordinary gradient's time": _clipping(data),
+        "Curvature of a 784-256-256-10 MLP on 128 examples": curvature(data.get("curvature", {})),
         "First result, with the engine built and nothing else cached": _by_contender(
             data, optional("first_s", duration)
         ),

@@ -95,11 +95,14 @@ def tied(layer, tokens):
 
 SHAPES = {
     dense: ((5,), {"w": (5, 4), "b": (4,), "out": (4, 3)}),
-    convolutional: ((4, 4, 2), {"first": (2, 2, 2, 3), "b": (3,), "second": (2, 2, 3, 2), "out": (2, 3)}),
+    convolutional: (
+        (4, 4, 2),
+        {"first": (2, 2, 2, 3), "b": (3,), "second": (2, 2, 3, 2), "out": (2, 3)},
+    ),
     recurrent: ((3, 2), {"ih": (2, 4), "hh": (4, 4), "b": (4,), "out": (4, 3)}),
     attention: ((3, 4), {"gain": (4,), "q": (4, 2), "k": (4, 2), "v": (4, 2), "out": (2, 3)}),
     tied: ((4,), {"table": (3, 2), "w": (2, 2)}),
-}  # fmt: skip
+}
 
 
 def cross_entropy(logits, x, y):

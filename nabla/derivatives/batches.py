@@ -84,11 +84,9 @@ class Batches:
         self, source: Iterable[Any] | Callable[[], Iterable[Any]], *, progress: bool = True
     ) -> None:
         is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
-        if (
-            is_array(source)
-            or isinstance(source, (str, dict))
-            or not (is_iterable or callable(source))
-        ):
+        is_data = is_array(source) or isinstance(source, (str, dict))
+        is_data |= type(source) is tuple and any(map(is_array, source))  # surely (x, y)
+        if is_data or not (is_iterable or callable(source)):
             raise TypeError(
                 f"Batches needs an iterable of batches, but got {type(source).__name__}; to cut "
                 "arrays into batches use Batches.split(x, y, size=...)"

@@ -104,6 +104,7 @@ class Space:
                 return [unwrap(self.ravel(apply(self.tree(wrap(v))), f"the product with {what}"))]
 
         program, captured = stage(flat, [self.vector.type], self.name)
+        program = program.pruned()  # of arithmetic on the zeros of frozen parameters
         return lambda v: wrap(*eval_program(program, [*captured, unwrap(v)]))
 
 

@@ -21,7 +21,7 @@ MODULES = """scipy scipy.fft scipy.integrate scipy.interpolate scipy.linalg scip
 CLASSES = (
     nb.CompiledFunction, nb.Curvature, nb.DeviceMesh, nb.Exported, nb.Operation, nb.Sharded,
     nb.SparseMatrix, nb.Tape, nb.Tensor, nb.custom_jvp, nb.custom_vjp, nb.nn.Module,
-    nb.nn.optim.Optimizer,
+    nb.nn.optim.Optimizer, nb.Batches, nb.Kronecker,
 )  # fmt: skip
 
 
