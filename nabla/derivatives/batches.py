@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .. import primitives as p
 from ..interpreters.core import EVAL, Tracer, concrete, state
@@ -136,14 +135,15 @@ class _Slices:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, i: int) -> Any:
-        start = self.starts[i]
-        return tree_map(lambda x: x[start : start + self.starts.step], self.arrays)
+    def __iter__(self) -> Iterator[Any]:
+        for start in self.starts:
+            rows = slice(start, start + self.starts.step)
+            yield tree_map(operator.itemgetter(rows), self.arrays)
 
 
 def _checksum(args: Any, running: int) -> int:
     for x in Flat(args, is_array).values:
-        running = zlib.crc32(np.ascontiguousarray(wrap(x).to_numpy()).view(np.uint8), running)
+        running = zlib.crc32(wrap(x).to_numpy().tobytes(), running)
     return running
 
 

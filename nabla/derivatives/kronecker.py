@@ -185,11 +185,12 @@ class Kronecker:
 
     @property
     def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """For the path of each trainable leaf, A for its inputs and G for its outputs.
+        """By each trainable leaf's path, as in "0.weight": A for its inputs, G for its outputs.
 
         Each is (groups, n, n), or (groups, n) if only its diagonal is kept.
         """
-        return {path: b.factors for path, b in zip(Trained(self._zeros()).paths(""), self._blocks)}
+        paths = Trained(self._zeros()).paths("")
+        return {path.lstrip("."): block.factors for path, block in zip(paths, self._blocks)}
 
     @property
     def eigenvalues(self) -> Tensor:

@@ -104,7 +104,7 @@ def inlined(program: Program) -> Program:
 
     def emit(equation: Equation, args: list[Raw]) -> Sequence[Raw]:
         if equation.primitive in (p.call, p.checkpoint):
-            return run(*sub_programs(equation.params), args)  # type: ignore[call-arg]
+            return run(next(sub_programs(equation.params)), args)
         equation = equation.map_programs(inlined)
         inputs = [Var(x.type) for x in equation.inputs]
         return eval_program(
