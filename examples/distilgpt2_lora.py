@@ -1,6 +1,6 @@
 """Loads the published distilgpt2 into a Nabla model, checks its logits, and tunes it with LoRA.
 
-    pip install huggingface_hub tokenizers tqdm
+    pip install huggingface_hub tokenizers
     python examples/distilgpt2_lora.py
 
 It downloads 350 MB, unless `--model` names a folder with the same files. With `--transformers` it

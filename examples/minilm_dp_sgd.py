@@ -1,6 +1,6 @@
 """Fine-tunes Hugging Face's MiniLM with DP-SGD, and hands the weights back to PyTorch.
 
-Needs torch, transformers and tqdm. The sentences are made up here; put your own in their place.
+Needs torch and transformers. The sentences are made up here; put your own in their place.
 dp_sgd.py shows how to choose the noise for a privacy budget. The noise is not cryptographic.
 """
 

@@ -10,9 +10,14 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
+LONG = "influence", "laplace"  # they train a model, which moves to MAX
+NOTEBOOKS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.max] * (path.stem in LONG))
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
