@@ -31,8 +31,9 @@ from ..simplify import simplify
 from .forms import Broadcasts
 from .reasons import CHUNKS
 
-SUM_ROOM = 3  # times its own size: the old total, the step's term and the new total
-STACK_ROOM = 1 / 2  # the stack itself may have to be built after all
+# What the factors may take, as a multiple of the result, which may have to be built after all.
+ROOM = 1 / 2
+SUM_ROOM = 3.0  # a running sum of products held the old total, the step's term and the new total
 MOST_STEPS = 200  # in one tail
 _LINEAR = p.add, p.sub, p.neg, p.transpose, p.reshape, p.pad, p.slice, p.flip, p.concatenate
 # These are linear if no step changes one of the listed operands.
@@ -103,11 +104,12 @@ class _Loop:
                 # A wider sum takes wider copies of the factors.
                 is_new = lambda a, to=result: a not in stacked or _is_narrower(a, to.type.dtype)
                 added = sum(elements(a.type) for a in {*self.factors(tail)} if is_new(a))
-                room = SUM_ROOM / estimate(self.length) if i < count else STACK_ROOM
+                room = SUM_ROOM if i < count and any(e.primitive is p.dot for e in tail) else ROOM
+                room /= estimate(self.length) if i < count else 1
                 if added <= room * elements(result.type):
                     chosen[i] = tail
                 elif listener.on:
-                    text = "It stays in its loop, since its factors for every step are larger."
+                    text = "It stays in its loop, since its factors for all the steps take too much room."
                     note(tail[-1], text, CHUNKS)
         return chosen
 
