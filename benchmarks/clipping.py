@@ -147,14 +147,18 @@ def case(name: str, xp: libraries.Library, data: Data) -> Case:
 
 def _peak_mb(name: str, scale: float, clips: bool) -> float:
     """The arrays of a call in the steady state: those kept between calls, and the most it adds."""
+    from nabla.backends.max import target
+    from nabla.backends.max.cpu import encoding
+
     args = nb.tree_map(nb.asarray, _model(name, Data(scale)))
     compiled = nb.compile(_clipped if clips else nb.grad(_loss), backend="max")
-    nb.compile(nb.negative, backend="max")(1.0)  # takes the scratch that each thread has anyway
+    nb.compile(nb.negative, backend="max")(1.0)  # loads MAX, which tracemalloc would slow down
     tracemalloc.start()
     try:
         compiled(*args)
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         kept = sum(x.size for x in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+        kept -= target.threads() * encoding.THREAD_BYTES  # which any function has
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
         compiled(*args)

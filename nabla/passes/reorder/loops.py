@@ -109,7 +109,7 @@ class _Loop:
                 if added <= room * elements(result.type):
                     chosen[i] = tail
                 elif listener.on:
-                    text = "It stays in its loop, since its factors for all the steps take too much room."
+                    text = "It stays in its loop, since its factors for all steps are too large."
                     note(tail[-1], text, CHUNKS)
         return chosen
 
