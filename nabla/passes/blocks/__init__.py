@@ -4,10 +4,12 @@
 """
 
 from ...ir import Program
-from .batch import cut_batch
-from .wide import cut_wide
+from .batch import cut_batch, row_bytes
+from .wide import WIDE_BYTES, cut_wide
 
 
 def cut_into_blocks(program: Program) -> Program:
-    """The Program itself if blocks would not pay."""
+    """The batch goes first, since it makes nothing twice, unless a single row is itself wide."""
+    if row_bytes(program) >= 4 * WIDE_BYTES:
+        return cut_batch(cut_wide(program))
     return cut_wide(cut_batch(program))

@@ -17,6 +17,7 @@ import numpy as np
 
 from ... import primitives as p
 from ...ir import Atom, Equation, Program, Var, is_inexact
+from ..cost import elements
 from ..notes import listener, note
 from .cuts import RESULT, Cut, cut_along, is_fixed, is_sum, size_in_bytes
 from .loop import Loop
@@ -107,6 +108,11 @@ def _dividing(n: int, rows: int) -> int:
     fewest, most = max(steps * 4 // 5, steps - 50, 1), steps + min(steps // 2, 50)
     even = [k for k in range(fewest, most + 1) if n % k == 0]
     return n // min(even, key=lambda k: abs(k - steps)) if even else rows
+
+
+def row_bytes(program: Program) -> int:
+    rows = (v.type.with_shape(v.type.shape[1:]) for v in _stored(program.equations))
+    return max((elements(row) * row.dtype.itemsize for row in rows), default=0)
 
 
 def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
