@@ -20,7 +20,7 @@ def optimize(program: Program, exact: bool = False) -> Program:
         return remove_dead_code(simplify(program, exact=True))
     program = move_products(remove_dead_code(simplify(program)))
     reordered = reorder(program)
-    return cut_into_blocks(program if reordered is program else simplify(reordered))
+    return cut_into_blocks(program if reordered is program else simplify(reordered), program)
 
 
 def for_max(optimized: Program, exact: bool = False) -> Program:

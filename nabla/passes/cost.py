@@ -28,11 +28,11 @@ def kernel_cost(products: int, touched: int) -> int:
     return LAUNCH + products + TRAFFIC * touched
 
 
-def products(equation: Equation) -> int:
+def products(equation: Equation) -> Size:
     if equation.primitive is not p.dot:
         return 0
     (left, right, _), (x, y) = equation.params["labels"], equation.inputs
-    return estimate(math.prod(dict(zip(left + right, x.type.shape + y.type.shape)).values()))
+    return math.prod(dict(zip(left + right, x.type.shape + y.type.shape)).values())
 
 
 def _running_cost(equation: Equation) -> int:
@@ -42,7 +42,7 @@ def _running_cost(equation: Equation) -> int:
     types = [atom.type for atom in (*equation.inputs, *equation.outputs)]
     own = SCATTERED * elements(types[2]) if equation.primitive is p.scatter else products(equation)
     width = 2 if types[-1].dtype.itemsize == 8 else 1
-    return width * (own + TRAFFIC * sum(map(elements, types)))
+    return width * (estimate(own) + TRAFFIC * sum(map(elements, types)))
 
 
 def equation_cost(equation: Equation) -> int:

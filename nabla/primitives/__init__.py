@@ -26,7 +26,7 @@ from .shape import (
     unreduce, windows,
 )  # fmt: skip
 from .special import special
-from .threefry import threefry
+from .threefry import random_word, threefry
 from .transcendental import (
     acos, acosh, asin, asinh, atan2, atanh, cos, cosh, erf, erf_inv, erfc, exp, expm1, integer_pow,
     lgamma, log, log1p, logaddexp, logistic, ndtr, polygamma, pow, sin, sinh, sqrt, tan, tanh,

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..interpreters.batch import Axis
 from ..interpreters.core import Op
+from ..interpreters.families import elementwise
 from ..ir import ArrayType, Raw
 from . import elementwise as e
 from .rules import require
@@ -75,6 +76,16 @@ threefry: Op = Op(
     expand=lambda *words: _hash(*words, _ON_TRACERS),  # type: ignore[call-arg]
     multiple_results=True,
     params={},
+)
+
+
+# The usual reading of those words as one. It appears only on the way to a backend.
+random_word = elementwise(
+    "random_word",
+    lambda *words: np.bitwise_xor(*_eval(*words)),
+    *[None] * 4,
+    dtypes=[_UINT32],
+    expand=lambda *words: e.xor(*threefry(*words)),
 )
 
 

@@ -182,11 +182,17 @@ def flattened(x, w, targets):
     return F.cross_entropy((x @ w.T).reshape(-1, len(w)), targets.reshape(-1))
 
 
+def indexed(x, w, targets):
+    return -nb.log_softmax(x[0] @ w.T)[nb.arange(x.shape[1], dtype=int), targets[0]].mean()
+
+
 def shifted(x, w, targets):
     return F.cross_entropy((x @ w.T + w[:, 0])[:, :-1].reshape(-1, len(w)), targets[:, 1:].ravel())
 
 
-@pytest.mark.parametrize("loss, batch", [(picked, 1), (flattened, 1), (flattened, 4), (shifted, 4)])
+@pytest.mark.parametrize(
+    "loss, batch", [(picked, 1), (indexed, 1), (flattened, 1), (flattened, 4), (shifted, 4)]
+)
 def test_cross_entropy_makes_its_logits_once(loss, batch):
     targets = np.arange(256).reshape(batch, -1)
     args = normal(*targets.shape, 4), normal(700, 4), targets
@@ -195,6 +201,22 @@ def test_cross_entropy_makes_its_logits_once(loss, batch):
     with pytest.raises(IndexError, match="700"):
         plain = optimize(nb.trace(nb.grad(loss), *map(nb.asarray, args)))
         run(cut_wide(plain, 1 << 14), [*args[:2], targets + 445])
+
+
+def test_rows_that_are_indexed_out_of_order_are_not_taken_for_their_own():
+    def loss(x, w, targets):
+        return nb.log_softmax(x @ w.T)[nb.arange(len(x), dtype=int)[::-1], targets].sum()
+
+    compare(nb.value_and_grad(loss), normal(256, 4), normal(700, 4), np.arange(256))
+
+
+def test_dropout_draws_the_same_weights_in_blocks():
+    def attend(q, k, v):
+        key = nb.random.key(1)
+        return F.scaled_dot_product_attention(q, k, v, None, 0.3, True, dropout_key=key)
+
+    work, size = compare(once(attend), *heads())
+    assert work < 0.9 and size <= 0.5
 
 
 def test_pairwise_distances_are_cut_too():
@@ -221,19 +243,36 @@ def test_prints_keep_their_order(capsys):
     assert capsys.readouterr().out.split() == ["first", "False", "second"] * 2
 
 
-def test_memory_grows_as_the_length_does():
-    def largest(length):
-        x = nb.zeros((1, 2, length, 16))
-        equations = optimize(nb.trace(once(CAUSAL["nn"]), x, x, x)).walk()
-        return max(v.type.size for e in equations if not e.primitive.view for v in e.outputs)
+def largest(f, *shapes):
+    args = [nb.zeros(shape, dtype=int if len(shape) == 1 else "float32") for shape in shapes]
+    equations = optimize(nb.trace(f, *args)).walk()
+    return max(v.type.size for e in equations if not e.primitive.view for v in e.outputs)
 
-    assert largest(1 << 14) <= 5 * largest(1 << 12) < 1 << 24
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_memory_grows_as_the_length_does(batch):
+    short, long = (largest(once(CAUSAL["nn"]), *[(batch, 2, n, 16)] * 3) for n in (4096, 16384))
+    assert long <= 5 * short < 1 << 24
+
+
+def test_a_reordering_does_not_keep_the_logits_whole():
+    def loss(w, x, targets):
+        logits = x @ w.T
+        return (
+            nb.logsumexp(logits, -1) - nb.take_along_axis(logits, targets[:, None], 1)[:, 0]
+        ).sum()
+
+    assert largest(nb.grad(loss), (9000, 16), (4096, 16), (4096,)) < 9000 * 1024
 
 
 @pytest.mark.max
-def test_a_compiled_function_gives_the_eager_answer():
-    args = *heads(1024), np.tri(1024, dtype=bool)
+@pytest.mark.parametrize("backend", ["numpy", "max"])
+def test_a_compiled_function_with_a_dynamic_batch_gives_the_eager_answer(backend):
+    args = *(normal(3, 1, 1024, 4, seed=i) for i in range(3)), np.tri(1024, dtype=bool)
     blind_row(*args)
-    found = nb.compile(once(masked), backend="max")(*args)
+    dynamic = {i: {0: "batch"} for i in range(3)}
+    compiled = nb.compile(once(masked), backend=backend, dynamic_dims=dynamic)
+    found = compiled(*args)
+    assert "cond" in str(optimize(compiled._latest().program))
     for x, y in zip(*map(nb.tree_leaves, (found, once(masked)(*map(nb.asarray, args))))):
         assert_allclose(x, y, atol=2e-5)

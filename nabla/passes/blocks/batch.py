@@ -11,15 +11,15 @@ changes. A layer's gradient over 20,000 rows, x.T @ tanh(x @ w), becomes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 
 from ... import primitives as p
-from ...ir import Atom, Equation, Program, Var, is_inexact
-from ..cost import elements
+from ...ir import CPU, Atom, Equation, Program, Var, is_inexact
 from ..notes import listener, note
-from .cuts import RESULT, Cut, cut_along, is_fixed, is_sum, size_in_bytes
+from .cuts import RESULT, Cut, cut_along, is_sum, least, size_in_bytes, types_in
 from .loop import Loop
 
 # The largest array of a block, a few of which fit a core's own cache. It sets the order of sums, so
@@ -111,13 +111,13 @@ def _dividing(n: int, rows: int) -> int:
 
 
 def row_bytes(program: Program) -> int:
-    rows = (v.type.with_shape(v.type.shape[1:]) for v in _stored(program.equations))
-    return max((elements(row) * row.dtype.itemsize for row in rows), default=0)
+    types = (v.type for v in _stored(program.equations))
+    return max((least(math.prod(t.shape[1:])) * t.dtype.itemsize for t in types), default=0)
 
 
 def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
     """The Program itself if blocks would not pay."""
-    if not is_fixed(program):
+    if not all(t.device == CPU and all(type(n) is int for n in t.shape) for t in types_in(program)):
         return program
     largest = max(_stored(program.equations), key=lambda v: size_in_bytes([v]), default=None)
     if largest is None or size_in_bytes([largest]) < 4 * block_bytes:

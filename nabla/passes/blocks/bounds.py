@@ -75,7 +75,7 @@ def _sum(equation: Equation, *factors: Bounds) -> Bounds:
     else:
         terms = math.prod(shape[axis] for axis in equation.params["axes"])
     sizes = [_magnitude(Bounds(*(p.as_dtype(end, _FLOAT64) for end in x))) for x in factors]
-    most = functools.reduce(p.mul, [*sizes, np.array(2.0 * terms)])
+    most = functools.reduce(p.mul, [*sizes, p.as_dtype(p.size_value(2 * terms), _FLOAT64)])
     if not is_float(dtype):  # integers may wrap round, so only a sum of zeros is known
         zero, is_zero = np.zeros((), dtype), p.eq(most, p.like(most, 0))
         return Bounds(*(p.select(is_zero, zero, end) for end in anything(dtype)))

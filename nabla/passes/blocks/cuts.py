@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ... import primitives as p
 from ...interpreters.core import state
-from ...ir import CPU, Atom, Equation, Literal, Program, Raw, Shape, Var
+from ...ir import ArrayType, Atom, Dim, Equation, Literal, Program, Raw, Shape, Size, Var
 from ...primitives.rules import replaced, without
 
 Part = tuple[Atom, int | None]  # an array, and the axis that it is cut along, if it is
@@ -77,7 +77,8 @@ def cut_along(equation: Equation, position: int, axis: int) -> Cut | None:
     *operands, result = (names.index(label) if label in names else None for names in labels)
     if equation.primitive is p.reshape and None in (*operands, result):
         return None
-    return Cut(equation, tuple(operands), result)
+    cut = Cut(equation, tuple(operands), result)
+    return cut if all(type(size) is int for size in cut.sizes) else None
 
 
 def is_sum(cut: Cut) -> bool:
@@ -103,8 +104,17 @@ class Values(dict[Part, Raw]):
         return literal.value
 
 
+def least(size: Size) -> int:
+    """With each dynamic size as 1, so that no order of summing depends on a guess at one."""
+    return size.evaluate(dict.fromkeys(size.symbols, 1)) if type(size) is Dim else size
+
+
+def count(atom: Atom) -> int:
+    return least(math.prod(atom.type.shape))
+
+
 def size_in_bytes(atoms: Iterable[Atom]) -> int:
-    return sum(a.type.size * a.type.dtype.itemsize for a in atoms)
+    return sum(count(a) * a.type.dtype.itemsize for a in atoms)
 
 
 class Graph:
@@ -159,7 +169,5 @@ def is_cheap(equation: Equation) -> bool:
     return equation.primitive.elementwise or equation.primitive.view
 
 
-def is_fixed(program: Program) -> bool:
-    """Whether it is all on the CPU, with sizes that are known."""
-    types = [*program.in_types, *(v.type for e in program.equations for v in e.outputs)]
-    return all(t.device == CPU and all(type(n) is int for n in t.shape) for t in types)
+def types_in(program: Program) -> list[ArrayType]:
+    return [*program.in_types, *(v.type for e in program.equations for v in e.outputs)]

@@ -14,6 +14,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,43 +24,61 @@ from ...ir import Atom, Equation, Primitive, Program, Raw, Var, is_float
 from ...primitives.rules import without
 from ...primitives.shape import INDEX
 from .bounds import Bounds, anything, extremes, rule_for
-from .cuts import Cut, Graph, Values, is_cheap, on_part
+from .cuts import Cut, Graph, Values, count, is_cheap, least, on_part
 from .loop import staged
 
 _MOST_WIDTHS = 8  # each is lowered and compiled on its own
 _LEAST_WIDTH = 64
 _FAR_BELOW = -1000  # a term under this is taken for a mask
+_MASKING = p.select, p.add, p.mul
+
+
+class _Mask(NamedTuple):
+    """An equation that applies an `array`, and the axis of the columns in each."""
+
+    equation: Equation
+    axis: int
+    array: Atom
+    own_axis: int
 
 
 class _Block:
-    """What is `computed` takes a product or a reduction, which a mask does not."""
+    """What is `computed` takes a product, a reduction or a random draw, which a mask does not."""
 
     def __init__(self, program: Program, whole: int) -> None:
         self.program, self.graph = program, Graph(program)
         self.computed: set[Atom] = set()
         self.by_step: set[Atom] = set(program.inputs[whole:])
         for equation in program.equations:
-            if not is_cheap(equation) or not self.computed.isdisjoint(equation.inputs):
+            is_dear = not is_cheap(equation) or equation.primitive is p.random_word
+            if is_dear or not self.computed.isdisjoint(equation.inputs):
                 self.computed.update(equation.outputs)
             if not self.by_step.isdisjoint(equation.inputs):
                 self.by_step.update(equation.outputs)
 
-    def masks(self, largest: Var, axis: int) -> Iterator[tuple[Equation, Atom]]:
+    def masks(self, largest: Var, n: int) -> Iterator[_Mask]:
         """The terms that are added to the scores, up to a `select` or a factor, and those too."""
         for equation in self.program.equations:
-            primitive, inputs = equation.primitive, equation.inputs
-            scores = [
-                a for a in inputs if a in self.computed and a.type.shape == largest.type.shape
-            ]
+            primitive, inputs, (out,), _, _ = equation
+            scores = [a for a in inputs if a in self.computed and count(a) == count(largest)]
             if scores and not is_cheap(equation):
                 return
-            if len(scores) == 1 and primitive in (p.select, p.add, p.mul):
-                mask = inputs[1] if inputs[0] is scores[0] else inputs[0]
-                core, axes = self.graph.core(mask)
-                if core in self.by_step and core not in self.computed and axis in axes:
-                    yield equation, mask
+            columns = [axis for axis, size in enumerate(out.type.shape) if size == n]
+            if len(scores) == 1 and primitive in _MASKING and columns and is_float(out.type.dtype):
+                core, axes = self.graph.core(inputs[inputs[0] is scores[0]])
+                if core in self.by_step and core not in self.computed and columns[-1] in axes:
+                    yield _Mask(equation, columns[-1], core, axes.index(columns[-1]))
                     if primitive is not p.add:
                         return
+
+    def shown(self, mask: _Mask, value: Raw) -> Raw:
+        """For each column, whether the mask seems to let any of it through."""
+        low, high = extremes(value, without(range(len(value.shape)), [mask.own_axis]))
+        if mask.equation.primitive is p.select:
+            return high if mask.equation.inputs[1] in self.computed else p.not_(low)
+        if mask.equation.primitive is p.mul:
+            return p.not_(Bounds(low, high).is_zero())
+        return p.not_(p.lt(high, p.like(high, _FAR_BELOW)))
 
 
 class _Skipping:
@@ -98,25 +117,15 @@ class _Skipping:
         def result(a: Atom) -> Raw:
             if (axis := self.axis(a)) is None:
                 return values[a, None]
-            x, rank = values[a, axis], len(a.type.shape)
-            return p.pad(x, start=(0,) * rank, shape=a.type.shape, step=(1,) * rank)
+            x, shape = values[a, axis], a.type.shape
+            start, step = (0,) * len(shape), (1,) * len(shape)
+            return p.pad(x, start=start, shape=shape, step=step) if width < self.n else x
 
         for equation in self.program.equations:
             cut = self.cuts.get(equation.outputs[0]) or _uncut(equation)
             xs = [read(*part) for part in cut.reads]
             values[cut.out, cut.result] = on_part(cut, xs, self.n, width)
         return [*map(result, [*self.program.outputs, *self.rows])]
-
-    def shown(self, equation: Equation, mask: Atom, values: Values) -> Raw:
-        """For each column, whether the mask seems to let any of it through."""
-        core, axes = self.graph.core(mask)
-        column = axes.index(self.cuts[equation.outputs[0]].result)
-        low, high = extremes(values[core, None], without(range(len(axes)), [column]))
-        if equation.primitive is p.select:
-            return high if equation.inputs[1] in self.computed else p.not_(low)
-        if equation.primitive is p.mul:
-            return p.not_(Bounds(low, high).is_zero())
-        return p.not_(p.lt(high, p.like(high, _FAR_BELOW)))
 
     def is_exact(self, values: Values, is_hidden: Raw) -> Raw:
         """Whether the hidden columns would have left every result as it is."""
@@ -175,36 +184,30 @@ def skip_hidden(
     Program goes through `refine`.
     """
     block = _Block(program, whole)
-    largest = max((e.outputs[0] for e in program.equations), key=lambda v: v.type.size)
-    n = max(largest.type.shape)
-    axis = max(i for i, size in enumerate(largest.type.shape) if size == n)
-    masks = [(e, m) for e, m in block.masks(largest, axis) if is_float(e.outputs[0].type.dtype)]
+    largest = max((e.outputs[0] for e in program.equations), key=count)
+    n = max(map(least, largest.type.shape))
     stride = math.ceil(n * share * math.ceil(1 / (share * _MOST_WIDTHS)))
-    if not masks or stride < _LEAST_WIDTH:
+    if not _LEAST_WIDTH <= stride < n or not (masks := [*block.masks(largest, n)]):
         return None
-    found = block.graph.spread(
-        masks[0][0].outputs[0], axis, lambda _: True, lambda _: True, lambda _: False
-    )
+    scores, always = masks[0].equation.outputs[0], lambda _: True
+    found = block.graph.spread(scores, masks[0].axis, always, always, is_shared=lambda _: False)
     if not found or not (skipping := _Skipping(block, found[0], n)).is_possible():
         return None
-    masks = [(e, m) for e, m in masks if skipping.axis(e.outputs[0]) == axis]
-    types, count = program.in_types, len(program.outputs)
+    types, outs = program.in_types, len(program.outputs)
     narrow = lambda width: staged(functools.partial(skipping.narrow, width), types)
-    branches = [refine(narrow(width)) for width in [*range(stride, n, stride), n]]
-    taking = lambda branch: Program(
-        [*branch.inputs, *map(Var, program.out_types)], branch.equations, branch.outputs[:count]
-    )
-    again = taking(branches[-1])
+    *_, full = branches = [refine(narrow(width)) for width in [*range(stride, n, stride), n]]
+    inputs = [*full.inputs, *map(Var, program.out_types)]
+    again = Program(inputs, full.equations, full.outputs[:outs])
     keep = staged(lambda *xs: xs[len(types) :], again.in_types)
 
     def run(*args: Raw) -> Sequence[Raw]:
         values = Values(((v, None), x) for v, x in zip(program.inputs, args))
         for cut in (_uncut(e) for e in program.equations if e.outputs[0] not in block.computed):
             values[cut.out, None] = on_part(cut, [values[part] for part in cut.reads], n, n)
-        shown = functools.reduce(p.and_, [skipping.shown(*mask, values) for mask in masks])
+        shown = functools.reduce(p.and_, [block.shown(m, values[m.array, None]) for m in masks])
         bands = np.arange(n, dtype=INDEX) // stride
         index = p.reduce_max(p.select(shown, bands, p.like(bands, 0)), axes=(0,))
-        results, rows = split(p.cond(index, *args, branches=tuple(branches)), count)
+        results, rows = split(p.cond(index, *args, branches=tuple(branches)), outs)
         values.update(((v, None), x) for v, x in zip(skipping.rows, rows))
         is_hidden = p.lt(p.broadcast(index, shape=(n,), axes=()), bands)
         is_full = p.eq(index, p.like(index, len(branches) - 1))

@@ -13,7 +13,7 @@ from ...interpreters.core import state
 from ...interpreters.eval import eval_program
 from ...interpreters.flags import cut as split
 from ...interpreters.stage import stage_closed
-from ...ir import ArrayType, Atom, Equation, Program, Raw, Var, is_float
+from ...ir import ArrayType, Atom, Equation, Line, Program, Raw, Var, is_float
 from ...primitives.rules import replaced
 from ...primitives.scan import hoist
 from ...primitives.shape import accumulator
@@ -22,12 +22,29 @@ from .cuts import Cut, Values, on_part
 _MOST_STEPS = 32  # over more blocks than this a total would drift in float32, so it is float64
 
 
-def staged(function: Callable[..., Sequence[Raw]], types: Sequence[ArrayType]) -> Program:
-    line = state.line  # which `on_part` moves
+def staged(
+    function: Callable[..., Sequence[Raw]], types: Sequence[ArrayType], line: Line | None = None
+) -> Program:
+    outer, state.line = state.line, line or state.line
     try:
         return stage_closed(function, types)
     finally:
-        state.line = line
+        state.line = outer
+
+
+def inlined(
+    function: Callable[..., Sequence[Raw]],
+    operands: Sequence[Atom],
+    results: Sequence[Atom],
+    line: Line | None,
+) -> list[Equation]:
+    """Equations that give the old `results` anew, so that what reads them is left as it is."""
+    program = staged(function, [a.type for a in operands], line)
+    names: dict[Atom, Any] = dict(zip([*program.inputs, *program.outputs], [*operands, *results]))
+    renamed = lambda atoms: [names.get(a, a) for a in atoms]
+    return [
+        e._replace(inputs=renamed(e.inputs), outputs=renamed(e.outputs)) for e in program.equations
+    ]
 
 
 class Loop:
@@ -119,7 +136,6 @@ class Loop:
             return p.full(t.shape, 0, np.dtype(np.float64) if drifts else accumulator(t.dtype))
 
         def run(*args: Raw) -> list[Raw]:
-            state.line = self.cuts[-1].equation.line
             totals = [zeros(v.type) for v in self.sums]
             outs = self.scan(block, args, totals, 0, self.n - left, steps)
             totals, ys = split(outs, len(totals))
@@ -131,11 +147,5 @@ class Loop:
             return [p.as_dtype(total, v.type.dtype) for total, v in zip(totals, self.sums)] + ys
 
         operands = [*self.whole, *(a for a, _ in self.sliced)]
-        loop = staged(run, [a.type for a in operands])
-        # The loop's results take the old variables, so that what comes after is left as it is.
-        old = [*operands, *self.sums, *(v for v, _ in self.stacked)]
-        names: dict[Atom, Any] = dict(zip([*loop.inputs, *loop.outputs], old))
-        renamed = lambda atoms: [names.get(a, a) for a in atoms]
-        return [
-            e._replace(inputs=renamed(e.inputs), outputs=renamed(e.outputs)) for e in loop.equations
-        ]
+        results = [*self.sums, *(v for v, _ in self.stacked)]
+        return inlined(run, operands, results, self.cuts[-1].equation.line)

@@ -24,15 +24,17 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from ... import primitives as p
-from ...ir import Atom, Equation, Program, Var
+from ...ir import CPU, Atom, Equation, Program, Var
 from ..cost import LAUNCH, TRAFFIC, is_fallback, products
 from ..dead_code import remove_dead_code
 from ..notes import listener, note
-from .cuts import Cut, Graph, cut_along, is_cheap, is_fixed, is_sum, size_in_bytes
+from .cuts import Cut, Graph, count, cut_along, is_cheap, is_sum, least, size_in_bytes, types_in
 from .hidden import skip_hidden
 from .loop import Loop
+from .rows import by_rows
 
 WIDE_BYTES = 1 << 20  # of a block's largest array; like `batch.BLOCK_BYTES`, the same everywhere
+LEAST_BLOCKS = 4  # fewer fit in the cache that the cores share
 # In multiply-adds for each element: a fused operation, and its share of the trips through memory.
 _FUSED, _SPILLED = 4, 16
 _OVERHEAD = 16  # a step does this many times the work of reading its whole operands and its sums
@@ -42,7 +44,7 @@ _MOST_LOOPS = 4  # each of which makes it again
 
 def _work(cuts: Sequence[Cut]) -> int:
     stored = [cut.equation for cut in cuts if not cut.equation.primitive.view]
-    return sum(products(e) + _FUSED * e.outputs[0].type.size for e in stored)
+    return sum(least(products(e)) + _FUSED * count(e.outputs[0]) for e in stored)
 
 
 def _rows(n: int, wanted: int, most: int) -> int:
@@ -86,11 +88,8 @@ class _Region:
     def continued(self, equation: Equation) -> Cut | None:
         """Light work on small results, such as the logarithm of a row's sum, may join a loop."""
         for position, a in enumerate(equation.inputs):
-            if (
-                a in self.inside
-                and a not in self.wide
-                and (axis := self.cuts[a].result) is not None
-            ):
+            axis = self.cuts[a].result if a in self.inside and a not in self.wide else None
+            if axis is not None:
                 cut = None if equation.primitive is p.dot else cut_along(equation, position, axis)
                 fits = cut and cut.result is not None and not any(n % self.n for n in cut.sizes)
                 return cut if fits else None
@@ -114,30 +113,24 @@ class _Region:
             return None  # a convolution's patches, which the backend deals with
         if not self.loops or not self.followed.isdisjoint(self.program.outputs):
             return None
-        stored = (v for v in self.followed if not self.cuts[v].equation.primitive.view)
-        saved = _SPILLED * sum(v.type.size for v in stored)
+        saved = _SPILLED * sum(
+            count(v) for v in self.followed if not self.graph.maker[v].primitive.view
+        )
         added = -_work([*{c.out: c for loop in self.loops for c in loop.cuts}.values()])
-        sizes, neighbour = [], 0
+        size = lambda atom: count(self.graph.core(atom)[0])
+        rows, neighbours = [], []
         for loop in self.loops:
-            elements = lambda atoms: [self.graph.core(a)[0].type.size for a in atoms]
             # Each step packs the whole factors again, and writes, reads and adds to each sum.
-            factors = [
-                a for c in loop.cuts if c.equation.primitive is p.dot for a in c.equation.inputs
-            ]
-            step = (
-                TRAFFIC * sum(elements([a for a in loop.whole if a in factors] + 3 * loop.sums))
-                + LAUNCH
-            )
+            factors = {a for c in loop.cuts if c.equation.primitive is p.dot for a, _ in c.reads}
+            step = LAUNCH + TRAFFIC * sum(map(size, [*factors & {*loop.whole}, *3 * loop.sums]))
             work = _work(loop.cuts)
-            most = min(work // (_OVERHEAD * step), self.n)
-            if most < 2:
+            if (most := min(work // (_OVERHEAD * step), self.n)) < 2:
                 return None
-            sizes.append(_rows(self.n, size_in_bytes([seed]) // block_bytes, most))
-            added += work + self.n // sizes[-1] * step
-            parts = [a for a, _ in loop.sliced + loop.stacked]
-            neighbour = max(neighbour, *elements(loop.whole + loop.sums + parts))
-        is_outgrown = seed.type.size >= _OUTGROWN * neighbour
-        return sizes if added < saved or is_outgrown else None
+            rows.append(_rows(self.n, size_in_bytes([seed]) // block_bytes, most))
+            added += work + self.n // rows[-1] * step
+            neighbours += [*loop.whole, *loop.sums, *(a for a, _ in loop.sliced + loop.stacked)]
+        is_outgrown = count(seed) >= _OUTGROWN * max(map(size, neighbours))
+        return rows if added < saved or is_outgrown else None
 
     def rewritten(self, sizes: Sequence[int], block_bytes: int, skips: bool) -> Program:
         again = functools.partial(_cut, block_bytes=block_bytes, most_loops=1)
@@ -180,31 +173,29 @@ def _replacing(program: Program, loops: dict[Atom | None, list[Equation]]) -> Pr
 
 
 def _seeds(program: Program, graph: Graph, block_bytes: int) -> list[Var]:
-    """The arrays of four blocks or more that are made from much smaller ones, the largest first."""
+    """The large arrays that are made from much smaller ones, the largest first."""
     seeds = []
-    for equation in program.equations:
-        primitive, inputs, outputs, _, _ = equation
-        if (primitive is p.dot or primitive.elementwise) and size_in_bytes(
-            outputs
-        ) >= 4 * block_bytes:
-            sizes = [graph.core(a)[0].type.size for a in inputs]
-            if 2 * (min(sizes) if primitive is p.dot else max(sizes)) <= outputs[0].type.size:
+    for primitive, inputs, outputs, _, _ in program.equations:
+        is_large = size_in_bytes(outputs) >= LEAST_BLOCKS * block_bytes
+        if is_large and (primitive is p.dot or primitive.elementwise):
+            sizes = [count(graph.core(a)[0]) for a in inputs]
+            if 2 * (min(sizes) if primitive is p.dot else max(sizes)) <= count(outputs[0]):
                 seeds.append(outputs[0])
-    return sorted(seeds, key=lambda v: -v.type.size)
+    return sorted(seeds, key=count, reverse=True)
 
 
 def _regions(program: Program, graph: Graph, seed: Var) -> Iterator[_Region]:
     """One for each axis that can be cut, the longest first."""
-    shape = seed.type.shape
+    shape = [*map(least, seed.type.shape)]
     plane = Counter(sorted(shape)[-2:])
 
     def is_large(a: Atom) -> bool:
-        return 2 * a.type.size > seed.type.size
+        return 2 * count(a) > count(seed)
 
     def pulls(a: Atom) -> bool:
         """A mask that all heads share is smaller than the scores, but has their longest axes."""
         made = graph.maker[a]
-        is_mask = is_cheap(made) and plane <= Counter(a.type.shape)
+        is_mask = is_cheap(made) and plane <= Counter(map(least, a.type.shape))
         return is_large(a) or is_mask or made.primitive is p.broadcast
 
     for axis in sorted(range(len(shape)), key=lambda i: -shape[i]):
@@ -222,9 +213,7 @@ def _cut(program: Program, block_bytes: int, skips: bool, most_loops: int) -> Pr
                 tried |= region.followed
                 if len(region.loops) <= most_loops and (sizes := region.plan(seed, block_bytes)):
                     if listener.on and most_loops > 1:  # a block is no array of the user's
-                        note(
-                            graph.maker[seed], "It is made a block at a time, and never kept whole."
-                        )
+                        note(graph.maker[seed], "It is made a block at a time, and is never whole.")
                     program = region.rewritten(sizes, block_bytes, skips)
                     graph = Graph(program)
                     break
@@ -235,4 +224,8 @@ def cut_wide(program: Program, block_bytes: int = WIDE_BYTES) -> Program:
     """The Program itself if blocks would not pay."""
     inner = lambda body: cut_wide(body, block_bytes)
     program = program.map_equations(lambda e: e if is_fallback(e) else e.map_programs(inner))
-    return _cut(program, block_bytes, True, _MOST_LOOPS) if is_fixed(program) else program
+    if any(t.device != CPU for t in types_in(program)):
+        return program
+    plain = by_rows(program, LEAST_BLOCKS * block_bytes)
+    blocked = _cut(plain, block_bytes, True, _MOST_LOOPS)
+    return program if blocked is plain else blocked
