@@ -186,8 +186,9 @@ def skip_hidden(
     block = _Block(program, whole)
     largest = max((e.outputs[0] for e in program.equations), key=count)
     n = max(map(least, largest.type.shape))
-    stride = math.ceil(n * share * math.ceil(1 / (share * _MOST_WIDTHS)))
-    if not _LEAST_WIDTH <= stride < n or not (masks := [*block.masks(largest, n)]):
+    step = n * share  # how many more columns a causal mask shows to each block than to the last
+    stride = math.ceil(step * math.ceil(max(Fraction(n, _MOST_WIDTHS), _LEAST_WIDTH) / step))
+    if stride >= n or not (masks := [*block.masks(largest, n)]):
         return None
     scores, always = masks[0].equation.outputs[0], lambda _: True
     found = block.graph.spread(scores, masks[0].axis, always, always, is_shared=lambda _: False)
