@@ -48,8 +48,14 @@ def product_tiles(dtype: np.dtype, lanes: int) -> list[tuple[int, int]]:
     if lanes * dtype.itemsize < target.vector_bytes():
         return [(8, 1)]
     if target.vector_registers() == 32:
-        return [(6, 4), (4, 4), (8, 2), (8, 1)]
-    return [(6, 2), (4, 2), (8, 1)]
+        return [(6, 4), (8, 3), (4, 4), (4, 3), (8, 2), (4, 2), (8, 1)]
+    return [(6, 2), (4, 3), (4, 2), (8, 1)]
+
+
+def dots(dtype: np.dtype) -> tuple[str, int, int]:
+    """The kernel for skinny products, its lanes, and the columns of its tile of four rows."""
+    lanes, columns = product_lanes(dtype)[-1], target.vector_registers() // 8
+    return f"dots[{mojo_dtype(dtype)}, {lanes}, {columns}]", lanes, columns
 
 
 @functools.lru_cache(4096)
@@ -75,6 +81,7 @@ def _kernels() -> Iterator[str]:
         yield from (f"{kernel}[{lanes}]" for lanes in (1, MATRIX_LANES))
     for dtype in _FLOATS:
         yield f"scatter_sum[{mojo_dtype(dtype)}]"
+        yield dots(dtype)[0]
         for lanes in product_lanes(dtype):
             for rows, vectors in product_tiles(dtype, lanes):
                 yield f"contract[{mojo_dtype(dtype)}, {lanes}, {rows}, {vectors}]"
@@ -168,7 +175,7 @@ def source() -> str:
     return "\n".join(
         [
             IMPORTS.format(package=""),
-            "from .contract import contract",
+            "from .contract import contract, dots",
             "from .indexing import argsort, clear, cumsum, gather, position, scatter",
             "from .indexing import scatter_sum",
             "from .linalg import cholesky, pivot_columns, slogdet, solve",

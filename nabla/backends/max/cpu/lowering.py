@@ -7,10 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nabla.backends.max.cpu import arrays, contraction, formulas, linalg
+from nabla.backends.max.cpu import arrays, contraction, formulas, linalg, spread
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.loops import Loop, Origin
-from nabla.backends.max.cpu.schedule import FIRST_ARRAY, Branch, Host, Label, Move, Schedule
+from nabla.backends.max.cpu.schedule import (
+    FIRST_ARRAY,
+    Branch,
+    Host,
+    Join,
+    Label,
+    Move,
+    Schedule,
+    Spread,
+)
 from nabla.backends.max.cpu.views import Buffer, Formula, Value, View, dense, views_in
 from nabla.backends.max.sizes import Bindings, Size, typical
 from nabla.errors import BackendError
@@ -77,9 +86,8 @@ class Lowering(Builder):
         types = program.in_types + program.out_types
         super().__init__(FIRST_ARRAY + len(types))
         self.outside = outside
-        self.in_place: set[Var] = (
-            set()
-        )  # results of scatters and fallbacks that overwrite an operand
+        self.is_spread = False  # within a loop whose trips threads share
+        self.in_place: set[Var] = set()  # results that overwrite an operand
         views = [
             dense(Buffer(t.size * t.dtype.itemsize, register=FIRST_ARRAY + i), t.dtype, t.shape)
             for i, t in enumerate(types)
@@ -95,12 +103,22 @@ class Lowering(Builder):
         for equation in filter(is_fallback, program.equations):
             if (kept := equation.inputs[1]) in products and uses[kept] == 1:
                 self.in_place.update(equation.outputs)
+        chains = contraction.overlaps(program, uses)
+        done: set[Var] = set()  # by the product that comes before them
 
         def emit(equation: Equation, operands: list[Value]) -> list[Value]:
+            if not done.isdisjoint(equation.outputs):
+                return operands
             types = [v.type for v in equation.outputs]
             size = sum(typical(t.size) * t.dtype.itemsize for t in types)
             self.origin = Origin(equation.line or self.origin.line, equation.primitive.name, size)
-            results = self.results(equation, [self.latest(x) for x in operands])
+            xs = [self.latest(x) for x in operands]
+            if equation.primitive.name == "dot" and (chain := chains.get(equation.outputs[0])):
+                labels = equation.params["labels"]
+                if total := contraction.overlapped_dot(self, xs[0], xs[1], labels, chain):
+                    done.update(link.outputs[0] for link in chain)
+                    return [total]
+            results = self.results(equation, xs)
             self.origins.update((x, self.origin) for x in results if isinstance(x, Formula))
             return [self.settle(x, uses[v]) for x, v in zip(results, equation.outputs)]
 
@@ -249,7 +267,12 @@ class Lowering(Builder):
         reverse: bool,
     ) -> list[View]:
         fixed, initial, stacks = cut(xs, consts, carries)
-        fixed, pairs = [self.invariant(x) for x in fixed], self.carries(body, consts, initial)
+        fixed = [self.invariant(x) for x in fixed]
+        if not self.is_spread and (parts := spread.split(body, consts, carries, length)):
+            shares, ys = cut(self.spread(parts[0], fixed, stacks, length), carries)
+            adding = types[:carries], [*initial, *shares], parts[1], 0, carries, length, reverse
+            return [*(self.scan(*adding) if carries else ()), *ys]
+        pairs = self.carries(body, consts, initial)
         results = self.allocate_all(types[carries:])
         reads = [self.cursor(self.view(x), reverse) for x in stacks]
         writes = [self.cursor(y, reverse) for y in results]
@@ -269,6 +292,21 @@ class Lowering(Builder):
         assert count.register is not None
         self.emit(Branch(top, count.register, length))
         return [now for now, _ in pairs] + results
+
+    def spread(
+        self, body: Program, fixed: list[Value], stacks: Sequence[Value], length: Size
+    ) -> list[View]:
+        results = [self.allocate((length, *t.shape), t.dtype) for t in body.out_types]
+        cursors = [self.cursor(self.view(x), False) for x in (*stacks, *results)]
+        reads, writes = cut([now for now, _ in cursors], len(stacks))
+        moves = [following for _, following in cursors]
+        with self.block(fixed):
+            self.emit(start := Spread(length, self.scope.register, moves))
+            self.is_spread = True
+            self.walk_into(body, [*fixed, *reads], writes)
+            self.is_spread = False
+        self.emit(Join(start))
+        return results
 
     def while_(
         self, types: list[ArrayType], xs: list[Value], test: Program, body: Program, consts: int
