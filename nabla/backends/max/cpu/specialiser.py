@@ -207,13 +207,17 @@ def _start(batches: list[list[Cell]]) -> Future[None]:
     return _task
 
 
-def _compile(cells: list[Cell]) -> None:
+def library_files(bodies: Mapping[str, str]) -> dict[str, str]:
+    """`loops.mojo`, which exports a function for each of these names, and what it imports."""
     head = '(args: Int, low: Int, high: Int, scratch: Int) abi("C"):'
-    functions = [f"@export\ndef {cell.name}{head}\n{cell.source.text}\n" for cell in cells]
-    files = {
-        f"kernels/{name}": text for name, text in (job.maths() | {"__init__.mojo": ""}).items()
-    }
-    files["loops.mojo"] = "\n".join([catalogue.IMPORTS.format(package="kernels"), *functions])
+    functions = [f"@export\ndef {name}{head}\n{body}\n" for name, body in bodies.items()]
+    main = "\n".join([catalogue.IMPORTS.format(package="kernels"), *functions])
+    package = job.maths() | {"__init__.mojo": ""}
+    return {"loops.mojo": main} | {f"kernels/{name}": text for name, text in package.items()}
+
+
+def _compile(cells: list[Cell]) -> None:
+    files = library_files({cell.name: cell.source.text for cell in cells})
     library = Library(compiler.build_library(files, "loops.mojo"))
     for cell in cells:
         compiled = library.address(cell.name)
