@@ -442,6 +442,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         laplacian,
     )
     from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .display.explanation import explain
     from .interop.jax import from_jax, jax_rule
     from .interop.torch import from_torch, torch_rule
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
@@ -530,7 +531,8 @@ __all__ = [
     "device_count", "device_get", "device_put", "devices", "diag", "diag_indices", "diagonal",
     "diff", "digamma", "digitize", "disable_jit", "div", "divide", "divmod", "djit", "dot",
     "dstack", "einsum", "empty", "empty_like", "enable_x64", "equal", "erf", "erfc", "erfinv",
-    "errors", "euler_gamma", "eval_shape", "exp", "exp2", "expand_dims", "experimental", "expm1",
+    "errors", "euler_gamma", "eval_shape", "exp", "exp2", "expand_dims", "experimental",
+    "explain", "expm1",
     "export", "eye", "fabs", "fft", "finfo", "flatnonzero", "flatten", "flatten_util", "flip",
     "fliplr", "flipud", "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin",
     "fmod", "fori_loop", "from_dlpack", "from_torch", "from_jax", "full", "full_like", "gather",

@@ -31,6 +31,7 @@ _LATE_NAMES = {
     "transforms.abstract": "ShapeDtypeStruct eval_shape linear_transpose typeof",
     "transforms.callbacks": "pure_callback",
     "privacy": "add_noise private_grad",
+    "display.explanation": "explain",
     "interop.torch": "from_torch torch_rule",
     "transforms.export": "Exported export load",
     "transforms.compile.profile": "profile",

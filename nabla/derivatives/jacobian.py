@@ -19,6 +19,8 @@ from ..interpreters.partial_eval import linearize
 from ..interpreters.stage import FlatFunction, StageTrace, stage
 from ..interpreters.transpose import pull_back
 from ..ir import ArrayType, Raw
+from ..passes.marks import marked
+from ..passes.notes import listener
 from ..pytrees.ravel import starts_of
 from ..tensors.handle import wrap
 from ..transforms.autodiff import Argnums, Differentiated, require_holomorphic
@@ -83,6 +85,8 @@ def _split_rows(x: Raw, types: Sequence[ArrayType], last: bool) -> list[Raw]:
 
 def _assemble(flat: Differentiated, blocks: Sequence[Sequence[Raw]], aux: Sequence[Raw]) -> Any:
     """The output's structure, with the input's at each leaf; `blocks` go by output, then input."""
+    if listener.on:
+        blocks = [[marked(x, f"matrix of {flat.name}", False) for x in row] for row in blocks]
     result = flat.outputs.fill(flat.inputs.fill(map(wrap, row)) for row in blocks)
     return (result, flat.aux.rebuild(aux)) if flat.has_aux else result
 

@@ -39,17 +39,7 @@ CACHE_BYTES = 1 << 18  # for one array, of the several that are live
 MIN_CHUNK = 32  # fewer rows would starve a matrix product
 MAX_ENTRIES = 200_000_000  # handled when a pattern is demanded, beyond a multiple of one pass
 
-DYNAMIC = "It has a dynamic size, so no pattern is sought.", "Leave that out of dynamic_dims."
-_DENSE = "Give chunk_size to bound the memory, or use products with it, such as jvp, vjp or hvp."
-
-
-def note_matrix(
-    name: str, rows: Sequence[ArrayType], columns: Sequence[ArrayType], text: str, advice: str = ""
-) -> None:
-    """Notes how the matrix of a transform is made: with `advice`, it takes every pass."""
-    if rows and columns:
-        type = rows[0].with_shape((starts_of(rows)[-1], starts_of(columns)[-1]))
-        note(Subject(type, user_line()), text, advice, f"matrix of {name}")
+DENSE = "Give chunk_size to bound the memory, or use products with it, such as jvp, vjp or hvp."
 
 
 def seed(i: Raw, types: Sequence[ArrayType], colors: np.ndarray | None = None) -> list[Raw]:
@@ -138,7 +128,12 @@ class LinearMap:
         largest = max([1, *(size(v.type) for e in made for v in e.outputs)])
         # Each chunk reads the weights again, so it has to be at least as large as they are.
         chunk = max(max([CACHE_BYTES, *map(size, program.in_types)]) // largest, MIN_CHUNK)
-        return chunk if width >= 8 * chunk else None
+        if width < 8 * chunk:
+            return None
+        if listener.on:
+            text = f"Its passes are taken {chunk} at a time, so that they stay in cache."
+            self._note(text, what="passes")
+        return chunk
 
     def _pattern(self, budget: float, step_cost: float, floats: bool = True) -> Pattern:
         constants = sparsity.constants_behind(self.captured, budget)
@@ -170,7 +165,7 @@ class LinearMap:
         if self._is_collective():
             return self._declined("The function uses a collective.", "Move that out of it.")
         if self.symbols:
-            return self._declined(*DYNAMIC)
+            return self._declined("It has a dynamic size.", "Leave that out of dynamic_dims.")
         if _is_exact() or any(x.exact for x in compiled_within(self.linear)):
             return self._declined("exact=True forbids taking fewer passes.", "Leave that out.")
         try:
@@ -182,23 +177,29 @@ class LinearMap:
         except sparsity.OverBudget:
             return self._declined(
                 "No sparse pattern was found in the time allowed.",
-                "If it is sparse, close over its indices and masks as NumPy arrays, and use "
-                f"sparse_jacobian or sparse_hessian, which search for longer. If not: {_DENSE}",
+                f"{DENSE} If it is sparse, close over its indices and masks as NumPy arrays, and "
+                "use sparse_jacobian or sparse_hessian, which search for longer.",
             )
         if 2 * len(pattern.rows) > width * pattern.shape[0]:
-            return self._declined("More than half of its entries may be nonzero.", _DENSE)
+            return self._declined("More than half of its entries may be nonzero.", DENSE)
         plan = Plan(self, pattern)
         saved = width - plan.passes
         if saved < plan.passes or saved * work <= 8 * len(pattern.rows):
-            return self._declined("Its pattern would save too little work.", _DENSE)
+            return self._declined("Its pattern would save too little work.", DENSE)
         if listener.on:
             text = f"It is sparse, so it takes {plan.passes:,} passes in place of {width:,}."
-            note_matrix(self.name, self.out_types, self.in_types, text)
+            self._note(text)
         return plan
+
+    def _note(self, text: str, advice: str = "", what: str = "matrix") -> None:
+        if self.out_types:
+            shape = starts_of(self.out_types)[-1], starts_of(self.in_types)[-1]
+            subject = Subject(self.out_types[0].with_shape(shape), user_line())
+            note(subject, text, advice, f"{what} of {self.name}")
 
     def _declined(self, why: str, advice: str) -> Plan | None:
         if listener.on:
-            note_matrix(self.name, self.out_types, self.in_types, why, advice)
+            self._note(why, advice)
         return None
 
     def plan(self) -> Plan:

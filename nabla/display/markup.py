@@ -14,6 +14,7 @@ Color = tuple[int, int, int, int]  # with alpha, so that the page's own backgrou
 
 SIDE = 320  # of a picture on the page, at most
 RULE = "1px solid rgba(128,128,128,0.4)"
+PAGE = "font-family:monospace;font-size:12px;line-height:1.5;overflow-x:auto"
 
 
 def text(value: object, limit: int = 120) -> str:
@@ -47,6 +48,12 @@ def fold(summary: str, body: str, is_open: bool = False) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def in_bytes(count: int) -> str:
+    rounded = round(count, 3 - len(str(count)))  # first, or 999,999 would be 1e+03 kB
+    power = min((len(str(rounded)) - 1) // 3, 4)
+    return f"{rounded / 1000**power:g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
 
 
 def picture(

@@ -17,7 +17,7 @@ from ..pytrees.tree import KINDS, tree_flatten
 from ..tensors.handle import is_tensor
 from .arrays import array_view, number, pattern_view, values_of
 from .graph import program_view
-from .markup import counted, faint, fold, row, text
+from .markup import PAGE, counted, faint, fold, in_bytes, row, text
 
 MAX_ROWS, MAX_CHILDREN, MAX_DEPTH = 400, 50, 20
 MAX_BYTES, MAX_ELEMENTS = 200_000, 1 << 24  # past either, further leaves do not open
@@ -66,8 +66,7 @@ def _totals(tree: Any, roles: dict[int, str | None]) -> str:
     else:
         parts = [counted(len(arrays), "array"), counted(elements, "element")]
     memory = sum(x.size * x.dtype.itemsize for x in arrays)
-    power = min((len(str(memory)) - 1) // 3, 4)
-    return ", ".join([*parts, f"{memory / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"])
+    return ", ".join([*parts, in_bytes(memory)])
 
 
 class _Page:
@@ -146,6 +145,5 @@ class _Page:
 
 def render(x: Any) -> str:
     """The HTML for a tensor, a Program, a sparse matrix, a module, or any pytree of them."""
-    style = "font-family:monospace;font-size:12px;line-height:1.5;overflow-x:auto"
     with np.errstate(all="ignore"):
-        return f'<div style="{style}">{_Page().node(x, "", 0, True)}</div>'
+        return f'<div style="{PAGE}">{_Page().node(x, "", 0, True)}</div>'

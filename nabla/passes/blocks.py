@@ -235,6 +235,6 @@ def cut_batch(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
         return program
     if listener.on:
         maker = next(e for e in program.equations if largest in e.outputs)
-        note(maker, f"Its batch is taken {rows} rows at a time, so that a block stays in cache.")
+        note(maker, f"Its rows are taken {rows} at a time, so that a block stays in cache.")
     equations = [*split.before, *split.loop(rows), *split.after]
     return Program(program.inputs, equations, program.outputs).pruned()

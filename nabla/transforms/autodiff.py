@@ -13,16 +13,18 @@ from ..interpreters import jvp as forward
 from ..interpreters import partial_eval
 from ..interpreters.basics import instantiate
 from ..interpreters.eval import eval_program
-from ..interpreters.flags import merge
+from ..interpreters.flags import chosen, merge
 from ..interpreters.transpose import pull_back
 from ..ir import Raw, is_inexact
+from ..passes.marks import marked
+from ..passes.notes import listener
 from ..pytrees.flat import Flat, is_differentiable
 from ..pytrees.roles import frozen_held, released
 from ..pytrees.tree import LEAF, tree_map
 from ..tensors.handle import is_array, is_tensor, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tracebacks import entry_point
-from .boundary import label, positions, transformed
+from .boundary import label, parameter_names, positions, transformed
 
 P = ParamSpec("P")
 Argnums = int | Sequence[int]
@@ -91,6 +93,16 @@ class Differentiated:
         pair = self.outputs.rebuild(values[: self.count]), derivative
         return (*pair, self.aux.rebuild(values[self.count :])) if self.has_aux else pair
 
+    def gradient(self, cotangents: Sequence[Raw]) -> Any:
+        """The inputs' tree around their cotangents."""
+        if listener.on:
+            names = [parameter_names(self.fun, len(self.args))[i] for i in self.places]
+            trees = [self.inputs.treedef] if self.single else self.inputs.treedef.children
+            paths = [path for tree, name in zip(trees, names) for path in tree.paths(name)]
+            pairs = zip(cotangents, chosen(self.inputs.selected, paths))
+            cotangents = [marked(x, f"gradients of {path}", True) for x, path in pairs]
+        return self.inputs.fill(map(wrap, cotangents))
+
     def tangents(self, values: Sequence[Raw | None]) -> Any:
         return self.outputs.rebuild(map(instantiate, values, self.outputs.types))
 
@@ -141,7 +153,7 @@ def value_and_grad(
             warned = True
             warn(f"{name}: the output has shape {out.shape}, so its sum is differentiated")
         cotangents = pull_back(linear, [p.like(out, 1), *[None] * len(flat.aux.values)])
-        value, gradient, *aux = flat.results(linear.outs, flat.inputs.fill(map(wrap, cotangents)))
+        value, gradient, *aux = flat.results(linear.outs, flat.gradient(cotangents))
         return ((value, *aux) if has_aux else value), gradient
 
     return evaluate
@@ -234,7 +246,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     @entry_point
     def pull(cotangent: Any) -> tuple[Any, ...]:
         given = flat.outputs.matching(cotangent, "vjp: the cotangent", optional=True)
-        return flat.inputs.fill(map(wrap, pull_back(linear, given + [None] * len(flat.aux.values))))
+        return flat.gradient(pull_back(linear, given + [None] * len(flat.aux.values)))
 
     return flat.results(linear.outs, pull)
 

@@ -46,8 +46,9 @@ def _splat(atom: Atom) -> Any:
     return None
 
 
-def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Routine]]:
+def routines(program: Program, hook: Hook | None = None) -> tuple[Program, list[Routine]]:
     """A step for each equation. One that broadcasts by itself reads past the broadcasts."""
+    program = _fold(program)
     thin: dict[Atom, Atom] = {}
     equations: list[Equation] = []
     steps: dict[int, Routine] = {}  # by the id of an equation that `equations` keeps alive
@@ -88,7 +89,7 @@ def _steps(program: Program, hook: Hook | None) -> tuple[Program, list[Routine]]
 
 def generate(program: Program, hook: Hook | None = None) -> Callable[..., list[Raw]]:
     """`hook` may give another function to call for each step, as the profiler does."""
-    program, steps = _steps(_fold(program), hook)
+    program, steps = routines(program, hook)
     targets, scratch_size = plan(program, steps)
     space: dict[str, Any] = {}
     names: dict[Atom, str] = {}

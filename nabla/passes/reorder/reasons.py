@@ -4,8 +4,11 @@ from ... import primitives as p
 from ...ir import Equation, Primitive
 from ..notes import note
 
+FACTORED = "It is never built: its reductions are computed from its factors."
 RETURNED = "It is returned."
-CHUNKS = "Take fewer examples at a time, as with the chunk_size of clipped_grad."
+CHUNKS = (
+    "If it is too large, take fewer examples at a time, as with the chunk_size of clipped_grad."
+)
 _SPELLINGS: dict[Primitive, str] = {p.select: "where", p.convert: "cast"}
 
 
@@ -29,10 +32,9 @@ def note_needed(source: Equation, reader: Equation | None, is_opaque: bool) -> N
     note(source, text, advice)
 
 
-def note_outcome(source: Equation, is_taken: bool, share: float) -> None:
-    """`share` is the new code's cost as a share of the old, as far as it was written."""
+def note_outcome(source: Equation, is_taken: bool) -> None:
     if is_taken:
-        note(source, f"It is never built: its factors do the work at {share:.0%} of the cost.")
+        note(source, FACTORED)
     else:
         text = "Working on its factors would not be clearly cheaper, as for a long sequence."
         note(source, text, CHUNKS)

@@ -132,8 +132,7 @@ class Rewriter(StageTrace):
         for equation in self.program.equations:
             if not self.sources.isdisjoint(equation.outputs):
                 region = self.regions.get(equation.outputs[0], Region()).root()
-                share = region.new_cost / max(region.old_cost, 1)
-                note_outcome(equation, region.pays(margin), share)
+                note_outcome(equation, region.pays(margin))
 
     def region_of(self, equation: Equation) -> Region | None:
         """That of its operands, which it merges, or a new one if it makes a source."""
