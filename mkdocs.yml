@@ -52,6 +52,7 @@ nav:
       - per-example.md
       - privacy.md
       - hessians.md
+      - curvature.md
       - kernels.md
       - display.md
       - debugging.md

@@ -154,22 +154,23 @@ def _rewrites(notes: Sequence[Note]) -> Iterator[tuple[Array, str, str]]:
 
 def _reasons(mark: Mark, notes: Sequence[Note], exact: bool) -> list[tuple[str, str]]:
     """Why an array is built, from the notes about it; nothing if only its factors are."""
-    found, is_factored = [], False
-    for (type, place), words, advice, _ in notes:
-        if mark in marks_of(place):
-            if words == RETURNED and (loop := getattr(place, "within", None)):
-                words = f"It leaves the {loop.primitive} at {loop.line} whole, or as a running sum."
-                advice = "Reduce it in there, or write the loop in Python. " + CHUNKS
-            if advice and (true_rank(type) > 2 or not mark.is_gradient):  # so not for a bias
-                found.append((words, advice))
-            is_factored |= words == FACTORED
-    if is_factored and not found:
+    notes_on = [n for n in notes if mark in marks_of(n.subject.line)]
+    is_vector = lambda n: mark.is_gradient and true_rank(n.subject.type) < 3  # as for a bias
+    declined = [n for n in notes_on if n.advice and not is_vector(n)]
+    if not declined and any(n.text == FACTORED for n in notes_on):
         return []
+    found = [(n.text, n.advice) for n in declined if n.text != RETURNED]
+    for n in () if found else declined:
+        if loop := getattr(n.subject.line, "within", None):
+            advice = "Reduce it in there, or use the weight outside it."
+            found.append((f"It leaves the {loop.primitive} at {loop.line} whole.", advice))
+        elif mark.is_gradient:
+            found.append((n.text, n.advice))
     if mark.is_gradient:
         return found or [_EXACT if exact else _SMALL]
     own = [n for n in notes if (n.topic, n.subject.line) == (mark.name, mark.line)]
     passes = [(n.text, n.advice) if n.advice else _SPARSE for n in own] or [_UNSOUGHT]
-    return passes + [reason for reason in found if reason[0] != RETURNED]
+    return passes + found
 
 
 def _still_built(

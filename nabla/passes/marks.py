@@ -85,7 +85,8 @@ def spread_marks(
         if mark and (not mark.is_gradient or len(outputs[0].type.shape) > len(mark.own.shape)):
             found[0] |= {mark}
         marks = frozenset(mark for mark in found[0] if not _is_activation(equation, mark))
-        if not (marks and line) or primitive is p.broadcast:
+        repeats = primitive is p.broadcast and inputs[0].type.size != outputs[0].type.size
+        if repeats or not (marks and line):
             return equation
         for atom in inputs if primitive.moves or primitive.elementwise else ():
             want(atom, marks)

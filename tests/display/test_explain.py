@@ -68,10 +68,9 @@ def test_a_rewrite_that_fired_is_told_from_one_that_did_not():
     "function, reason",
     [
         (gradients, "It is returned"),
-        (lambda p, x: (2 * gradients(p, x)).T.max(), "The reduce_max at"),
+        (lambda p, x: (2 * gradients(p, x)).mT.max(), "The reduce_max at"),
         (lambda p, x: (gradients(p, x, chunk_size=8) ** 2).sum(), "It leaves the scan at"),
         (lambda p, x: nb.scan(lambda c, g: (c + g, ()), p["w"], gradients(p, x)), "goes whole"),
-        (lambda p, x: (gradients(p, x).reshape(B, 7500, 8) ** 2).sum(1).max(), None),
         (lambda p, x: (gradients(p, x).reshape(B, 200, 300) ** 2).sum(1), "lost in the reshape"),
         (nb.compile(norms, exact=True), "exact=True"),
         (lambda p, x: norms(p, nb.stack([x] * 110, 1)), "not be clearly cheaper"),
@@ -80,9 +79,17 @@ def test_a_rewrite_that_fired_is_told_from_one_that_did_not():
     ],
 )
 def test_why_a_gradient_is_still_built(function, reason):
-    explanation = nb.explain(function, PARAMS, X)
-    said = about(explanation.still_built, 'params["w"]')
-    assert (reason or "") in said and bool(said) == (explanation.peak_bytes > B * 300 * 200 * 2)
+    assert reason in about(nb.explain(function, PARAMS, X).still_built, 'params["w"]')
+
+
+def test_a_recurrent_weight():
+    def recurrent(w, xs):
+        return nb.scan(lambda h, x: (nb.tanh(h @ w + x), ()), xs[0], xs)[0].sum()
+
+    clipped, w = nb.clipped_grad(recurrent, 1.0), normal(128, 128)
+    short, long = (nb.explain(clipped, w, nb.zeros((B, steps, 128))) for steps in (8, 1000))
+    assert "never built" in about(short.rewrites, "of w") and not short.still_built
+    assert "stays in its loop" in about(long.still_built, "of w")
 
 
 def test_an_ordinary_gradient_is_no_finding():

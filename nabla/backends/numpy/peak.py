@@ -22,12 +22,12 @@ def peak_bytes(program: Program) -> int:
 
 def _needs(program: Program) -> tuple[int, int]:
     """The scratch memory, which is kept, and the most in new arrays at one time."""
-    program, steps = routines(program)
+    program, steps = routines(program, lambda body: list)  # no body is run, so none needs code
     targets, scratch = plan(program, steps)
     blocks: dict[Atom, Atom] = {}  # for each live variable, the one whose new array it reads
     readers: dict[Atom, int] = {}
     scattered: set[Atom] = set()  # views that NumPy has to copy before it can reshape them
-    live = peak = 0
+    live = peak = shared = 0  # loops and branches take turns with one scratch
     for equation, target, dying in zip(program.equations, targets, program.last_uses):
         primitive, inputs, outputs, _, _ = equation
         is_view = primitive.view and not _is_copied(equation, scattered)
@@ -45,11 +45,11 @@ def _needs(program: Program) -> tuple[int, int]:
             if v in blocks:
                 readers[blocks[v]] = readers.get(blocks[v], 0) + 1
         kept, passing = _inside(equation, scattered)
-        scratch, peak = scratch + kept, max(peak, live + passing)
+        shared, peak = max(shared, kept), max(peak, live + passing)
         for block in (blocks.pop(v) for v in dying if v in blocks):
             readers[block] -= 1
             live -= 0 if readers[block] else bytes_of([block])
-    return scratch, peak
+    return scratch + shared, peak
 
 
 def _scatters(equation: Equation) -> bool:
@@ -71,7 +71,7 @@ def _inside(equation: Equation, scattered: set[Atom]) -> tuple[int, int]:
     if primitive.control_flow and not is_fallback(equation):
         kept, most = zip(*map(_needs, sub_programs(params)))
         # A branch's results are the equation's own. A loop holds the last step's too.
-        return sum(kept), max(max(most) - bytes_of(outputs) * (primitive is p.cond), 0)
+        return max(kept), max(max(most) - bytes_of(outputs) * (primitive is p.cond), 0)
     if primitive is p.dot:
         if (wide := accumulator(outputs[0].type.dtype)) != outputs[0].type.dtype:
             result, *operands = (a.type.size * wide.itemsize for a in (*outputs, *inputs))

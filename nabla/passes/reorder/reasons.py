@@ -12,10 +12,14 @@ CHUNKS = (
 _SPELLINGS: dict[Primitive, str] = {p.select: "where", p.convert: "cast"}
 
 
+def _note(source: Equation, text: str, advice: str = "") -> None:
+    note(source, text, advice, key=source.outputs[0])
+
+
 def note_needed(source: Equation, reader: Equation | None, is_opaque: bool) -> None:
     """`reader` needs the elements of the source, or of what follows from it. None is the caller."""
     if reader is None:
-        return note(source, RETURNED, "Return only sums, norms or products of it.")
+        return _note(source, RETURNED, "Return only sums, norms or products of it.")
     place = f" at {reader.line}" if reader.line else ""
     if is_opaque:
         text = f"Its factors are lost in the {reader.primitive}{place}."
@@ -29,12 +33,12 @@ def note_needed(source: Equation, reader: Equation | None, is_opaque: bool) -> N
         advice = (
             "Keep to sums, products, squares and 2-norms of it, and to masks of whole examples."
         )
-    note(source, text, advice)
+    _note(source, text, advice)
 
 
 def note_outcome(source: Equation, is_taken: bool) -> None:
     if is_taken:
-        note(source, FACTORED)
+        _note(source, FACTORED)
     else:
         text = "Working on its factors would not be clearly cheaper, as for a long sequence."
-        note(source, text, CHUNKS)
+        _note(source, text, CHUNKS)
