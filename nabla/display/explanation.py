@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..backends.executable import build_engine
 from ..backends.numpy.peak import bytes_of, peak_bytes
 from ..derivatives.matrix import DENSE
 from ..ir import CPU, ArrayType, Equation, Line, Program, sub_programs
@@ -191,7 +192,9 @@ def _on_max(program: Program, made: list[Subject]) -> tuple[int, list[Subject]]:
     """The peak, and the arrays that fusion leaves."""
     from ..backends.max import prepare
 
-    workspace, origins = prepare(program).memory()
+    if (plan := prepare(program)).lacks_engine():
+        build_engine()
+    workspace, origins = plan.memory()
     stored = {(id(origin.line), origin.bytes) for origin in origins}
     kept = [x for x in made if (id(x.line), x.type.size * x.type.dtype.itemsize) in stored]
     return workspace + bytes_of(program.outputs), kept

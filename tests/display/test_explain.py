@@ -53,11 +53,13 @@ def about(findings, name):
 
 
 def test_a_rewrite_that_fired_is_told_from_one_that_did_not():
-    fired, built = nb.explain(norms, PARAMS, X), nb.explain(one_norms, PARAMS, X)
+    fired, built = nb.explain(norms, PARAMS, X), nb.explain(gradients, PARAMS, X)
     assert "never built" in about(fired.rewrites, 'params["w"]') and not fired.still_built
     assert fired.peak_bytes < B * 300 * 200 * 4 / 10 and not built.rewrites
-    ((array,), why, advice), line = built.still_built[0], one_norms.__code__.co_firstlineno + 1
-    assert f"The abs at {__file__}:{line}" in why and "2-norms" in advice
+    _, why, advice = nb.explain(one_norms, PARAMS, X).still_built[0]
+    assert f"The abs at {__file__}:{one_norms.__code__.co_firstlineno + 1}" in why
+    assert "2-norms" in advice
+    (array,) = built.still_built[0].arrays
     assert array == built.arrays[0] and array.type.shape == (B, 300, 200)
     assert array.line.number == loss.__code__.co_firstlineno + 1 and array.line.derivative
     assert "7.68 MB  f32[32,300,200]" in str(built) and 'x @ params["w"]' in str(built)
@@ -69,7 +71,7 @@ def test_a_rewrite_that_fired_is_told_from_one_that_did_not():
     [
         (gradients, "It is returned"),
         (lambda p, x: (2 * gradients(p, x)).mT.max(), "The reduce_max at"),
-        (lambda p, x: (gradients(p, x, chunk_size=8) ** 2).sum(), "It leaves the scan at"),
+        (lambda p, x: nb.cond(x[0, 0] > 0, *[gradients] * 2, p, x).sum(), "It leaves the cond at"),
         (lambda p, x: nb.scan(lambda c, g: (c + g, ()), p["w"], gradients(p, x)), "goes whole"),
         (lambda p, x: (gradients(p, x).reshape(B, 200, 300) ** 2).sum(1), "lost in the reshape"),
         (nb.compile(norms, exact=True), "exact=True"),
@@ -163,10 +165,10 @@ def test_the_peak_is_the_measured_one(case, backend):
     compiled.lower(*args)
     compiled.wait(0)
     if backend == "max":
-        from nabla.backends.max.cpu import runner
+        from nabla.backends.max.cpu import results, runner
 
         runner._Workspace.idle.clear()  # which would be used again
-        runner._pool.blocks.clear()
+        results._shared.blocks.clear()
     tracemalloc.start()
     compiled(*args)
     measured = tracemalloc.get_traced_memory()[1]

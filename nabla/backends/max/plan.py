@@ -9,15 +9,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from nabla.backends.arena import place
 from nabla.backends.max import compiler, devices, job, runtime
 from nabla.backends.max.cpu import engine, specialiser
-from nabla.backends.max.cpu.encoding import THREAD_BYTES
 from nabla.backends.max.cpu.loops import Origin
 from nabla.backends.max.cpu.runner import Runner
 from nabla.backends.max.cpu.schedule import Call, Host
 from nabla.backends.max.gpu import lowering as gpu
-from nabla.backends.max.sizes import Bindings, binder, evaluate
+from nabla.backends.max.sizes import Bindings, binder
 from nabla.backends.max.stages import Stage, Stages, on_host
 from nabla.errors import BackendError
 from nabla.ir import CPU, Device, Dim, Program, Raw, symbol
@@ -120,10 +118,8 @@ class Plan:
     def memory(self) -> tuple[int, list[Origin]]:
         """For a Program on the CPU with no dynamic size: its workspace, and what is written."""
         assert self._runner
-        schedule = self._runner.lowered()
-        origins = [step.origin for step in schedule.steps if isinstance(step, (Call, Host))]
-        _, arena = place(schedule.spans, lambda buffer: evaluate(buffer.size, {}))
-        return arena + self._runner.threads * THREAD_BYTES, origins
+        sized = self._runner.sized()
+        return sized.size, [x.origin for x in sized.schedule.steps if isinstance(x, (Call, Host))]
 
     def read_clocks(self) -> list[tuple[Origin, float, int]]:
         """For a `timed` plan, each CPU kernel's seconds and runs since the last reading."""
