@@ -32,33 +32,27 @@ validation:
 nav:
   - Tour: index.md
   - Coming from:
-      - JAX and PyTorch: from-jax.md
-      - JAX, Flax and Equinox code as it is: from-jax-functions.md
-      - Models from PyTorch: from-torch.md
+      - JAX: from-jax.md
+      - PyTorch: from-torch.md
       - nabla-ml: nabla-ml.md
   - Guide:
       - arrays.md
       - random.md
       - linalg.md
-      - scipy.md
-      - complex.md
       - control-flow.md
-      - lax.md
       - training.md
       - pytrees.md
       - layers.md
       - optimizers.md
-      - checkpoints.md
+      - saving.md
       - per-example.md
       - privacy.md
       - hessians.md
       - curvature.md
       - kernels.md
-      - display.md
       - debugging.md
   - Running:
       - compiling.md
-      - export.md
       - devices.md
       - distributed.md
       - performance.md

@@ -26,15 +26,25 @@ nabla.optax nabla.optax.contrib nabla.optax.tree nabla.optax.tree_utils
 """.split()
 
 
-def fenced(code):
-    return f"````python\n{code.rstrip()}\n````"
+def fenced(code, language="python"):
+    return f"````{language}\n{code.rstrip()}\n````"
+
+
+def shown(output):
+    """A plot, or else the text: the views in HTML are made for a notebook's styles."""
+    data = output.get("data", {})
+    if "image/png" in data:
+        return f"![A plot](data:image/png;base64,{data['image/png'].strip()})"
+    return fenced("".join(output.get("text") or data["text/plain"]), "text")
 
 
 def notebook_page(path):
-    cells = [(c["cell_type"], "".join(c["source"])) for c in json.loads(path.read_bytes())["cells"]]
-    parts = [fenced(source) if kind == "code" else source for kind, source in cells]
-    note = f"*Run `notebooks/{path.name}` to see its plots.*"
-    return "\n\n".join([parts[0], note, *parts[1:]])
+    parts = []
+    for cell in json.loads(path.read_bytes())["cells"]:
+        source = "".join(cell["source"])
+        parts.append(fenced(source) if cell["cell_type"] == "code" else source)
+        parts += map(shown, cell.get("outputs", ()))
+    return "\n\n".join(parts)
 
 
 def example_page(path):

@@ -187,8 +187,9 @@ def sparse_jacobian(
     *,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
-    """The Jacobian as a `SparseMatrix`, whose pattern holds for every value of the arguments.
+    """The Jacobian as a `SparseMatrix`, whose pattern holds at every point of differentiation.
 
+    Unless it is compiled, the other arguments and captured values narrow the pattern.
     Rows follow `ravel(output)` and columns `ravel(argument)`. The dense matrix is never built.
     `fun` is traced, and the pattern is found on each call unless the result is compiled.
     """

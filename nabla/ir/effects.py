@@ -1,4 +1,7 @@
-"""What an equation does besides giving its results. No pass drops, merges or reorders effects."""
+"""What an equation does besides giving its results.
+
+No pass drops, merges or reorders effects, but for `fuse_collectives`, which merges and moves psums.
+"""
 
 from collections.abc import Hashable, Iterable
 from enum import Enum

@@ -14,7 +14,7 @@ import nabla as nb
 from nabla.backends.max import compiler, job, target
 
 pytestmark = pytest.mark.max
-# The engine but for its registration with MAX, which can compile a graph only for the host's family.
+# The whole engine, but for its registration as a custom op.
 ENGINE = """
 from max.gpu.host import DeviceContext
 from kernels.schedule import run
@@ -57,7 +57,9 @@ def test_the_engine_and_generated_loops_compile_for_aarch64():
     from mojo.run import _mojo_env
 
     settings = {"NABLA_CPU": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    files = json.loads(subprocess.check_output([sys.executable, __file__], env=os.environ | settings))
+    files = json.loads(
+        subprocess.check_output([sys.executable, __file__], env=os.environ | settings)
+    )
     environment = _mojo_env()
     command = [environment["MODULAR_MOJO_MAX_DRIVER_PATH"], "build", "--disable-warnings"]
     command += ["--target-triple", "aarch64-unknown-linux-gnu", "--target-cpu", "neoverse-n1"]

@@ -7,18 +7,18 @@ import jax
 import pytest
 
 PAGES = {
-    "": "control-flow",
-    ".numpy": "arrays",
-    ".numpy.linalg": "linalg",
-    ".numpy.fft": "complex",
-    ".lax": "lax",
-    ".nn": "layers",
-    ".nn.initializers": "layers",
-    ".random": "random",
-    ".tree": "pytrees",
-    ".tree_util": "pytrees",
-    **{f".scipy.{name}": "scipy" for name in "special linalg signal sparse.linalg".split()},
-    ".scipy.stats": "scipy",
+    "": "[Control flow](control-flow.md)",
+    ".numpy": "[Arrays](arrays.md)",
+    ".numpy.linalg": "[Linear algebra](linalg.md)",
+    ".numpy.fft": "[Arrays](arrays.md#fourier-transforms)",
+    ".lax": "[below](#lax)",
+    **dict.fromkeys([".nn", ".nn.initializers"], "[Layers](layers.md)"),
+    ".random": "[Random numbers](random.md)",
+    **dict.fromkeys([".tree", ".tree_util"], "[Pytrees](pytrees.md)"),
+    **dict.fromkeys(
+        [f".scipy.{name}" for name in "special linalg signal sparse.linalg stats".split()],
+        "[SciPy](linalg.md#nablascipy)",
+    ),
 }
 
 
@@ -29,7 +29,7 @@ def rows():
         names = [name for name, x in public.items() if callable(x) or path == ".scipy.stats"]
         count = sum(hasattr(ours, name) for name in names)
         share = f"{count} of {len(names)} ({count / len(names):.0%})"
-        yield f"| `jax{path}` | {share} | [{page}]({page}.md) |"
+        yield f"| `jax{path}` | {share} | {page} |"
 
 
 @pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the manual counts the names of JAX 0.10.2")

@@ -16,8 +16,8 @@ PAGES = [
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": __name__}
-    if "\nimport torch\n" in text:
-        pytest.importorskip("torch", reason="this page needs PyTorch")
     for block in BLOCK.finditer(text):
+        if "import torch\n" in block[1]:
+            pytest.importorskip("torch", reason="the rest of this page needs PyTorch")
         padding = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(padding + block[1], str(page), "exec"), namespace)
