@@ -12,7 +12,8 @@ from nabla.derivatives import deferred, matrix
 B, D = 64, 256
 rng = np.random.default_rng(0)
 W, X = (0.1 * rng.standard_normal(shape) for shape in [(D, D), (B, D)])
-INSIDE = [lambda f: f, nb.compile, lambda f: nb.compile(f, dynamic_dims={"x": {0: "n"}})]
+on_numpy = nb.compile(backend="numpy")
+INSIDE = [lambda f: f, on_numpy, lambda f: nb.compile(f, dynamic_dims={"x": {0: "n"}})]
 
 
 def loss(w, x, decay=0.01):
@@ -38,12 +39,20 @@ def in_a_loop(w, xs):
 
 
 @pytest.mark.parametrize(
-    "clipped", [nb.clipped_grad(loss, 1.0), nb.clipped_grad(nb.compile(loss), 1.0), in_a_loop]
+    "clipped", [nb.clipped_grad(loss, 1.0), nb.clipped_grad(on_numpy(loss), 1.0), in_a_loop]
 )
 def test_clipping_builds_no_gradients(clipped):
     total, peak = with_peak(clipped, W, X)
     np.testing.assert_allclose(total, clipped_by_hand(W, X), atol=1e-12)
     assert peak < B * W.nbytes / 4
+
+
+@pytest.mark.max
+def test_a_compiled_function_inside_keeps_its_backend():
+    compiled = nb.compile(loss, backend="max")
+    total = nb.clipped_grad(compiled, 1.0)(W, X)
+    np.testing.assert_allclose(total, clipped_by_hand(W, X), atol=1e-12)
+    assert compiled.backend == "max"
 
 
 def test_an_exact_function_inside_is_not_rewritten():
