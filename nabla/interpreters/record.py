@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ..errors import NotDifferentiableError
@@ -24,28 +24,35 @@ _order = itertools.count()
 
 
 class Leaf:
-    """Where history begins. It belongs to one handle, and keeps that handle's gradient."""
+    """Where history begins: one handle's gradient, and whether it is to have one.
 
-    __slots__ = ("grad", "owner", "parameter")
+    The handle keeps it from the time that `requires_grad` is first set, to either value.
+    """
 
-    def __init__(self, owner: Any, parameter: bool) -> None:
-        self.owner, self.parameter = weakref.ref(owner), parameter
+    __slots__ = ("frozen", "grad", "owner", "parameter")
+
+    def __init__(self, owner: Any) -> None:
+        self.frozen = self.parameter = False
+        self.owner = weakref.ref(owner)  # only for `is_orphan`
         self.grad: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()  # no history leads to a copy
 
 
 class Application:
     """One application of a primitive. `args` is None once `backward` has freed it.
 
-    It is `wanted` if the user asked for it, by a `Tape` or by a leaf that is no parameter.
+    It is `wanted` if the user asked for it: if it is `taped`, or by a leaf that is no parameter.
     """
 
-    __slots__ = ("args", "line", "order", "out", "params", "primitive", "wanted")
+    __slots__ = ("args", "line", "order", "out", "params", "primitive", "taped", "wanted")
 
     def __init__(self, primitive: Op, args: Sequence[Raw], params: dict[str, Any], out: Raw):
         self.primitive, self.params, self.out = primitive, params, out
         self.args: Sequence[Raw] | None = args
-        self.order, self.line = next(_order), user_line()
-        self.wanted: bool = mode.tapes > 0 or any(map(is_wanted, args))
+        self.order, self.line, self.taped = next(_order), user_line(), mode.tapes > 0
+        self.wanted: bool = self.taped or any(map(is_wanted, args))
 
 
 class Recorded(Tracer):
@@ -70,39 +77,34 @@ def plain(x: Raw) -> Raw:
     return x.value if type(x) is Recorded else x
 
 
-def leaf_of(x: Raw, owner: Any = None) -> Leaf | None:
-    """The leaf that this value is, provided that it belongs to `owner` if one is given."""
-    if type(x) is Recorded and type(x.source) is Leaf:
-        return x.source if owner is None or x.source.owner() is owner else None
-    return None
+def leaf_of(x: Raw) -> Leaf | None:
+    return x.source if type(x) is Recorded and type(x.source) is Leaf else None
 
 
-def is_wanted(x: Raw) -> bool:
+def _sources(x: Recorded) -> Iterator[Any]:
+    """The leaves and the steps behind a value."""
+    pending, seen = [x], set()
+    while pending:
+        if type(value := pending.pop()) is Recorded and value.source not in seen:
+            seen.add(value.source)
+            yield value.source
+            pending += getattr(value.source, "args", None) or ()
+
+
+def is_wanted(x: Raw, parameters: Collection[Leaf] = ()) -> bool:
+    """Whether the user asked for this history, when these leaves count as parameters too."""
     if type(x) is not Recorded:
         return False
-    return x.source.wanted if isinstance(x.source, Application) else not x.source.parameter
+    if not parameters:
+        return x.source.wanted if isinstance(x.source, Application) else not x.source.parameter
+    asks = lambda s: not (s.parameter or s in parameters) if type(s) is Leaf else s.taped
+    return any(map(asks, _sources(x)))
 
 
 def is_orphan(x: Raw) -> bool:
     """Whether this is a recorded result, and every handle that could read a gradient is gone."""
-    pending, seen = [x], set()
-    while pending:
-        if type(value := pending.pop()) is Recorded and value.source not in seen:
-            seen.add(source := value.source)
-            if source.owner() is not None if isinstance(source, Leaf) else source.args is None:
-                return False
-            pending += getattr(source, "args", ())
-    return bool(seen)
-
-
-def overwritten(old: Recorded, new: Raw, owner: Any) -> Raw:
-    """What a handle holds after a write. A leaf stays one unless the write has a history, and a
-    parameter even then."""
-    leaf = leaf_of(old, owner)
-    if leaf is None or (type(new) is Recorded and not leaf.parameter):
-        return new
-    new = plain(new)
-    return new if isinstance(new, Tracer) or not is_inexact(new.dtype) else Recorded(new, leaf)
+    is_gone = lambda s: s.owner() is None if type(s) is Leaf else s.args is not None
+    return type(x) is Recorded and all(map(is_gone, _sources(x)))
 
 
 class Mode(threading.local):

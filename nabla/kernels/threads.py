@@ -123,7 +123,7 @@ class Element(Tensor):
     @staticmethod
     def of(value: Tensor, origin: Any, increment: Any = None) -> Element:
         element = object.__new__(Element)
-        element._value, element._born = unwrap(value), Clock.now
+        element._value, element._born, element._leaf = unwrap(value), Clock.now, None
         element.origin, element.increment = origin, increment
         return element
 

@@ -8,18 +8,19 @@ And a rebuilt module that only goes on to the next step is never filled in.
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
-from ..interpreters.record import Application, Recorded
-from ..pytrees.roles import BUFFER, AnyModule, adopt, role_of
+from ..interpreters.record import Application, Leaf, Recorded, is_wanted
+from ..pytrees.roles import BUFFER, PARAMETER, AnyModule, role_of
 from ..pytrees.tree import KINDS, MAX_DEPTH, same_static
 from ..tensors.handle import is_array, is_tensor, wrap
 from ..tensors.scope import Clock
-from ..tensors.tape import Edits, own_leaf
 
 Place = tuple[Any, ...]  # an attribute's name, and then a position in each container on the way
 
@@ -32,15 +33,16 @@ class Tie(str):
 
 
 class _Storage(AnyModule):
-    __slots__ = ("__dict__", "__weakref__", "_born", "_flat", "_marked", "_roles")
+    __slots__ = ("__dict__", "__weakref__", "_born", "_edits", "_flat", "_marked", "_roles")
     _born: int
+    _edits: list[int]  # how often its attributes were set, in a list that others can watch
     _flat: Flattened | None
     _marked: bool  # whether its parameters have been made leaves since it was built
     _roles: dict[Place, str]  # replaced, never changed: rebuilt modules share it
 
 
 # The slots' own setters skip `Module.__setattr__`.
-_born, _flat, _marked, _roles = (vars(_Storage)[name].__set__ for name in _Storage.__slots__[2:])
+_born, _edits, _flat, _marked, _roles = (vars(_Storage)[x].__set__ for x in _Storage.__slots__[2:])
 _attributes = vars(_Storage)["__dict__"].__get__
 RESERVED = frozenset(_Storage.__slots__)
 _filling = threading.RLock()
@@ -49,6 +51,7 @@ _filling = threading.RLock()
 def _blank(cls: type, born: int, roles: dict[Place, str], flat: Flattened | None = None) -> Any:
     module: Any = object.__new__(cls)
     _born(module, born)
+    _edits(module, [0])
     _flat(module, flat)
     _marked(module, False)
     _roles(module, roles)
@@ -65,7 +68,7 @@ class Rebuildable(_Storage):
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        if self._flat and self._flat.objects is None:
+        if self._flat and not self._flat.is_filled:
             self._flat.fill(self)
         return _attributes(self)
 
@@ -86,6 +89,9 @@ class Part(NamedTuple):
 
 class Layout:
     """All of a module but its tensors: the static data of its pytree node."""
+
+    # Parameters that the tape does not know as such: a list tells its module of no new item.
+    newcomers: frozenset[Leaf] = frozenset()
 
     def __init__(
         self, paths: list[str], leaf_roles: list[str], constants: list[Any], parts: list[Part]
@@ -142,7 +148,7 @@ class Layout:
                 type(x := getattr(leaf, "_value", None)) is Recorded
                 and type(x.source) is Application
             ):
-                leaves[i] = leaf if x.source.wanted else wrap(x.value)
+                leaves[i] = leaf if is_wanted(x, self.newcomers) else wrap(x.value)
         root, flat = self.parts[-1], Flattened(leaves, self)
         module = _blank(root.cls, Clock.now, root.roles or {}, flat)
         if not self._can_wait:
@@ -153,15 +159,15 @@ class Layout:
 class Flattened:
     """A module's leaves and layout, and the means to tell whether they are still right."""
 
-    objects: list[Any] | None = None  # all that the parts index, once the module is filled in
+    is_filled = False
 
     def __init__(self, leaves: list[Any], layout: Layout) -> None:
-        self.leaves, self.layout, self.edits = leaves, layout, Edits.count
+        self.leaves, self.layout = leaves, layout
 
     def fill(self, module: Rebuildable) -> None:
         """Makes the children and containers of a module that so far has only its leaves."""
         with _filling:
-            if self.objects is None:
+            if not self.is_filled:
                 objects, last = self.leaves + self.layout.constants, self.layout.parts[-1]
                 for part in self.layout.parts:
                     items = [objects[i] for i in part.items]
@@ -176,59 +182,41 @@ class Flattened:
                 self.watch(objects)
 
     def watch(self, objects: list[Any]) -> None:
-        self.root = _attributes(objects.pop())  # keeping the module itself would make a cycle
-        self.first = len(self.leaves) + len(self.layout.constants)
-        parts = zip(self.layout.parts, objects[self.first :])
-        self.holders = [x for part, x in parts if part.roles is None and _is_mutable(x)]
-        self.contents, self.objects = _contents(self.holders), objects
+        built = objects[-len(self.layout.parts) :]
+        modules = [x for x in built if isinstance(x, Rebuildable)]
+        self.same_attributes = _watcher(map(_attributes, modules))
+        self.same_items = _watcher(x for x in built if not isinstance(x, Rebuildable))
+        self.edits, self.checked = [x._edits for x in modules], [[-1]]
+        self.is_filled = True
 
     def holds(self) -> bool:
-        if self.edits != (count := Edits.count):
-            if not self._has_same_roles() or not self._has_same_attributes():
-                return False
-            self.edits = count
-            self.adopt_newcomers()
-        if self.objects is None:
-            return True
-        contents = _contents(self.holders)
-        return len(contents) == len(self.contents) and all(map(is_, contents, self.contents))
-
-    def adopt_newcomers(self) -> None:
-        """A module is not told when a tensor is appended to one of its lists, or is thawed."""
-        for x in self.leaves:
-            if is_tensor(x) and own_leaf(x):
-                adopt(x)
-
-    def _has_same_roles(self) -> bool:
-        return [*map(role_of, self.leaves, self.layout.leaf_roles)] == self.layout.leaf_roles
-
-    def _has_same_attributes(self) -> bool:
-        if self.objects is None:
-            return True
-        for i, (_, names, items, roles) in enumerate(self.layout.parts, self.first):
-            if roles is not None:
-                now = vars(self.objects[i]) if i < len(self.objects) else self.root
-                then = [self.objects[k] for k in items]
-                if tuple(now) != names or not all(map(is_, now.values(), then)):
+        """Also finds the `newcomers` of the moment, since this looks at each leaf anyway."""
+        newcomers = []
+        for x, role in zip(self.leaves, self.layout.leaf_roles):
+            if leaf := getattr(x, "_leaf", None):
+                if leaf.frozen == (role == PARAMETER):
                     return False
-        return True
+                if not (leaf.parameter or leaf.frozen):
+                    newcomers.append(leaf)
+        self.newcomers = newcomers
+        if self.is_filled and self.edits != self.checked:
+            counts = [*map(list, self.edits)]
+            if not self.same_attributes():
+                return False
+            self.checked = counts
+        return not self.is_filled or self.same_items()
 
 
-def _is_mutable(container: Any) -> bool:
-    return type(container) is list or isinstance(container, dict) or hasattr(container, "__dict__")
-
-
-def _contents(holders: list[Any]) -> list[Any]:
-    """All that these containers hold, each followed by itself to mark its end."""
-    contents: list[Any] = []
-    for holder in holders:
-        if type(holder) is list:
-            contents += holder
-        else:
-            mapping = holder if isinstance(holder, dict) else vars(holder)
-            contents += (*mapping, *mapping.values())
-        contents.append(holder)
-    return contents
+def _watcher(containers: Iterable[Any]) -> Callable[[], bool]:
+    """A check that these hold the same objects as now. An `object()` marks the end of each."""
+    views: list[Any] = []
+    for x in containers:
+        if type(x) is list:
+            views += x, [object()]
+        elif isinstance(held := x if isinstance(x, dict) else getattr(x, "__dict__", None), dict):
+            views += held, held.values(), [object()]
+    contents = [*chain(*views)]
+    return lambda: not views or all(map(is_, chain(*views), contents))
 
 
 def opened(value: Any, depth: int) -> tuple[list[Any], Any, list[str]] | None:
@@ -354,10 +342,14 @@ def flattened(module: Rebuildable) -> Flattened:
         walk = _Walk(flat)
         walk.module(module, "", 0)
         _flat(module, flat := walk.finish())
-        flat.adopt_newcomers()
+        flat.holds()
     return flat
 
 
 def flatten(module: Rebuildable) -> tuple[Any, Any]:
     flat = flattened(module)
-    return flat.leaves, flat.layout
+    if not flat.newcomers:
+        return flat.leaves, flat.layout
+    layout = copy.copy(flat.layout)
+    layout.newcomers = frozenset(flat.newcomers)
+    return flat.leaves, layout

@@ -21,7 +21,7 @@ from ..tensors.devices import as_device, is_device, place
 from ..tensors.dtypes import as_dtype
 from ..tensors.handle import ArrayLike, assign, is_tensor, tensor_of, unwrap, wrap
 from ..tensors.scope import scopes
-from ..tensors.tape import Edits, is_declined, make_leaf
+from ..tensors.tape import make_leaf, own_leaf
 from ..tensors.tensor import Tensor
 from ..transforms.compile.outside import observed
 from .layout import RESERVED, Layout, Rebuildable, flatten, flattened, members
@@ -159,7 +159,7 @@ class Module(Rebuildable):
                 )
         object.__setattr__(self, name, value)
         object.__setattr__(self, "_roles", roles)
-        Edits.count += 1
+        self._edits[0] += 1
 
     def __delattr__(self, name: str) -> None:
         if name in vars(self):
@@ -220,7 +220,7 @@ class Module(Rebuildable):
             return
         flat = flattened(self)
         for x, role in zip(flat.leaves, flat.layout.leaf_roles):
-            if role == PARAMETER and is_tensor(x) and not leaf_of(x._value):
+            if role == PARAMETER and is_tensor(x) and (own_leaf(x) or not leaf_of(x._value)):
                 adopt(x)
         for module in self.modules():
             object.__setattr__(module, "_marked", True)
@@ -344,7 +344,7 @@ class Module(Rebuildable):
         vars(self).update(state[0])
         object.__setattr__(self, "_roles", state[1])
         for at, _, x in self._members():
-            if is_tensor(x) and state[1].get(at) == PARAMETER and not is_declined(x):
+            if is_tensor(x) and role_of(x, state[1].get(at, BUFFER)) == PARAMETER:
                 make_leaf(x, parameter=True)
 
     def extra_repr(self) -> str:

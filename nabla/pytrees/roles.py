@@ -1,8 +1,8 @@
 """The role of each of a module's tensors, and how transforms treat it.
 
-A role is stored once, in the module, under the place that holds the tensor: a rebuilt module may
-hold anything there, even None. `role_of` lets the user's `requires_grad` override it. A tree's
-structure carries a snapshot, which is all that transforms see.
+A module keeps the role of each of its places, since a rebuilt one may hold anything there, even
+None. Setting a tensor's `requires_grad` overrides that: see `role_of`. A tree's structure carries a
+snapshot, which is all that transforms see.
 
 A module's parameters require gradients, so that `backward` works on it. A functional training loop
 must not gather that history. So `adopt` tells the tape which leaves are only there for a module's
@@ -19,7 +19,7 @@ from ..interpreters.record import is_orphan, is_wanted, leaf_of, mode, recording
 from ..ir import Raw
 from ..tensors.handle import is_tensor
 from ..tensors.scope import scopes
-from ..tensors.tape import is_declined, make_leaf, own_leaf
+from ..tensors.tape import make_leaf
 from ..tensors.tensor import Tensor
 from .tree import LEAF, PyTreeDef
 
@@ -61,14 +61,12 @@ def every_name(module: AnyModule, prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def role_of(tensor: Any, declared: str | None) -> str:
     """Setting `requires_grad` overrides what a tensor was registered as."""
-    if not is_tensor(tensor):
-        return declared or BUFFER
-    if own_leaf(tensor) or (declared is None and leaf_of(tensor._value)):
-        return PARAMETER
-    if declared is None and is_orphan(tensor._value):  # as `0.1 * nb.ones(3, requires_grad=True)`
-        return PARAMETER
-    if declared != BUFFER and is_declined(tensor):
-        return FROZEN
+    if is_tensor(tensor):
+        if leaf := tensor._leaf:
+            return PARAMETER if not leaf.frozen else BUFFER if declared == BUFFER else FROZEN
+        # A copy of a leaf, or a result such as `0.1 * nb.ones(3, requires_grad=True)`.
+        if declared is None and (leaf_of(tensor._value) or is_orphan(tensor._value)):
+            return PARAMETER
     return declared or BUFFER
 
 
@@ -111,11 +109,10 @@ def seal(treedef: PyTreeDef, leaves: Sequence[Any]) -> None:
             leaf._born = min(leaf._born, scope.start - 1)
 
 
-def released(values: Sequence[Raw]) -> list[Raw]:
-    """The values, with parameters as plain ones unless a `Tape` is open."""
-    if mode.tapes:
-        return list(values)
-    return [x.value if (leaf := leaf_of(x)) and leaf.parameter else x for x in values]
+def released(x: Raw, handle: Any, role: str | None) -> Raw:
+    """A handle's value, as a plain one if it is a parameter, unless a `Tape` is open."""
+    is_parameter = (leaf := leaf_of(x)) and (leaf.parameter or (role and handle._leaf))
+    return x.value if is_parameter and not mode.tapes else x
 
 
 def unrecorded_call(*args: Raw, **params: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from .. import primitives as p
 from ..interpreters.basics import keep_imaginary
 from ..interpreters.core import EVAL, QUIET, Tracer, concrete, state
-from ..interpreters.record import Recorded, overwritten, plain
+from ..interpreters.record import Recorded, plain
 from ..ir import DeviceArray, Dim, Raw, Shape, Size
 from ..ir.types import BFLOAT16, COMPLEXES, DTYPES, FLOATS, INEXACT, INTEGERS
 from .dtypes import CANONICAL, DType, inexact_dtype, promote_types, promote_weak, python_dtype
@@ -32,7 +32,7 @@ _new = object.__new__
 
 def wrap(value: Raw) -> Tensor:
     handle = _new(Tensor)
-    handle._value, handle._born = value, Clock.now
+    handle._value, handle._born, handle._leaf = value, Clock.now, None
     return handle
 
 
@@ -284,11 +284,15 @@ def assign(handle: Tensor, value: Raw) -> None:
     """Points a handle at a new value: the one way in which anything changes in place."""
     scope = scopes.innermost
     if scope and handle._born < scope.start:
-        scope.write(handle, value)
-    elif type(handle._value) is Recorded:
-        handle._value = overwritten(handle._value, value, handle)
-    else:
-        handle._value = value
+        return scope.write(handle, value)
+    if (leaf := handle._leaf) and not leaf.frozen:
+        # A leaf stays one unless the write has a history, and a parameter even then.
+        new = plain(value) if leaf.parameter else value
+        if isinstance(new, Tracer) or new.dtype not in INEXACT:
+            value, handle._leaf = new, None
+        else:
+            value = Recorded(new, leaf)
+    handle._value = value
 
 
 def printable(array: np.ndarray) -> np.ndarray:

@@ -25,28 +25,18 @@ from .tensor import Tensor, extends_tensor
 __all__ = ["Tape", "backward", "no_grad"]
 
 
-class Edits:
-    """Ticks when a module's attribute or a `requires_grad` is set, so that modules look again."""
-
-    count = 0
-
-
-def is_declined(x: Tensor) -> bool:
-    """Whether the user turned `requires_grad` off, as opposed to never turning it on."""
-    return getattr(x, "_declined", False)
+def own_leaf(x: Tensor) -> Leaf | None:
+    """The leaf that gathers this handle's gradient."""
+    return x._leaf if x._leaf and not x._leaf.frozen else None
 
 
-def own_leaf(x: Any) -> Leaf | None:
-    """The leaf that belongs to this handle; a copy of the handle has the value but not the leaf."""
-    return leaf_of(x._value, x)
-
-
-def make_leaf(x: Any, parameter: bool = False) -> None:
+def make_leaf(x: Tensor, parameter: bool = False) -> None:
     """Starts a history at a concrete float tensor, and leaves any other as it is."""
-    if leaf := own_leaf(x):
+    if is_inexact(x.dtype) and not isinstance(value := plain(x._value), Tracer):
+        leaf = x._leaf = x._leaf or Leaf(x)
+        if leaf_of(x._value) is not leaf:
+            x._value, leaf.frozen, leaf.grad = Recorded(value, leaf), False, None
         leaf.parameter |= parameter
-    elif is_inexact(x.dtype) and not isinstance(value := plain(x._value), Tracer):
-        x._value = Recorded(value, Leaf(x, parameter))
 
 
 def refuse_under_transforms(what: str) -> None:
@@ -97,12 +87,13 @@ class Imperative:
             refuse_under_transforms("setting requires_grad on a traced tensor")
         if not value and not self.is_leaf:
             raise RuntimeError("requires_grad cannot be turned off on a result; use detach()")
-        self._declined = not value
         if not value:
-            self._value = plain(self._value)
+            self._value, self._leaf = plain(self._value), self._leaf or Leaf(self)
+            self._leaf.frozen, self._leaf.grad = True, None
         elif self.is_leaf:
             make_leaf(self)
-        Edits.count += 1
+        else:
+            self._leaf = None
 
     def requires_grad_(self: Any, value: bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..interpreters.record import Leaf
 from ..ir import ArrayType, Device, Raw, Shape, type_of
 from .number import stand_in
 
@@ -21,10 +22,11 @@ T = TypeVar("T", bound=type)
 class Tensor:
     """An n-dimensional array. Its value never changes; `x[i] = v` points it at a new one."""
 
-    __slots__ = ("__weakref__", "_born", "_declined", "_value")
+    __slots__ = ("__weakref__", "_born", "_leaf", "_value")
     __array_priority__ = 100
     _value: Raw
     _born: int
+    _leaf: Leaf | None  # its own; a copy of the handle has the value but not the leaf
 
     @property
     def shape(self) -> Shape:

@@ -3,6 +3,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..compat.methods import NablaMLMethods
+from ..interpreters.record import Leaf
 from ..ir import ArrayType, Device, Raw, Shape
 from ..ops.methods.conversions import Conversions
 from ..ops.methods.functions import Methods
@@ -14,6 +15,7 @@ _T = TypeVar("_T", bound=type)
 class Tensor(Conversions, Operators, Methods, NablaMLMethods, Imperative):
     _value: Raw
     _born: int
+    _leaf: Leaf | None
     _shape: Shape
     _size: int
     _type: ArrayType

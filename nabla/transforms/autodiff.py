@@ -13,7 +13,7 @@ from ..interpreters import jvp as forward
 from ..interpreters import partial_eval
 from ..interpreters.basics import instantiate
 from ..interpreters.eval import eval_program
-from ..interpreters.flags import merge
+from ..interpreters.flags import chosen, merge
 from ..interpreters.transpose import pull_back
 from ..ir import Raw, is_inexact
 from ..pytrees.flat import Flat, is_differentiable
@@ -50,7 +50,8 @@ class Differentiated:
         self.single = argnums is not None and not isinstance(argnums, Sequence)
         picked = tuple([args[i] for i in self.places])
         self.inputs = Flat(picked[0] if self.single else picked, is_differentiable)
-        self.inputs.values = released(self.inputs.values)
+        handles, self.roles = chosen(self.inputs.selected, self.inputs.leaves), self.inputs.roles
+        self.inputs.values = [*map(released, self.inputs.values, handles, self.roles)]
         if not self.inputs.values and self.inputs.leaves and not allow_int:
             found = {str(getattr(x, "dtype", type(x).__name__)) for x in self.inputs.leaves}
             raise TypeError(
@@ -59,7 +60,7 @@ class Differentiated:
             )
 
     def __call__(self, *values: Raw) -> list[Raw]:
-        args, picked = self.args.copy(), self.inputs.rebuild(frozen_held(values, self.inputs.roles))
+        args, picked = self.args.copy(), self.inputs.rebuild(frozen_held(values, self.roles))
         for i, arg in zip(self.places, [picked] if self.single else picked):
             args[i] = arg
         with Scope(self.name):

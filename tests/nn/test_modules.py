@@ -362,3 +362,20 @@ def test_a_lenient_load_takes_what_matches_and_lists_the_rest():
     assert layer.weight.tolist() == [[1], [1]] and layer.bias.tolist() == bias
     with pytest.raises(ValueError, match="weight has shape"):
         layer.load_state_dict({"weight": np.ones(3)}, strict=False)
+
+
+def test_flattening_changes_no_tensor():
+    model, w = nn.Module(), nb.ones(3, requires_grad=True)
+    model.extras = []
+    model.extras.append(w)
+    structure = pickle.loads(pickle.dumps(nb.tree_structure(model)))
+    assert not nb.grad(lambda m: (m.extras[0] ** 2).sum())(model).extras[0].requires_grad
+    structure.unflatten([2 * w]).extras[0].sum().backward()  # history that is asked for
+    assert w.grad.tolist() == [2, 2, 2]
+
+
+def test_a_parameter_that_is_thawed_alone_gives_an_average_no_history():
+    model = nn.Linear(3, 1)
+    average = copy.deepcopy(model)
+    model.weight.requires_grad_(False).requires_grad_(True)
+    assert nb.tree_map(lambda a, p: 0.9 * a + 0.1 * p, average, model).weight.is_leaf

@@ -23,6 +23,7 @@ from ..printing import as_text
 class Conversions:
     def __init__(self: Any, data: Any, dtype: Any = None) -> None:
         self._value, self._born = creation.asarray(data, dtype)._value, Clock.now
+        self._leaf = None
 
     @staticmethod
     def from_dlpack(array: Any, *, copy: bool | None = None) -> Tensor:

@@ -245,8 +245,8 @@ def serve_traced(
         w.do(f"if is_tensor({target}): assign({target}, {value})")
     w.do("now = Clock.now")
     for value in outs[: len(results.values)]:
-        handles.append(w.let("new(Tensor)"))
-        w.do(f"{handles[-1]}._value, {handles[-1]}._born = {value}, now")
+        handles.append(x := w.let("new(Tensor)"))
+        w.do(f"{x}._value, {x}._born, {x}._leaf = {value}, now, None")
     rest = [
         w.let(f"{w.constant(x.evaluate)}(dict(({sizes})))") if type(x) is Dim else w.number(x)
         for x in others(results.selected, results.leaves)
