@@ -1,17 +1,13 @@
 """What the package does with a name that it does not hold: imports it late, or gives a hint."""
 
-import importlib
 import sys
-from functools import partial
 from typing import Any
 
-from .hints import hint, missing
+from .hints import hint
+from .late import import_late
 
 # Many programs use few of these, and importing them all would slow `import nabla`.
-_LATE_MODULES = (
-    "experimental", "flatten_util", "lax", "nn", "optax", "parallel", "scipy", "testing", "tree",
-    "tree_util",
-)  # fmt: skip
+_LATE_MODULES = "experimental flatten_util lax nn optax parallel scipy testing tree tree_util"
 _LATE_NAMES = {
     "checkpoints": "load_checkpoint save_checkpoint",
     "interop.jax": "from_jax jax_rule",
@@ -36,15 +32,6 @@ _LATE_NAMES = {
 }
 
 
-def _find(top: dict[str, Any], name: str) -> Any:
-    if name in _LATE_MODULES:
-        return importlib.import_module(f"nabla.{name}")
-    for module, names in _LATE_NAMES.items():
-        if name in names.split():
-            return top.setdefault(name, getattr(importlib.import_module(f"nabla.{module}"), name))
-    missing("nabla", name)
-
-
 class _Hints:
     """`from nabla import x` hides a missing attribute's error, and tries to import `nabla.x`."""
 
@@ -55,8 +42,5 @@ class _Hints:
 
 
 def install() -> None:
-    """Sets the package's `__getattr__`. A type checker that saw one would accept every name."""
     sys.meta_path.append(_Hints())
-    top = vars(sys.modules["nabla"])
-    top["__getattr__"] = partial(_find, top)
-    top["__dir__"] = lambda: sorted({*top, *top["__all__"]})
+    import_late("nabla", _LATE_NAMES, _LATE_MODULES)

@@ -16,7 +16,6 @@ from ..errors import BackendError, warn
 from ..ir import Program, Raw
 from ..ir.effects import has_collective
 from ..ir.specialize import symbol_places
-from ..passes import for_max
 from ..passes.cost import PER_SECOND, program_cost
 from . import Run, settings
 from . import numpy as numpy_backend
@@ -128,7 +127,7 @@ class Chooser:
                 reason = f"MAX's engine is {state}; `python -m nabla warm` builds it ahead of time."
                 self.use(self._cold, "numpy", reason)
             elif if_sure_for is None or self._is_sure(if_sure_for):
-                plan = prepare(for_max(self.program, self.exact))
+                plan = prepare(self.program, exact=self.exact)
                 self.on_max, self.plan = plan.load(), plan
                 self.use(self._trial, "max", _ON_MAX)
         except BackendError as error:

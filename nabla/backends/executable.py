@@ -110,7 +110,7 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            plan = compiled_plan(passes.for_max(program, self.exact), self.name)
+            plan = compiled_plan(program, self.exact, self.name)
             self._settle = lambda deadline: plan.specialise((), deadline)
             self.use(plan.load(), "max", reason)
         elif self.requested == "numpy":
@@ -122,17 +122,17 @@ class Executable:
 def needs_max(program: Program) -> str | None:
     types = list(program.in_types)
     for equation in program.walk():
-        if equation.primitive.name == "mojo":
+        if equation.primitive.user_kernel:
             return f"calls the Mojo kernel {equation.params['name']!r}"
         types += [v.type for v in equation.outputs]
     return "keeps data on a GPU" if any(t.device != CPU for t in types) else None
 
 
-def compiled_plan(program: Program, name: str) -> Plan:
+def compiled_plan(program: Program, exact: bool, name: str) -> Plan:
     """MAX's plan for an optimized Program, with whatever it needs compiled now."""
     from .max import prepare
 
-    plan = prepare(program)
+    plan = prepare(program, exact=exact)
     if plan.lacks_engine():
         build_engine()
     if plan.lacks_graphs():

@@ -11,6 +11,11 @@ from typing import Any
 
 # For each earlier path, the modules that hold its names now.
 _GONE = {
+    "backends.auto.background": "",  # none of its names was public, and none is left
+    "backends.auto.chooser": "backends.auto",
+    "backends.auto.samples": "",
+    "backends.auto.smoke": "",
+    "backends.auto.worker": "",
     "krylov": "derivatives.krylov",
     "notebook": "display.notebook",
     "ops.compat_methods": "compat.methods",
@@ -19,6 +24,9 @@ _GONE = {
     "ops.operators": "ops.methods.operators",
     "ops.selection": "ops.indexing.keys",
     "ops.subscripts": "ops.einsum",
+    "primitives.storable": "transforms.export.rules",
+    "transforms.bindings": "transforms.compile.outside",
+    "transforms.references": "",
 } | {
     f"{old}.{name}": f"{new}.{name}"
     for old, new, names in [
@@ -34,6 +42,7 @@ _GONE = {
 }
 _NOW_PACKAGES = {
     "compat": "compat.functions pytrees.flat",
+    "display": "display.tree",
     "ops.indexing": "ops.indexing.access",
     "ops.methods": "ops.methods.functions",
 }
@@ -63,5 +72,6 @@ class _Finder:
 
 def install() -> None:
     sys.meta_path.append(_Finder())
+    vars(sys.modules["nabla.backends.auto"])["__path__"] = []  # so that it may hold modules
     for old in _NOW_PACKAGES:
         _Finder().exec_module(importlib.import_module(f"nabla.{old}"))

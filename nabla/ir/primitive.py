@@ -52,6 +52,7 @@ class Primitive:
     control_flow: bool = False  # it chooses among its sub-Programs, or repeats them
     stops_gradient: bool = False  # its result has no slope, whatever its operands
     host: bool = False  # it runs through `eval` on the host, whatever the backend
+    user_kernel: bool = False  # it calls the user's Mojo code, so only MAX can run it
 
     registry: ClassVar[dict[str, Primitive]] = {}
 

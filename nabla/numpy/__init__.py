@@ -15,7 +15,7 @@ from numpy import (
     unsignedinteger,
 )  # fmt: skip
 
-from .. import linalg
+from .. import late as _late, linalg
 from ..ops.complex import angle, conj, imag, iscomplex, iscomplexobj, isreal, isrealobj, real
 from ..ops.contraction import (
     convolve, correlate, cross, dot, inner, kron, matmul, outer, tensordot, vdot, vecdot,
@@ -80,8 +80,12 @@ if _typing.TYPE_CHECKING:
     from .grids import mgrid, ogrid, r_, ravel_multi_index
     from .mapping import piecewise, vectorize
     from .samples import gradient, histogram, polyfit
-else:  # they are imported on first use, which keeps `import nabla` quick
-    from .late import __dir__, __getattr__  # noqa: F401
+_LATE = {
+    "grids": "mgrid ogrid r_ ravel_multi_index",
+    "mapping": "piecewise vectorize",
+    "samples": "gradient histogram polyfit",
+}
+_late.import_late(__name__, _LATE, "fft")
 
 __array_api_version__ = "2024.12"
 __array_namespace_info__ = NamespaceInfo

@@ -3,11 +3,10 @@
 from ..ir import Program
 from .blocks import cut_batch
 from .dead_code import remove_dead_code
-from .decay import flush_decayed
 from .reorder import reorder
 from .simplify import simplify
 
-__all__ = ["for_max", "optimize"]
+__all__ = ["optimize"]
 
 
 def optimize(program: Program, exact: bool = False) -> Program:
@@ -20,8 +19,3 @@ def optimize(program: Program, exact: bool = False) -> Program:
     program = remove_dead_code(simplify(program))
     reordered = reorder(program)
     return cut_batch(program if reordered is program else simplify(reordered))
-
-
-def for_max(optimized: Program, exact: bool = False) -> Program:
-    """With the rewrites that pay only where elementwise operations are fused."""
-    return optimized if exact else flush_decayed(optimized)

@@ -40,4 +40,5 @@ mojo: Op = Op(
     jvp=_jvp,
     batch=lambda axis, args, batched, **params: lane_by_lane(mojo, axis, args, batched, **params),
     multiple_results=True,
+    user_kernel=True,
 )

@@ -4,6 +4,7 @@
 
 import typing as _typing
 
+from .. import late as _late
 from .continuous import exponential, gumbel, normal, truncated_normal, uniform
 from .discrete import bernoulli, categorical, choice, permutation
 from .integers import randint
@@ -17,8 +18,13 @@ if _typing.TYPE_CHECKING:
         cauchy, double_sided_maxwell, laplace, logistic, lognormal, maxwell, multivariate_normal,
         orthogonal, pareto, rademacher, rayleigh, triangular, wald, weibull_min,
     )  # fmt: skip
-else:  # they are imported on first use, which keeps `import nabla` quick
-    from .late import __dir__, __getattr__  # noqa: F401
+_LATE = {
+    "counts": "binomial geometric multinomial poisson",
+    "gammas": "ball beta chisquare dirichlet f gamma generalized_normal loggamma t",
+    "transformed": """cauchy double_sided_maxwell laplace logistic lognormal maxwell
+        multivariate_normal orthogonal pareto rademacher rayleigh triangular wald weibull_min""",
+}
+_late.import_late(__name__, _LATE)
 
 __all__ = [
     "PRNGKey", "ball", "bernoulli", "beta", "binomial", "bits", "categorical", "cauchy",

@@ -44,7 +44,7 @@ class FakeMax:
         self.built = deadline is None and not self.failure
         return self.built or bool(self.failure)
 
-    def prepare(self, program):
+    def prepare(self, program, exact):
         self.run = numpy_backend.lower(program)
         return self
 

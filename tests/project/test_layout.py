@@ -15,7 +15,7 @@ PACKAGE, DATA = Path(nb.__file__).parent, Path(__file__).parents[1] / "data"
 # From the bottom up, as in docs/architecture.md. Those on one line stand side by side.
 LAYERS = """
     errors hints
-    tracebacks
+    tracebacks late
     ir
     interpreters
     primitives
@@ -83,6 +83,12 @@ def test_each_public_class_and_function_is_still_where_a_release_defined_it():
         module, *names = line.split()
         for name in names:
             assert callable(getattr(importlib.import_module(module), name)), (module, name)
+
+
+def test_each_module_of_a_release_can_be_imported_with_all_that_it_offered():
+    for line in (DATA / "released_modules.txt").read_text().splitlines():
+        module, *names = line.split()
+        assert all(hasattr(importlib.import_module(module), x) for x in ["__name__", *names]), line
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from nabla.backends.max.sizes import Bindings, binder
 from nabla.backends.max.stages import Stage, Stages, on_host
 from nabla.errors import BackendError
 from nabla.ir import CPU, Device, Dim, Program, Raw, symbol
+from nabla.passes.decay import flush_decayed
 from nabla.passes.pairs import holds_complex, in_pairs
 
 
@@ -41,7 +42,7 @@ class Plan:
             self._job.accelerator = api, architecture, self._devices[-1].id + 1
             self._on_gpu = self._lower_for_gpu(program)
         else:
-            calls = (e for e in program.walk() if e.primitive.name == "mojo")
+            calls = (e for e in program.walk() if e.primitive.user_kernel)
             kernels = {id(e): self._stages.user_kernel(e) for e in calls}
             self._runner = Runner(program, lambda e: kernels.get(id(e)) or on_host(e), timed)
         self._own_key = self._job.key() if self._job.graphs else None
@@ -143,11 +144,15 @@ class Plan:
 
 
 def prepare(
-    program: Program, accelerator: tuple[str, str] | None = None, timed: bool = False
+    program: Program,
+    accelerator: tuple[str, str] | None = None,
+    timed: bool = False,
+    exact: bool = True,
 ) -> Plan:
     """Plans a Program, without compiling it.
 
     `accelerator` is the API and architecture to compile for, such as `("cuda", "sm_90")`; by
-    default they are those of the GPU that the Program names.
+    default they are those of the GPU that the Program names. Unless it is to be `exact`, it gets
+    the rewrites that pay only where elementwise operations are fused.
     """
-    return Plan(program, accelerator, timed)
+    return Plan(program if exact else flush_decayed(program), accelerator, timed)

@@ -29,9 +29,7 @@ class Stages:
         self.graphs: dict[str, Execute] = {}
 
     def outside(self, equation: Equation) -> Stage:
-        return (
-            self.user_kernel(equation) if equation.primitive.name == "mojo" else on_host(equation)
-        )
+        return self.user_kernel(equation) if equation.primitive.user_kernel else on_host(equation)
 
     def graph(self, recipe: Recipe, outputs: list[Node]) -> Stage:
         name, graphs = self.job.add_graph(recipe.finish(outputs)), self.graphs

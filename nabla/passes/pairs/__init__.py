@@ -107,7 +107,7 @@ def _results(equation: Equation, xs: list[Any]) -> Sequence[Any] | None:
         return _paired(p.barrier(*_parts(xs)), types)
     if not holds_complex(Program([], [equation], [])):
         return _applied(primitive, xs, params)
-    if primitive.name == "mojo":
+    if primitive.user_kernel:
         raise BackendError(
             f"the Mojo kernel {params['name']!r} cannot take or give complex values; pass their "
             ".real and .imag"

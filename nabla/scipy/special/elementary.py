@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 from ... import numpy as xp
-from ...ops.special import constant
 from ...tensors.handle import ArrayLike
 from ...tensors.tensor import Tensor
 from ...tracebacks import entry_point
-from ..operands import elementwise, floats
+from ..operands import elementwise
 
 erf, erfc, erfinv, expit, xlogy = xp.erf, xp.erfc, xp.erfinv, xp.sigmoid, xp.xlogy
 LOG_ROOT_TAU = math.log(math.tau) / 2
@@ -104,12 +103,4 @@ def logsumexp(
     where: ArrayLike = None,
 ) -> Any:
     """log(sum(b * exp(a))). With `return_sign`, the logarithm of the sum's size, and its sign."""
-    if not return_sign:
-        return xp.logsumexp(a, axis, b, keepdims, where=where)
-    a, b = xp.broadcast_arrays(*floats("logsumexp", a, 1 if b is None else b))
-    counted = constant(xp.where((b != 0) if where is None else (b != 0) & where, a, -math.inf))
-    peak = xp.max(counted, axis, keepdims=True, initial=-math.inf)
-    terms = b * xp.exp(xp.where(counted == peak, 0, counted - peak)) * (counted > -math.inf)
-    sign = xp.sign(constant(xp.sum(terms, axis, keepdims=True)))
-    size = xp.logsumexp(a, axis, b * sign, keepdims, where=where)
-    return size, sign.reshape(size._shape)
+    return xp.logsumexp(a, axis, b, keepdims, return_sign, where)

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ...backends import Run
@@ -15,7 +16,7 @@ from ...backends.numpy import lower
 from ...backends.numpy.rules import Routine
 from ...errors import BackendError
 from ...ir import CPU, Equation, Line, Program, Raw
-from ...passes import for_max, optimize
+from ...passes import optimize
 from ...tracebacks import entry_point
 from .function import CompiledFunction
 
@@ -81,12 +82,12 @@ def _on_numpy(program: Program, charge: Charge) -> Run:
     return lower(program, timed)
 
 
-def _on_max(program: Program, charge: Charge) -> Run:
+def _on_max(program: Program, charge: Charge, exact: bool) -> Run:
     from ...backends.max import prepare
 
     if any(t.device != CPU for t in (*program.in_types, *program.out_types)):
         raise BackendError("profile: only work on the CPU can be timed, but this uses a GPU")
-    plan = prepare(program, timed=True)
+    plan = prepare(program, timed=True, exact=exact)
     serve = plan.load()
 
     def run(*args: Raw) -> Sequence[Raw]:
@@ -122,9 +123,8 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     compiled(*args, **kwargs)
     if not (executable := compiled._latest()):
         raise RuntimeError("profile: call it outside compile, disable_jit and debug.nans")
-    timed = _on_max if backend == "max" else _on_numpy
+    timed = partial(_on_max, exact=executable.exact) if backend == "max" else _on_numpy
     program = optimize(executable.program, executable.exact)
-    program = for_max(program, executable.exact) if backend == "max" else program
     executable.use(timed(program, charge), backend, "It is being profiled.")
     compiled(*args, **kwargs)  # the first run pays for its scratch memory
     costs.clear()

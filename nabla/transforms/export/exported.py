@@ -170,8 +170,8 @@ class Exported:
         ]
         return contents.results.unflatten(results)
 
-    def _optimized(self) -> Program:
-        """What a call with arguments like the examples hands to a backend."""
+    def _optimized(self) -> tuple[Program, bool]:
+        """What a call with arguments like the examples hands to a backend, and if it is exact."""
 
         def placeholder(i: int) -> Any:
             kind, wanted = self._contents.leaves[i]
@@ -184,14 +184,14 @@ class Exported:
         leaves = tuple(map(placeholder, self._order))
         target = self._compiled._make_entry(leaves, {}).executable
         assert target
-        return passes.for_max(passes.optimize(target.program, target.exact), target.exact)
+        return passes.optimize(target.program, target.exact), target.exact
 
     @entry_point
     def save(self, path: Path, *, artifact: bool = False) -> None:
         """Writes one file, atomically. `artifact` waits for MAX, and adds its machine code."""
         header, chunks = self._header | {"artifact": None}, [self._data.data]
         if artifact:
-            plan = executable.compiled_plan(self._optimized(), self.__name__)
+            plan = executable.compiled_plan(*self._optimized(), self.__name__)
             chunks.append(memoryview(plan.bundle(self._examples)))
             header["artifact"] = [plan.key, len(chunks[-1])]
         container.write(path, header, chunks)
@@ -255,7 +255,8 @@ def load(
     if trust_artifact:
         from ...backends.max import prepare
 
-        if key and (plan := prepare(function._optimized())).key == key:
+        program, exact = function._optimized()
+        if key and (plan := prepare(program, exact=exact)).key == key:
             plan.adopt(artifact)
             function._compile(backend or "max")
         else:
