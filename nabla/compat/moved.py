@@ -25,7 +25,7 @@ _GONE = {
     "ops.selection": "ops.indexing.keys",
     "ops.subscripts": "ops.einsum",
     "primitives.storable": "transforms.export.rules",
-    "transforms.bindings": "transforms.compile.outside",
+    "transforms.bindings": "transforms.compile.bindings",
     "transforms.references": "",
 } | {
     f"{old}.{name}": f"{new}.{name}"

@@ -105,7 +105,7 @@ def test_a_new_custom_rule():
         assert f(ONE).item() == slope
 
 
-def test_what_the_function_changes_itself_is_not_watched():
+def test_a_count_of_traces_causes_none():
     count, counts, log = 0, [0], []
 
     @nb.compile
@@ -359,9 +359,99 @@ def test_tracing_undoes_no_write_of_another_thread():
 
 
 def test_a_profiler_outside_goes_on_and_one_inside_is_reported():
-    assert profile.Profile().runcall(nb.compile(lambda x: x + 1), ONE).item() == 2
+    s = Settings()
+    f = nb.compile(lambda x: scaled_by(x, s))
+    assert [profile.Profile().runcall(f, ONE).item() for s.scale in (1.0, 2.0)] == [1, 2]
     with pytest.warns(nb.errors.NablaWarning, match="hid what it reads"):
         nb.compile(lambda x: cProfile.Profile().runcall(total, x))(ONE)
+
+
+def test_a_profilers_hook_is_left_alone():
+    f = nb.compile(lambda x: x * (sys.getprofile() is profiler))
+    with cProfile.Profile():
+        profiler = sys.getprofile()
+        assert f(ONE).item() == 1
+
+
+def run(setup, body):
+    """The compiled function of x with this body, and its globals."""
+    exec(f"{setup}\ndef f(x):\n {body}", names := {"Box": types.SimpleNamespace, "nb": nb})
+    return nb.compile(names["f"]), names
+
+
+BIG, BOXES = "[1] * 5000", "[Box(w=1) for _ in range(1500)]"
+LOOKS = "def look(x, d): return x * d['w']"
+
+
+@pytest.mark.parametrize(
+    ("setup", "body", "unrelated", "change"),
+    [
+        ("G = 1", "return x * globals()['G']", "H = 0", "G = 2"),
+        ("G, k = 1, 'G'", "return x * globals().get(k)", "H = 0", "G = 2"),
+        ("G = 1", "return x * globals()['g'.upper()]", "", "G = 2"),
+        ("G = 1", "return x * eval('G')", "H = 0", "G = 2"),
+        ("b, k = Box(w=1), 'w'", "return x * vars(b)[k]", "b.n = 0", "b.w = 2"),
+        ("b = Box(w=1)", "return x * sum(b.__dict__.values())", "", "b.w = 2"),
+        ("G = 0", "global G; G += 1; return x * G", "", "G = 1.0"),
+        ("G = 1", "global G; y = x * G; G = 5; return y", "G = 5", "G = 2"),
+        ("b = Box(w=0.5)", "b.w = 2 * b.w; return x * b.w", "b.n = 0", "b.w = 1"),
+        ("q = [1]", "return x * q.pop()", "", "q.append(2)"),
+        ("d = {'n': 0}", "d['n'] += 1; return x * len([*d])", "", "d['m'] = 0"),
+        ("G, n = 1, 0", "global n; n += 1; return x * G", "n = 0", "G = 2"),
+        ("b = Box(w=1, n=0)", "b.n += 1; return x * (lambda: b)().w", "b.n = 0", "b.w = 2"),
+        ("d = {'w': 1, 'n': 0}", "d['n'] += 1; return x * d['w']", "d['n'] = 0", "d['w'] = 2"),
+        ("G, log = 1, []", "log.append(1); return x * G", "log.clear()", "G = 2"),
+        (f"a = {BIG}", "return x * max(a)", "a[7] = int('1')", "a[4000] = 2"),
+        (f"a = {BIG}", "return x * (sum(a) - 4999)", "", "a.append(1)"),
+        (f"a = {BIG}", "return x * (len(a) - 4999)", "a[0] = 5", "a.append(1)"),
+        (f"a = {BIG}", "return x * a[-1]", "a[0] = 5", "a.append(2)"),
+        ("a = [0, 0, 0]", "return x * (1 + (1 in a))", "", "a[2] = 1"),
+        (f"a = {BOXES}", "return x * max([b.w for b in a])", "a[5].n = 0", "a[-1].w = 2"),
+        (f"a, i = (*{BOXES},), 3", "return x * a[i].w", "a[4].w = 5", "a[3].w = 2"),
+        ("a = [Box(w=1), Box(w=0)]", "return x * sum(1 for b in a if b.w)", "", "a[1].w = 1"),
+        ("d = {'w': 1}", "return x * d.get('w', 0)", "d['n'] = 0", "d['w'] = 2"),
+        ("d = {}", "return x * (1 + ('w' in d))", "d['n'] = 0", "d['w'] = 0"),
+        ("d = {'w': 1}", "return x * (0 if d is None else d['w'])", "d['n'] = 0", "d['w'] = 2"),
+        ("d, k = {'w': 1, 'v': 2}, 'w'", "return x * d[k]", "d['n'] = 0", "k = 'v'"),
+        ("d = {'w': 1, 'v': 0}", "k = 'w'; y = d[k]; k = 'v'; return x * y", "", "d['w'] = 2"),
+        ("d = {'w': 1, 'v': 0}", "return x * d['w' if d else 'v']", "", "d['w'] = 2"),
+        (f"d = {{'w': 1}}\n{LOOKS}", "return look(1 * x, d=d)", "d['n'] = 0", "d['w'] = 2"),
+        (
+            f"d, c = {{'w': 0, 1: 1}}, 1\n{LOOKS}",
+            "return x * (max if c else look)(d, key=d.get)",
+            "",
+            "d[2] = 3",
+        ),
+    ],
+)
+def test_a_change_is_noticed_and_an_unrelated_one_is_not(setup, body, unrelated, change):
+    f, names = run(setup, body)
+    assert f(ONE).item() == 1
+    exec(unrelated, names)
+    assert (f(ONE).item(), f.stats.misses) == (1, 1)
+    exec(change, names)
+    assert f(ONE).item() == 2
+
+
+def test_traces_that_assign_one_variable_do_not_spoil_each_other():
+    f, names = run("b = Box(last=0)", "b.last = 2 * x; return b.last")
+    g = nb.compile(names["f"])
+    for n in (1, 2, 1, 2):
+        assert f(nb.ones(n))[0].item() == g(nb.ones(n))[0].item() == 2
+    assert f.stats.misses == g.stats.misses == 2
+
+
+def test_a_function_that_runs_eagerly_is_not_traced_again_for_its_own_change():
+    f, names = run("n = 0", "global n; n = n + 1; return x if x > 0 else -x")
+    with pytest.warns(nb.errors.NablaWarning, match="runs eagerly"):
+        assert [f(ONE).item() for _ in range(3)] == [1, 1, 1] and names["n"] == 4
+
+
+def test_a_check_that_takes_milliseconds_is_reported():
+    with pytest.warns(nb.errors.NablaWarning, match="300,0.. values on each call.*item of a"):
+        run("a = [1] * 300_000", "return x * max(a)")[0](ONE)
+    f, _ = run("a = (1,) * 300_000", "return x * max(a)")
+    assert f(ONE).item() == 1
 
 
 def guarded_division(x, n):
@@ -387,6 +477,7 @@ def bare_except(x, n):
         lambda x, n: x * ((n > 0) is True),
         lambda x, n: x * ((n > 0) is not (n > 2)),
         lambda x, n: x * (type(n) is int),
+        lambda x, n: (lambda d: x * (type(d["n"]) is int))({"n": n}),
     ],
 )
 def test_a_stand_in_leads_where_the_number_would(f, numbers):

@@ -25,7 +25,7 @@ from ...tensors.scope import Clock
 from ...tensors.stream import current_stream
 from ...tensors.tensor import Tensor
 from ...tracebacks import define
-from .outside import Binding, is_unchanged
+from .bindings import Binding, condensed, is_unchanged
 from .tracing import Argument, Traced
 
 MISS = object()
@@ -173,7 +173,7 @@ class Writer:
         return nodes, [value for pair in zip(nodes, leaves) if (value := self.check_leaf(*pair))]
 
     def check_bindings(self, bindings: Sequence[Binding]) -> None:
-        for binding in bindings:
+        for binding in condensed(bindings):
             read, value = self.constant(binding.read), self.constant(binding.value)
             self.miss_if(f"(x := {read}()) is not {value} and not is_unchanged(x, {value})")
 

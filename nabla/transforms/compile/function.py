@@ -276,6 +276,7 @@ class CompiledFunction(Generic[P, R]):
         if isinstance(traced, Exception):
             if self._fullgraph:
                 raise traced
+            bindings = [b for b in bindings if not b.is_own]  # each eager call changes those
             run = functools.partial(self._fall_back, why_eager(traced))
             return Entry(
                 serve_eagerly(arguments, leaves, bindings, run), None, arguments, leaves, bindings

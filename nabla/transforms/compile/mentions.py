@@ -1,88 +1,146 @@
-"""How a piece of code uses each name in it: which attributes or items follow, or something else.
+"""The paths that a piece of code spells out, and what becomes of the value at the end of each.
 
-In `cfg.lr * params["w"].sum() + total(extra)`, only `.lr` follows `cfg` and only `["w"]` follows
-`params`, while `extra` is used whole. This only narrows what is watched. Bytecode that is not
-understood here counts as a whole use, which may cost a trace but never gives a stale result.
+`cfg.lr * helper(params["w"]) + sum(extra)` has the paths `cfg.lr`, which an operator takes,
+`params["w"]`, which `helper` takes, and `extra`, which `sum` takes. So the rest of `cfg` and of
+`params` need not be watched. Bytecode that is not understood here takes every value on the stack,
+which may cost a trace but never gives a stale result.
 """
 
 from __future__ import annotations
 
 import dis
-import functools
-import itertools
-from collections import defaultdict
+import re
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
-Step = tuple[str, Any]  # (".", an attribute), ("[]", a constant key) or WHOLE
-WHOLE: Step = "whole", None
-_SILENT = ("EXTENDED_ARG", "PUSH_NULL", "LOAD_CLOSURE", "MAKE_CELL")
-
-
-class Mentions(NamedTuple):
-    steps: dict[Any, set[Step]]  # after each variable, attribute or key
-    globals: list[str]
-    modules: list[str]  # that it imports
-    attributes: list[str]  # all that it may ask of an object
-    methods: set[str]  # those of them that it only calls
-    optional: list[str]  # strings that it may pass to `getattr` or `hasattr`
-    typed: list[str]  # the variables that it passes to `type`
-    uses_is: bool  # on something other than None
+# It starts at ("local", name), ("global", name) or ("globals", None), and goes on by (".", name),
+# ("constant", key), a variable that holds the key, or one of the two below. () is unknown.
+Path = tuple[tuple[str, Any], ...]
+LENGTH, IF_DICT = ("length", None), ("if it is a dict", None)
+_SILENT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES")
+_CALLS = ("CALL", "CALL_FUNCTION", "CALL_METHOD")
+_OPERATORS = ("BINARY_OP", "COMPARE_OP", "BINARY_ADD", "BINARY_SUBTRACT", "BINARY_MULTIPLY")
 
 
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """With those of its comprehensions, which before Python 3.12 are functions of their own."""
-    inner = [c for c in code.co_consts if type(c) is CodeType and c.co_name.endswith("comp>")]
-    own = [op for op in dis.get_instructions(code) if op.opname not in _SILENT]
-    return own + [op for c in inner for op in _instructions(c)]
+class Mentions:
+    """Runs the bytecode on a stack of paths."""
+
+    def __init__(self, code: CodeType) -> None:
+        # Each path with its taker: a function's path, () for anything, or None if it is not opened.
+        self.uses: dict[tuple[Path, Path | None], None] = {}
+        self.attributes: dict[str, bool] = {}  # all that it may ask for, and if only to call it
+        self.uses_is = False  # on something other than None
+        self._stack: list[Path] = []
+        ops = [*dis.get_instructions(code)]
+        self.modules = [op.argval for op in ops if op.opname == "IMPORT_NAME"]
+        self._assigned = {name for op in ops for verb, name in _variables(op) if verb != "LOAD"}
+        self._asked: list[tuple[str, bool]] = []
+        for op in ops:
+            if op.is_jump_target:
+                self._take_all()
+            self._run(op)
+        self.names = {path[0][1] for path, _ in self.uses}
+        for inner in code.co_consts:  # a comprehension may be a function of its own
+            if type(inner) is CodeType and inner.co_name.endswith(("comp>", "genexpr>")):
+                self._asked += Mentions(inner)._asked
+        texts = [x for x in code.co_consts if type(x) is str and x.isidentifier()]
+        self.optional = texts if self.names & {"getattr", "hasattr"} else []
+        for name, is_called in self._asked + [(text, False) for text in texts]:
+            self.attributes[name] = self.attributes.get(name, True) and is_called
+
+    def _pop(self) -> Path:
+        return self._stack.pop() if self._stack else ()
+
+    def _take(self, path: Path, taker: Path | None = ()) -> None:
+        if path and path[0][0] != "constant":
+            self.uses[path, taker] = None
+
+    def _take_all(self) -> None:
+        while self._stack:
+            self._take(self._pop())
+
+    def _is_steady(self, path: Path) -> bool:
+        """Whether it starts from the same value all through the code."""
+        return bool(path) and (path[0][0] == "constant" or path[0][1] not in self._assigned)
+
+    def _item(self, holder: Path, key: Path) -> Path:
+        self._take(key)
+        if holder and len(key) == 1 and self._is_steady(key):
+            return holder + key
+        self._take(holder)
+        return ()
+
+    def _run(self, op: dis.Instruction) -> None:
+        name, stack = op.opname, self._stack
+        if variables := _variables(op):
+            for verb, variable in variables:
+                if verb == "LOAD":
+                    stack.append((("global" if op.opcode in dis.hasname else "local", variable),))
+                else:
+                    self._take_all()
+        elif name == "LOAD_CONST":
+            stack.append((("constant", op.argval),))
+        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
+            self._asked.append((op.argval, name == "LOAD_METHOD" or "NULL|self" in op.argrepr))
+            stack.append((holder := self._pop()) and (*holder, (".", op.argval)))
+        elif name == "BINARY_SUBSCR":
+            key = self._pop()
+            stack.append(self._item(self._pop(), key))
+        elif name == "CONTAINS_OP":
+            self._take(
+                self._item((holder := self._pop()) and (*holder, IF_DICT), self._pop()), None
+            )
+            stack.append(())
+        elif name in _CALLS or name in ("CALL_KW", "CALL_FUNCTION_KW"):
+            args = [self._pop() for _ in range(op.argval + (name not in _CALLS))][::-1]
+            stack.append(self._call(self._pop(), args))
+        elif name in ("COPY", "DUP_TOP", "DUP_TOP_TWO"):
+            for depth in [2, 2] if name == "DUP_TOP_TWO" else [op.arg or 1]:
+                stack.append(stack[-depth] if len(stack) >= depth else ())
+        elif (name == "INPLACE_ADD" or op.argrepr == "+=") and self._is_count():
+            # `stats.calls += 1` passes the count to nothing else. Its holder was copied, to store.
+            del stack[-1]
+            *holder, (kind, _) = self._pop()
+            self._take(tuple(holder), None)
+            del stack[len(stack) - (0 if not holder else 1 if kind == "." else 2) :]
+            del self._asked[len(self._asked) - (kind == ".") :]
+            self._take_all()
+        elif name in _OPERATORS or name == "IS_OP":
+            right, taker = self._pop(), None if name == "IS_OP" else ()
+            self.uses_is |= name == "IS_OP" and right != (("constant", None),)
+            self._take(right, taker)
+            self._take(self._pop(), taker)
+            stack.append(())
+        elif name not in _SILENT:
+            if name in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
+                self._asked.append((op.argval, False))
+            if name == "STORE_SUBSCR":
+                self._take(self._pop())
+            if name in ("STORE_ATTR", "STORE_SUBSCR") or name.endswith("_NONE"):
+                self._take(self._pop(), None)
+            self._take_all()
+
+    def _is_count(self) -> bool:
+        count, step = [(), (), *self._stack][-2:]
+        return bool(count) and len(step) == 1 and step[0][0] == "constant"
+
+    def _call(self, function: Path, args: list[Path]) -> Path:
+        if function[-1:] == ((".", "get"),) and args:
+            for default in args[1:]:
+                self._take(default)
+            return self._item((*function[:-1], IF_DICT), args[0])
+        if function == (("global", "vars"),) and args and args[0]:
+            return (*args[0], (".", "__dict__"))
+        self._take(function)
+        for arg in args:
+            if arg and function == (("global", "len"),):
+                self._take((*arg, LENGTH))
+            else:
+                self._take(arg, function if self._is_steady(function) else ())
+        return (("globals", None),) if function == (("global", "globals"),) else ()
 
 
-@functools.lru_cache(maxsize=4096)
-def mentions(code: CodeType) -> Mentions:
-    ops = _instructions(code)
-    is_attribute = [op.opname.endswith(("_ATTR", "_METHOD")) for op in ops]
-    steps: dict[Any, set[Step]] = defaultdict(set)
-    for i, op in enumerate(ops[:-2]):
-        at = i + 2 if _is_subscript(ops[i + 1]) else i + 1
-        step = WHOLE
-        if is_attribute[at]:
-            step = ".", ops[at].argval
-        elif at + 1 < len(ops) and _is_subscript(ops[at + 1]) and _is_constant(ops[at]):
-            step = "[]", ops[at].argval
-        # One instruction may load two variables, and nothing here follows the first.
-        *others, last = op.argval if type(op.argval) is tuple and op.argval else [op.argval]
-        steps[last].add(step)
-        for other in others:
-            steps[other].add(WHOLE)
-    for op in ops[-2:]:
-        steps[op.argval].add(WHOLE)
-    pairs = zip(ops, is_attribute)
-    named = {op.argval for op, attribute in pairs if op.opcode in dis.hasname and not attribute}
-    asked = [op for op, attribute in zip(ops, is_attribute) if attribute or "FROM" in op.opname]
-    texts = [op.argval for op in ops if _is_constant(op) and type(op.argval) is str]
-    texts = [text for text in texts if text.isidentifier()]
-    plain = {*texts, *(op.argval for op in asked if not _is_method(op))}
-    methods = {op.argval for op in asked} - plain
-    neighbours = list(itertools.pairwise(ops))
-    return Mentions(
-        dict(steps),
-        sorted(named),
-        [op.argval for op in ops if op.opname == "IMPORT_NAME"],
-        sorted(name for name in plain | methods if type(name) is str),
-        methods,
-        texts if named & {"getattr", "hasattr"} else [],
-        [b.argval for a, b in neighbours if a.opname == "LOAD_GLOBAL" and a.argval == "type"],
-        any(b.opname == "IS_OP" and a.argrepr != "None" for a, b in neighbours),
-    )
-
-
-def _is_method(op: dis.Instruction) -> bool:
-    return op.opname == "LOAD_METHOD" or "NULL|self" in op.argrepr
-
-
-def _is_subscript(op: dis.Instruction) -> bool:
-    return op.opname == "BINARY_SUBSCR" or (op.opname == "BINARY_OP" and op.argrepr == "[]")
-
-
-def _is_constant(op: dis.Instruction) -> bool:
-    return op.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+def _variables(op: dis.Instruction) -> list[tuple[str, str]]:
+    """What it does to which variables: STORE_FAST_LOAD_FAST has two."""
+    verbs = re.findall(r"(LOAD|STORE|DELETE)\w*?(?:FAST|DEREF|GLOBAL|NAME)", op.opname)
+    return [*zip(verbs, op.argval if type(op.argval) is tuple else [op.argval])]
