@@ -50,7 +50,9 @@ nav:
       - optimizers.md
       - checkpoints.md
       - per-example.md
+      - privacy.md
       - hessians.md
+      - curvature.md
       - kernels.md
       - display.md
       - debugging.md

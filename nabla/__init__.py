@@ -433,6 +433,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         named_scope,
         remat,
     )
+    from .derivatives.batches import Batches
     from .derivatives.curvature import (
         Curvature,
         gauss_newton_operator,
@@ -441,7 +442,16 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         hessian_product,
         laplacian,
     )
+    from .derivatives.kronecker import Kronecker, kfac
     from .derivatives.krylov import Solution, Spectrum, conjugate_gradient, lanczos
+    from .derivatives.probes import Density, Estimate, hutchinson_trace, spectral_density
+    from .derivatives.statistics import (
+        fisher_diagonal,
+        gauss_newton_diagonal,
+        gradient_dots,
+        ntk,
+        projected_grad,
+    )
     from .interop.jax import from_jax, jax_rule
     from .interop.torch import from_torch, torch_rule
     from .kernels.mojo import BinaryOperation, Operation, UnaryOperation, call_custom_kernel
@@ -491,6 +501,7 @@ if _typing.TYPE_CHECKING:  # at run time these are imported on first use: see `l
         shard_map,
         unshard,
     )
+    from .privacy import add_noise, private_grad
     from .transforms.abstract import ShapeDtypeStruct, eval_shape, linear_transpose, typeof
     from .transforms.callbacks import pure_callback
     from .transforms.compile.profile import profile
@@ -508,6 +519,7 @@ __all__ = [
     "Curvature", "DType", "DeviceMesh", "Exported", "Operation", "P", "PartitionSpec", "PyTreeDef",
     "ShapeDtypeStruct", "Sharded", "Solution", "SparseMatrix", "Spectrum", "Tape", "Tensor",
     "UnaryOperation", "abs", "absolute", "accelerator", "accelerator_count", "acos", "acosh", "add",
+    "add_noise",
     "all", "all_gather", "all_to_all", "allclose", "amax", "amin", "angle", "any", "append",
     "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax",
     "argmin", "argsort", "argwhere", "around", "array", "array1d", "array2d", "array3d", "array4d",
@@ -552,7 +564,8 @@ __all__ = [
     "newaxis", "nextafter", "nn", "no_grad", "nonzero", "normal", "not_equal", "numpy", "ogrid",
     "one_hot", "ones", "ones_like", "optax", "outer", "pad", "partition", "percentile", "permute",
     "permute_dims", "pi", "piecewise", "pmax", "pmean", "pmin", "polyfit", "polyval", "positive",
-    "pow", "power", "ppermute", "printoptions", "process_count", "process_index", "prod", "profile",
+    "pow", "power", "ppermute", "printoptions", "private_grad",
+    "process_count", "process_index", "prod", "profile",
     "promote_types", "psum", "ptp", "pure_callback", "put_along_axis", "quantile", "r_", "rad2deg",
     "radians", "rand", "rand_like", "randn", "randn_like", "random", "ravel", "ravel_multi_index",
     "real", "realize_all", "rebind", "reciprocal", "reduce_max", "reduce_min", "reduce_scatter",
@@ -573,4 +586,6 @@ __all__ = [
     "unstack", "value_and_grad", "var", "vdot", "vecdot", "vectorize", "view_as_real_interleaved",
     "vjp", "vmap", "vstack", "where", "while_loop", "xavier_normal", "xavier_uniform", "xlogy",
     "xpr", "zeros", "zeros_like",
+    "Batches", "Density", "Estimate", "Kronecker", "fisher_diagonal", "gauss_newton_diagonal",
+    "gradient_dots", "hutchinson_trace", "kfac", "ntk", "projected_grad", "spectral_density",
 ]  # fmt: skip

@@ -1,9 +1,10 @@
 """Rewrites from Program to Program, which keep its inputs and outputs."""
 
 from ..ir import Program
-from .blocks import cut_batch
+from .blocks import cut_into_blocks
 from .dead_code import remove_dead_code
 from .reorder import reorder
+from .reorder.loops import move_products
 from .simplify import simplify
 
 __all__ = ["optimize"]
@@ -16,6 +17,6 @@ def optimize(program: Program, exact: bool = False) -> Program:
     """
     if exact:
         return remove_dead_code(simplify(program, exact=True))
-    program = remove_dead_code(simplify(program))
+    program = move_products(remove_dead_code(simplify(program)))
     reordered = reorder(program)
-    return cut_batch(program if reordered is program else simplify(reordered))
+    return cut_into_blocks(program if reordered is program else simplify(reordered))

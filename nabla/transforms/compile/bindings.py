@@ -110,9 +110,8 @@ def condensed(bindings: Sequence[Binding]) -> Sequence[Binding]:
             keys.append(key)
         else:
             reads.append(binding.read)
-    found = lambda: chain(
-        [f() for f in reads], map(dict.get, holders, keys, repeat(UNBOUND)), *views
-    )
+    items = partial(map, dict.get, holders, keys, repeat(UNBOUND))
+    found = lambda: chain([read() for read in reads], items(), *views)
     values = [*found()]
 
     def holds() -> bool:

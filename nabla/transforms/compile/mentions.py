@@ -87,9 +87,8 @@ class Mentions:
             key = self._pop()
             stack.append(self._item(self._pop(), key))
         elif name == "CONTAINS_OP":
-            self._take(
-                self._item((holder := self._pop()) and (*holder, IF_DICT), self._pop()), None
-            )
+            holder = self._pop()
+            self._take(self._item(holder and (*holder, IF_DICT), self._pop()), None)
             stack.append(())
         elif name in _CALLS or name in ("CALL_KW", "CALL_FUNCTION_KW"):
             args = [self._pop() for _ in range(op.argval + (name not in _CALLS))][::-1]

@@ -58,7 +58,8 @@ class Outside:
         # For each holder, by id: itself, and for each key a name and the value first met.
         self._places: dict[int, tuple[Any, dict[Any, tuple[str, Any]]]] = {}
         self._seen: dict[Any, Any] = {}  # keeping an object stops another from taking its id
-        self._running: list[tuple[FrameType, dict[str, Any] | None]] = []  # with its variables
+        self._ignored: dict[int, CodeType] = {}
+        self._running: list[tuple[Any, Any]] = [(None, {})]  # each frame, with its variables
         self._ended: list[tuple[FrameType, Any]] = []
 
     def __enter__(self) -> Outside:
@@ -81,26 +82,30 @@ class Outside:
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> Any:
         if event == "call":
-            if _is_library(frame.f_globals.get("__name__")) and id(frame.f_code) not in _observed:
+            # Nearly all calls are of Nabla's own code, so the first test has to be quick.
+            if id(frame.f_code) in self._ignored or not self._on_call(frame):
                 return None
-            self._on_call(frame)
-        elif event != "return" or not self._running or frame is not self._running[-1][0]:
+        elif event != "return" or frame is not self._running[-1][0]:
             return None
         elif (entry := self._running.pop())[1] is not None:
             self._ended.append(entry)
             self._follow(frame.f_code, frame.f_locals, frame.f_globals)  # some came out of calls
-            if self._running and _can_change(type(result)):
-                self._open(_mentions(self._running[-1][0].f_code), "a result", result)
+            if (caller := self._running[-1][0]) and _can_change(type(result)):
+                self._open(_mentions(caller.f_code), "a result", result)
         # Before 3.13, Python now writes `f_locals` back. A fresh one undoes no thread's write.
         frame.f_locals  # noqa: B018
         return self._on_event
 
-    def _on_call(self, frame: FrameType) -> None:
+    def _on_call(self, frame: FrameType) -> bool:
+        """Returns whether it is to be told of this frame's end."""
         code, caller = frame.f_code, frame.f_back
-        if self._running and self._running[-1][1] is None:
-            return
+        if _is_library(frame.f_globals.get("__name__")) and id(code) not in _observed:
+            self._ignored[id(code)] = code
+        if id(code) in self._ignored or self._running[-1][1] is None:
+            return False
         if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
-            return self._running.append((frame, None))  # an import runs much code, and only once
+            self._running.append((frame, None))  # an import runs much code, and only once
+            return True
         self._find_cells()
         self._running.append((frame, variables := dict(frame.f_locals)))
         self._follow(code, variables, frame.f_globals)
@@ -111,6 +116,7 @@ class Outside:
                 self._attribute(f"{cls.__name__}.{code.co_name}", cls, code.co_name)
         if is_a(owner, AnyModule):  # a subclass may come to override a built-in layer's
             self._attribute(f"{type(owner).__name__}.forward", type(owner), "forward")
+        return True
 
     def _find_cells(self) -> None:
         """A frame shows the cells of its closure, which come last, only once it has ended."""
@@ -163,9 +169,8 @@ class Outside:
         if capture:
             capture.uses_is |= mentions.uses_is
 
-    def _step(
-        self, mentions: Mentions, name: str, x: Any, step: Any, value: Any
-    ) -> tuple[str, Any]:
+    def _step(self, mentions: Mentions, name: str, x: Any, step: Any, value: Any) -> Any:
+        """The name and the value one step further. If that is not known, all of x is noted."""
         if step[0] == ".":
             if is_a(x, _CONTAINERS) and step[1] not in ("append", "extend"):
                 self._open(mentions, name, x)
@@ -176,9 +181,8 @@ class Outside:
             return name, self._note(f"len({name})", x, len)
         key = None if step in (IF_DICT, LENGTH) else value(*step)
         key = key.example if type(key) is Number else key
-        if (is_a(x, dict) and type(key) in (str, int)) or (
-            type(x) in _CONTAINERS and type(key) is int
-        ):
+        kinds = (str, int) if is_a(x, dict) else (int,) if type(x) in _CONTAINERS else ()
+        if type(key) in kinds:
             return (name := f"{name}[{key!r}]"), self._note(name, x, key)
         self._open(mentions, name, x)
         return name, UNBOUND
