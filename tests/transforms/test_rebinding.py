@@ -363,14 +363,16 @@ def test_a_profiler_outside_goes_on_and_one_inside_is_reported():
     f = nb.compile(lambda x: scaled_by(x, s))
     assert [profile.Profile().runcall(f, ONE).item() for s.scale in (1.0, 2.0)] == [1, 2]
     with pytest.warns(nb.errors.NablaWarning, match="hid what it reads"):
-        nb.compile(lambda x: cProfile.Profile().runcall(total, x))(ONE)
+        nb.compile(lambda x: sys.setprofile(None) or x)(ONE)
 
 
 def test_a_profilers_hook_is_left_alone():
     f = nb.compile(lambda x: x * (sys.getprofile() is profiler))
-    with cProfile.Profile():
-        profiler = sys.getprofile()
+    sys.setprofile(profiler := lambda *event: None)
+    try:
         assert f(ONE).item() == 1
+    finally:
+        sys.setprofile(None)
 
 
 def run(setup, body):
@@ -390,6 +392,7 @@ LOOKS = "def look(x, d): return x * d['w']"
         ("G, k = 1, 'G'", "return x * globals().get(k)", "H = 0", "G = 2"),
         ("G = 1", "return x * globals()['g'.upper()]", "", "G = 2"),
         ("G = 1", "return x * eval('G')", "H = 0", "G = 2"),
+        ("d = {'w': 1}", "return x * eval('w', d)", "", "d['w'] = 2"),
         ("b, k = Box(w=1), 'w'", "return x * vars(b)[k]", "b.n = 0", "b.w = 2"),
         ("b = Box(w=1)", "return x * sum(b.__dict__.values())", "", "b.w = 2"),
         ("G = 0", "global G; G += 1; return x * G", "", "G = 1.0"),

@@ -100,7 +100,8 @@ def condensed(bindings: Sequence[Binding]) -> Sequence[Binding]:
             f"a compiled function checks {count:,} values on each call, such as "
             f"{max(bindings, key=_size).name}. Make an array of them outside it, or a tuple."
         )
-    holders, keys, reads, views = [], [], [], []
+    holders, keys, reads = [], [], []
+    views: list[Any] = []
     for binding in bindings:
         holder, key = binding.place
         if key is WHOLE:  # an `object()` marks the end

@@ -99,8 +99,8 @@ class Mentions:
         elif (name == "INPLACE_ADD" or op.argrepr == "+=") and self._is_count():
             # `stats.calls += 1` passes the count to nothing else. Its holder was copied, to store.
             del stack[-1]
-            *holder, (kind, _) = self._pop()
-            self._take(tuple(holder), None)
+            holder, kind = stack[-1][:-1], stack.pop()[-1][0]
+            self._take(holder, None)
             del stack[len(stack) - (0 if not holder else 1 if kind == "." else 2) :]
             del self._asked[len(self._asked) - (kind == ".") :]
             self._take_all()

@@ -64,7 +64,7 @@ class Outside:
 
     def __enter__(self) -> Outside:
         # A profiler that is written in C cannot be put back, so it keeps its hook.
-        hooks = (sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace)
+        hooks: Any = (sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace)
         self._get_hook, self._set_hook = hooks[sys.getprofile() is not None]
         self._before: Any = self._get_hook()
         self._set_hook(self._on_event)
@@ -141,8 +141,9 @@ class Outside:
         def value(kind: str, name: Any) -> Any:
             if kind in ("constant", "globals"):
                 return space if kind == "globals" else name
-            if kind == "local" or is_ours or name in variables:
-                return variables.get(name, UNBOUND)
+            own = variables.get(name, UNBOUND)  # for `eval`, it may come before a global
+            if kind == "local" or is_ours or (own is not UNBOUND and own is not space.get(name)):
+                return own
             return self._note(name, space, name)
 
         def end_of(path: Path) -> tuple[str, Any]:
@@ -284,7 +285,6 @@ def _is_users(x: Any) -> bool:
     return type(x) is FunctionType and not _is_library(x.__globals__.get("__name__"))
 
 
-@lru_cache(maxsize=1024)
 def _can_change(cls: type) -> bool:
     return (
         bool(cls.__dictoffset__)
