@@ -110,7 +110,7 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            plan = compiled_plan(program, self.exact, self.name)
+            plan = compiled_plan(program, self.name, self.exact)
             self._settle = lambda deadline: plan.specialise((), deadline)
             self.use(plan.load(), "max", reason)
         elif self.requested == "numpy":
@@ -128,7 +128,7 @@ def needs_max(program: Program) -> str | None:
     return "keeps data on a GPU" if any(t.device != CPU for t in types) else None
 
 
-def compiled_plan(program: Program, exact: bool, name: str) -> Plan:
+def compiled_plan(program: Program, name: str, exact: bool = True) -> Plan:
     """MAX's plan for an optimized Program, with whatever it needs compiled now."""
     from .max import prepare
 

@@ -83,7 +83,7 @@ def _labels(equation: Equation) -> tuple[Sequence[Sequence[Any]], Sequence[Any]]
     return [after] * len(inputs), but(() if primitive.elementwise else primitive.axes(params))
 
 
-class Plan(NamedTuple):
+class BlockPlan(NamedTuple):
     """The equations for one block, each with the parts that it reads and the axis of its own."""
 
     steps: list[tuple[Equation, list[Part], int | None]]
@@ -101,7 +101,7 @@ class Plan(NamedTuple):
         return max(whole, default=0), next((axis for _, axis in made if axis is not None), 0)
 
 
-def _plan(program: Program, label: int) -> Plan | None:
+def _plan(program: Program, label: int) -> BlockPlan | None:
     """Follows a cut along one label of the last equation back to the inputs."""
     wanted: dict[Atom, dict[int | None, None]] = {}
     steps: list[tuple[Equation, list[Part], int | None]] = []
@@ -122,7 +122,7 @@ def _plan(program: Program, label: int) -> Plan | None:
     common = [math.gcd(*sizes)] if all(type(n) is int for n in sizes) else sizes
     size = next((k for k in common if all(quotient(n, k) is not None for n in sizes)), 1)
     leaves = [(a, axis) for a, axis in blocks if type(a) is Literal or a in program.inputs]
-    return None if size == 1 else Plan(steps[::-1], leaves, size)
+    return None if size == 1 else BlockPlan(steps[::-1], leaves, size)
 
 
 def _largest(program: Program) -> int:
@@ -138,7 +138,7 @@ def _count(size: Size, largest: int) -> Size:
     return size // next(rows for rows in range(most_rows, 0, -1) if size % rows == 0)
 
 
-def _block(program: Program, plan: Plan, count: Size) -> Program:
+def _block(program: Program, plan: BlockPlan, count: Size) -> Program:
     """From the program's inputs and a block of each leaf, to a block or a share of its result."""
 
     def smaller(type: ArrayType, axis: int | None) -> ArrayType:
@@ -173,7 +173,7 @@ def _in_blocks(program: Program, args: Sequence[Raw], known: Sequence[Raw], dept
     labels = dict.fromkeys(k for names in _labels(program.equations[-1])[0] for k in names)
     if not (plans := [plan for k in labels if (plan := _plan(program, k))]):
         return eval_program(program, args)[0]
-    plan, (out,), largest = min(plans, key=Plan.rank), program.out_types, _largest(program)
+    plan, (out,), largest = min(plans, key=BlockPlan.rank), program.out_types, _largest(program)
     count, axis = _count(plan.size, largest), plan.steps[-1][2]
     block = _block(program, plan, count)
     block = block if axis is not None else _widened(block)

@@ -191,7 +191,8 @@ class Exported:
         """Writes one file, atomically. `artifact` waits for MAX, and adds its machine code."""
         header, chunks = self._header | {"artifact": None}, [self._data.data]
         if artifact:
-            plan = executable.compiled_plan(*self._optimized(), self.__name__)
+            program, exact = self._optimized()
+            plan = executable.compiled_plan(program, self.__name__, exact)
             chunks.append(memoryview(plan.bundle(self._examples)))
             header["artifact"] = [plan.key, len(chunks[-1])]
         container.write(path, header, chunks)
