@@ -138,7 +138,8 @@ def library() -> dict[str, str]:
 
 def maths() -> dict[str, str]:
     """The part of the library that formulas call."""
-    return {name: library()[name] for name in ("maths.mojo", "memory.mojo", "special.mojo")}
+    names = (f"{name}.mojo" for name in ("angles", "maths", "memory", "powers", "special"))
+    return {name: library()[name] for name in names}
 
 
 @functools.cache

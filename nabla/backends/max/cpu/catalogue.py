@@ -21,9 +21,11 @@ IMPORTS = """\
 from std.math import ceil, floor, sqrt
 from std.memory import bitcast
 
+from {package}.angles import acos, acosh, asin, asinh, atan2, atanh, cosh, sine, sinh
 from {package}.maths import *
 from {package}.memory import *
-from {package}.special import erf_inv, polygamma
+from {package}.powers import power
+from {package}.special import erf, erf_inv, erfc, lgamma, polygamma
 """
 CUMSUM_LANES, MATRIX_LANES = 16, 8
 _FLOATS: list[np.dtype] = [np.dtype("float32"), np.dtype("float64")]

@@ -1,9 +1,9 @@
-"""Elementwise primitives as Mojo expressions; `kernels/maths.mojo` defines the functions."""
+"""Elementwise primitives as Mojo expressions; `kernels/` defines the functions."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from nabla.primitives.shape import accumulator
 
 BOOL, UINT8, FLOAT32 = np.dtype(bool), np.dtype("uint8"), np.dtype("float32")
 FLOAT64 = np.dtype("float64")
-_PER_LANE = 500  # the C library's functions take one lane at a time
 
 # For each primitive, its text and roughly how many cycles it takes per vector.
 TABLE: dict[str, tuple[str, int]] = {
@@ -31,8 +30,8 @@ TABLE: dict[str, tuple[str, int]] = {
     "round": ("round({0})", 1),
     "maximum": ("maximum({0}, {1})", 2),
     "minimum": ("minimum({0}, {1})", 2),
-    "rem": ("rem({0}, {1})", _PER_LANE),
-    "floor_div": ("floor_div({0}, {1})", _PER_LANE),
+    "rem": ("rem({0}, {1})", 20),
+    "floor_div": ("floor_div({0}, {1})", 30),
     "eq": ("{0}.eq({1})", 1),
     "ne": ("~{0}.eq({1})", 1),
     "lt": ("{0}.lt({1})", 1),
@@ -51,15 +50,22 @@ TABLE: dict[str, tuple[str, int]] = {
     "log1p": ("log1p({0})", 32),
     "tanh": ("tanh({0})", 16),
     "logistic": ("logistic({0})", 18),
-    "sin": ("sine[0]({0})", 25),
-    "cos": ("sine[1]({0})", 25),
+    "sin": ('sine["sin"]({0})', 25),
+    "cos": ('sine["cos"]({0})', 25),
+    "tan": ('sine["tan"]({0})', 35),
+    "atan2": ("atan2({0}, {1})", 25),
+    "asin": ("asin({0})", 40),
+    "acos": ("acos({0})", 40),
+    "sinh": ("sinh({0})", 25),
+    "cosh": ("cosh({0})", 22),
+    "asinh": ("asinh({0})", 60),
+    "acosh": ("acosh({0})", 50),
+    "atanh": ("atanh({0})", 42),
     "erf": ("erf({0})", 25),
+    "erfc": ("erfc({0})", 40),
     "erf_inv": ("erf_inv({0})", 50),
-    "polygamma": ("polygamma({0}, Int({1}[0]))", 20 * _PER_LANE),
-    "atan2": ('libm2["atan2"]({0}, {1})', _PER_LANE),
-} | {
-    name: (f'libm["{name}"]({{0}})', _PER_LANE)
-    for name in "tan asin acos sinh cosh asinh acosh atanh erfc lgamma".split()
+    "lgamma": ("lgamma({0})", 60),
+    "polygamma": ("polygamma({0}, Int({1}[0]))", 300),
 }
 _LOGICAL = ("and", "or", "xor", "not")
 _COMPARISONS = ("eq", "ne", "lt", "le")
@@ -154,11 +160,6 @@ def apply(name: str, result: np.dtype, *xs: Value, **params: Any) -> Value:
     operands = xs if name in _LOGICAL else tuple(map(widened, xs))
     dtype = BOOL if name in _COMPARISONS else operands[0].dtype
     return convert(formula(text, dtype, *operands, cost=cost), result)
-
-
-def is_per_lane(name: str, dtypes: Sequence[np.dtype]) -> bool:
-    """Whether a primitive on floats calls the C library for each element."""
-    return name in TABLE and TABLE[name][1] >= _PER_LANE and is_float(dtypes[0])
 
 
 def every_kind(operand: Callable[[np.dtype], Value]) -> Iterator[Value]:

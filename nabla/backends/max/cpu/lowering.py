@@ -39,7 +39,7 @@ def is_surely_faster(program: Program, sizes: Bindings) -> bool:
         if any(dtype.kind == "c" for dtype in dtypes):
             return True
         is_hosted = equation.primitive.host and not linalg.is_native(equation)
-        return is_hosted or name == "argsort" or formulas.is_per_lane(name, dtypes)
+        return is_hosted or name == "argsort"
 
     return 10 * program_cost(program, sizes, may_be_slow) < program_cost(program, sizes)
 

@@ -19,7 +19,7 @@ _ON_BOOLS = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor", "no
 # MAX's own are short of digits in float64, where ours take over.
 _ON_FLOAT32 = {"sin": "sin", "cos": "cos", "pow": "pow"}
 # These call the host's C library for some inputs.
-_NEEDS_HOST = re.compile(r"libm|sine|power|polygamma")
+_NEEDS_HOST = re.compile(r"sine|power|gamma")
 _NEEDS_HOST_FOR = {"rem": (_FLOAT32, _FLOAT64), "floor_div": (_FLOAT32, _FLOAT64)}
 _NEEDS_HOST_FOR |= {"erf": (_FLOAT64,), "erf_inv": (_FLOAT64,)}  # type: ignore[dict-item]
 
@@ -31,8 +31,9 @@ from std.math import ceil, floor, sqrt
 from std.memory import bitcast
 from std.utils.coord import Coord
 
+from .angles import acos, acosh, asin, asinh, atan2, atanh, cosh, sinh
 from .maths import *
-from .special import erf_inv
+from .special import erf, erf_inv, erfc
 """
 
 

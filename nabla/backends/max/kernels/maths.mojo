@@ -1,11 +1,12 @@
 """Elementwise functions with NumPy's answers, accurate to a few units in the last place.
 
-Mojo's own `exp`, `log` and `tanh` are short of digits in float64 and clamp their range.
+Mojo's own `exp`, `log` and `tanh` are short of digits in float64 and clamp their range. A product
+that may meet a sum is `rounded` or in an `fma`, so that its bits do not depend on the code around it.
+Coefficients that are not Taylor's interpolate the function at Chebyshev's nodes.
 """
 
 from std.ffi import external_call
 from std.math import copysign, floor, fma, sqrt
-from std.math import erf as rough_erf
 from std.memory import bitcast
 from std.sys import llvm_intrinsic, size_of
 from std.utils.numerics import inf, nan
@@ -150,20 +151,36 @@ def nextafter[u: DType, d: DType, w: SIMDLength](
 
 
 @inline(.always)
+def fmod[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
+    """Exact, since a rounded quotient that has digits to spare is at most one too large."""
+    var (size, unit) = (abs(x), abs(y))
+    var quotient = floor(size / unit)
+    var r = size.lt(unit).select(size, fma(-quotient, unit, size))
+    r = copysign(r.lt(0).select(r + unit, r), x)
+    var large = quotient.ge(SIMD[d, w](1 << MANTISSA[d])) & unit.gt(0)
+    return large.select(libm2["fmod"](x, y), r) if large.reduce_or() else r
+
+
+@inline(.always)
 def rem[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
     comptime zero = SIMD[d, w](0)
     comptime if d.is_floating_point():
-        var r = libm2["fmod"](x, y)
+        var r = fmod(x, y)
         return r.eq(0).select(copysign(zero, y), (r.lt(0) ^ y.lt(0)).select(r + y, r))
     else:
         return y.eq(0).select(zero, x - floor_div(x, y) * y)
+
+
+@inline(.never)
+def divide_each[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
+    return x // y
 
 
 @inline(.always)
 def floor_div[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
     comptime zero = SIMD[d, w](0)
     comptime if d.is_floating_point():
-        var r = libm2["fmod"](x, y)
+        var r = fmod(x, y)
         var q = (x - r) / y
         q = (~r.eq(0) & (r.lt(0) ^ y.lt(0))).select(q - 1, q)
         var whole = floor(q)
@@ -172,7 +189,11 @@ def floor_div[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, 
     else:
         # The processor traps on a zero divisor, and on the least integer over minus one.
         var negates = y.lt(0) & y.eq(~zero)
-        var q = x // (y.eq(0) | negates).select(zero + 1, y)
+        var divisor = (y.eq(0) | negates).select(zero + 1, y)
+        # Only floats are divided a vector at a time, and their floor is right below 2^53.
+        var (top, bottom) = (x.cast[DType.float64](), divisor.cast[DType.float64]())
+        var fits = size_of[d]() < 8 or abs(top).lt(1 << 53).reduce_and()
+        var q = floor(top / bottom).cast[d]() if fits else divide_each(x, divisor)
         return y.eq(0).select(zero, negates.select(-x, q))
 
 
@@ -192,6 +213,22 @@ def shift_right[d: DType, w: SIMDLength](x: SIMD[d, w], n: SIMD[d, w]) -> SIMD[d
 def power_of_two[d: DType, w: SIMDLength](n: SIMD[Signed[d], w]) -> SIMD[d, w]:
     comptime I = SIMD[Signed[d], w]
     return bitcast[d, w]((n + I(BIAS[d])) << I(MANTISSA[d]))
+
+
+@inline(.always)
+def scaled[d: DType, w: SIMDLength](x: SIMD[d, w], n: SIMD[Signed[d], w]) -> SIMD[d, w]:
+    """x 2^n, in two steps, since 2^n itself may not fit."""
+    return rounded(x * power_of_two[d](n >> 1) * power_of_two[d](n - (n >> 1)))
+
+
+@inline(.always)
+def polynomial[d: DType, w: SIMDLength, //, *coefficients: Float64](z: SIMD[d, w]) -> SIMD[d, w]:
+    """The highest power's coefficient comes first."""
+    var total = SIMD[d, w](0)
+    comptime for i in range(len(coefficients)):
+        comptime coefficient = coefficients[i].cast[d]()
+        total = fma(total, z, coefficient) if i else SIMD[d, w](coefficient)
+    return total
 
 
 def factorial(n: Int) -> Float64:
@@ -231,9 +268,7 @@ def exp[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
     var vanishes = x.lt(-limit)
     var n = SIMD[Signed[d], w](0)
     var p = split_exp(vanishes.select(zero, x.gt(limit).select(limit, x)), n)
-    var half = n >> 1
-    var y = rounded((p + 1) * power_of_two[d](half) * power_of_two[d](n - half))
-    return vanishes.select(zero, y)
+    return vanishes.select(zero, scaled(p + 1, n))
 
 
 @inline(.always)
@@ -263,14 +298,22 @@ def logistic[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
 
 
 @inline(.always)
-def log[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
+def split_log[d: DType, w: SIMDLength](x: SIMD[d, w], mut k: SIMD[d, w]) -> SIMD[d, w]:
+    """Returns f and sets k, such that x = 2^k (1 + f), with 1 + f between √½ and √2."""
     comptime I = SIMD[Signed[d], w]
     comptime F = SIMD[d, w]
     var tiny = x.lt(1e-30)
     var bits = bitcast[Signed[d], w](tiny.select(x * F(1 << 60), x))
     var n = (bits - bitcast[Signed[d], w](F(0.7071067811865476))) >> I(MANTISSA[d])
-    var f = bitcast[d, w](bits - (n << I(MANTISSA[d]))) - 1
-    var k = tiny.select(n - 60, n).cast[DType.int32]().cast[d]()
+    k = tiny.select(n - 60, n).cast[DType.int32]().cast[d]()
+    return bitcast[d, w](bits - (n << I(MANTISSA[d]))) - 1
+
+
+@inline(.always)
+def log[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
+    comptime F = SIMD[d, w]
+    var k = F(0)
+    var f = split_log(x, k)
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
     var s = f / (f + 2)
     var series = F(0)
@@ -286,54 +329,6 @@ def log1p[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
     var u = x + 1
     var y = log(u)
     return u.eq(1).select(x, (u.gt(0) & u.lt(inf[d]())).select(y + (x - (u - 1)) / u, y))
-
-
-@inline(.always)
-def sine[quarters: Int, d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
-    """The sine of x plus some quarter turns."""
-    comptime magic = SIMD[DType.float64, w](3 << 51)
-    var wide = x.cast[DType.float64]()
-    var shifted = fma(wide, 2 / PI, magic)
-    var k = shifted - magic
-    var r = fma(k, -6.123233995736766e-17, fma(k, -1.5707963267948966, wide))
-    var t = fma(k, 1.4973849048591698e-33, r).cast[d]()
-    var z = -t * t
-    comptime order = 10 if single[d] else 18
-    var odd = fma(t * z, taylor[3, order - 1, 2](z), t)
-    var even = fma(z, taylor[2, order, 2](z), 1)
-    var quadrant = bitcast[DType.int64, w](shifted).cast[DType.int32]() + Int32(quarters)
-    var y = (quadrant & 1).eq(0).select(odd, even)
-    y = (quadrant & 2).eq(0).select(y, -y)
-    var large = abs(x).gt(1e6)
-    if large.reduce_or():
-        y = large.select(libm["cos" if quarters else "sin"](x), y)
-    return y if quarters else x.eq(0).select(x, y)
-
-
-@inline(.always)
-def erf[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
-    comptime if single[d]:
-        var size = minimum(abs(x), 5).cast[DType.float32]()
-        return is_nan(x).select(x, copysign(rough_erf(size).cast[d](), x))
-    else:
-        return libm["erf"](x)
-
-
-@inline(.always)
-def power[d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d, w]) -> SIMD[d, w]:
-    comptime if single[d]:
-        var z = exp(y.cast[DType.float64]() * log(x.cast[DType.float64]())).cast[d]()
-        var plain = x.gt(0) & x.lt(inf[d]()) & abs(y).lt(inf[d]())
-        return z if plain.reduce_and() else plain.select(z, libm2["pow"](x, y))
-    elif d == DType.float64:
-        return libm2["pow"](x, y)
-    else:
-        var (z, square, n) = (SIMD[d, w](1), x, y.lt(0).select(y & 1, y))
-        while n.gt(0).reduce_or():
-            z = (n & 1).eq(1).select(z * square, z)
-            square *= square
-            n >>= 1
-        return (y.lt(0) & ~abs(x).eq(1)).select(SIMD[d, w](0), z)
 
 
 @inline(.always)
