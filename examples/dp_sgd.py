@@ -4,14 +4,12 @@
     python examples/dp_sgd.py --epsilon 4
 
 The accountant's bound holds for Poisson sampling, where each example joins each batch
-independently, so a batch has a random size. It is cut into blocks of one shape, the last one
-padded and masked: nothing recompiles, and no example is dropped.
+independently, so a batch has a random size. That size is a dynamic one, so nothing traces again.
 
 The random numbers are not cryptographic, which a real release of a model would need.
 """
 
 import argparse
-import secrets
 
 import dp_accounting
 import numpy as np
@@ -19,7 +17,7 @@ from sklearn.datasets import load_digits
 
 import nabla as nb
 
-HIDDEN, TRAINING_SIZE, EXPECTED_BATCH, BLOCK = 128, 1500, 250, 288
+HIDDEN, TRAINING_SIZE, EXPECTED_BATCH = 128, 1500, 250
 MAX_NORM, LEARNING_RATE, DELTA = 1.0, 1.0, 1e-5
 SAMPLING_RATE = EXPECTED_BATCH / TRAINING_SIZE
 
@@ -32,37 +30,17 @@ def example_loss(params, x, label):
     return -nb.log_softmax(logits(params, x))[label]
 
 
-@nb.compile
-def add_clipped(total, params, x, labels, mask):
-    grads = nb.clipped_grad(example_loss, MAX_NORM)(params, x, labels, mask=mask)
-    return nb.tree_map(nb.add, total, grads)
-
-
-@nb.compile
-def noisy_update(params, total, noise_multiplier, key):
-    params, fixed = nb.partition(params)  # a module's buffers and frozen weights get no noise
-    leaves, structure = nb.tree_flatten(params)
-    keys = structure.unflatten(nb.random.split(key, len(leaves)))
-
-    def update(p, g, key):
-        noisy = g + noise_multiplier * MAX_NORM * nb.random.normal(key, g.shape)
-        return p - LEARNING_RATE * noisy / EXPECTED_BATCH  # the true size would leak
-
-    return nb.combine(nb.tree_map(update, params, nb.partition(total)[0], keys), fixed)
-
-
-def poisson_blocks(rng):
-    """The indices of one batch, as blocks of one size, each with its mask. There may be none."""
-    chosen = np.flatnonzero(rng.random(TRAINING_SIZE) < SAMPLING_RATE)
-    for start in range(0, len(chosen), BLOCK):
-        block = chosen[start : start + BLOCK]
-        yield np.pad(block, (0, BLOCK - len(block))), np.arange(BLOCK) < len(block)
+@nb.compile(dynamic_dims={"x": {0: "batch"}, "labels": {0: "batch"}})
+def step(params, x, labels, noise_multiplier, key):
+    gradient = nb.private_grad(example_loss, MAX_NORM, noise_multiplier, EXPECTED_BATCH)
+    grads = gradient(params, x, labels, key=key)
+    return nb.tree_map(lambda p, g: p - LEARNING_RATE * g, params, grads)
 
 
 def privacy_event(noise_multiplier, steps):
     noise = dp_accounting.GaussianDpEvent(noise_multiplier)
-    step = dp_accounting.PoissonSampledDpEvent(SAMPLING_RATE, noise)
-    return dp_accounting.SelfComposedDpEvent(step, steps)
+    sampled = dp_accounting.PoissonSampledDpEvent(SAMPLING_RATE, noise)
+    return dp_accounting.SelfComposedDpEvent(sampled, steps)
 
 
 def accountant():
@@ -85,11 +63,10 @@ def train(epsilon, steps, seed):
         "w2": nb.random.normal(second, (HIDDEN, 10)) / HIDDEN,
         "b2": nb.zeros((10,)),
     }
-    for step in range(steps):
-        total = nb.tree_map(nb.zeros_like, params)
-        for rows, mask in poisson_blocks(rng):
-            total = add_clipped(total, params, images[rows], labels[rows], mask)
-        params = noisy_update(params, total, noise_multiplier, nb.random.fold_in(noise, step))
+    for i in range(steps):
+        rows = np.flatnonzero(rng.random(TRAINING_SIZE) < SAMPLING_RATE)
+        key = None if seed is None else nb.random.fold_in(noise, i)  # None asks the system
+        params = step(params, images[rows], labels[rows], noise_multiplier, key)
     guesses = np.asarray(logits(params, nb.asarray(images[TRAINING_SIZE:]))).argmax(1)
     spent = accountant().compose(privacy_event(noise_multiplier, steps)).get_epsilon(DELTA)
     return np.mean(guesses == labels[TRAINING_SIZE:]), spent, noise_multiplier
@@ -103,6 +80,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if not (options.epsilon > 0 and options.steps > 0):
         parser.error("--epsilon and --steps must be positive")
-    seed = secrets.randbits(128) if options.seed is None else options.seed
-    accuracy, spent, noise = train(options.epsilon, options.steps, seed)
+    accuracy, spent, noise = train(options.epsilon, options.steps, options.seed)
     print(f"accuracy {accuracy:.3f} at epsilon {spent:.2f}, delta {DELTA}, noise {noise:.2f}")
