@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max.cpu import formulas
-from nabla.backends.max.cpu.builder import Builder
+from nabla.backends.max.cpu.builder import Builder, repeated_axes
 from nabla.backends.max.cpu.catalogue import CUMSUM_LANES, combining
 from nabla.backends.max.cpu.formulas import accumulated, constant, convert, stored_dtype, unsigned
 from nabla.backends.max.cpu.loops import LANES, Loop, Reduction
@@ -139,6 +139,10 @@ def reduce(b: Builder, x: Value, operation: str, axes: Axes) -> Value:
         return identity
     if all(x.shape[i] == 1 for i in axes):
         return reshape(b, ArrayType(shape, x.dtype), x, shape)
+    if repeated := [i for i in repeated_axes(x) if i not in axes]:  # one result serves them all
+        small = tuple(1 if i in repeated else n for i, n in enumerate(x.shape))
+        once = reduce(b, rearrange(x, small, lambda view: view.window((), small)), operation, axes)
+        return b.view(once).broadcast(shape, range(len(shape)))
     parts, outermost = _parts(x, axes), _outermost(x, axes)
     depth = math.prod(typical(x.shape[i]) for i in axes if i != outermost)
     # Parts cut one axis alone: the outermost, or else a short one if vectors run along that.

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max.cpu import formulas, source
-from nabla.backends.max.cpu.loops import Loop, Nest, Origin, arrange
-from nabla.backends.max.cpu.schedule import ZERO, Block, Call, Host, Schedule, Step, views_of
+from nabla.backends.max.cpu.loops import Loop, Nest, Origin, arrange, better_layouts
+from nabla.backends.max.cpu.schedule import ASSUMED_TRIPS, ZERO, Block, Call, Host, Schedule, Step, views_of
 from nabla.backends.max.cpu.views import (
     Buffer,
     Formula,
@@ -34,6 +34,7 @@ _MOST_TERMS = 96  # in one formula
 _MOST_FUSED_TERMS = 256  # in one loop
 _MOST_HOISTED = 1 << 20  # elements
 _PAGE = 4096  # `clear` in kernels/indexing.mojo
+_CALL_CYCLES = 100
 _CHEAP = 4  # cycles per vector that are better spent again than on a trip through memory
 
 
@@ -47,6 +48,7 @@ class Builder:
         self.constants: list[np.ndarray] = []
         self.entry = 0  # where the steps of the innermost loop start
         self.fixed: set[Buffer | None] = set()  # what that loop does not change
+        self.hoists: dict[tuple[Block, View], View] = {}
         self.origin = Origin()
         self.origins: dict[Value, Origin] = {}  # of formulas, which are computed later
         self.factors: dict[tuple[Block, View], Any] = {}  # of the matrices that `linalg` has met
@@ -75,7 +77,7 @@ class Builder:
         """Stores a new result if leaving it as a formula would cost more."""
         if isinstance(value, View):
             return value
-        if value.terms > _MOST_TERMS or (value.own_cost > _CHEAP and _repeated_axes(value)):
+        if value.terms > _MOST_TERMS or (value.own_cost > _CHEAP and repeated_axes(value)):
             return self.view(value)
         if uses > 1:
             size = math.prod(map(typical, value.shape))
@@ -88,7 +90,7 @@ class Builder:
         """The value in memory, with any strides."""
         if isinstance(value, View) and value.buffer:
             return value
-        if value not in self.stored and (repeated := _repeated_axes(value)):
+        if value not in self.stored and (repeated := repeated_axes(value)):
             shape = tuple(1 if i in repeated else n for i, n in enumerate(value.shape))
             once = rearrange(value, shape, lambda view: view.window((), shape))
             self.stored[value] = self.dense(once).broadcast(value.shape, range(len(shape)))
@@ -129,7 +131,7 @@ class Builder:
             if loop.overlapping:
                 self._close(view.buffer for view in loop.loads())
             loop.origin = self.origin
-            self.steps.append(self._join(loop))
+            self._schedule(self._join(loop))
 
     def emit(self, step: Step) -> None:
         self._close(view.buffer for view in views_of(step))
@@ -201,7 +203,37 @@ class Builder:
         for buffer in buffers:
             if loop := self.open.get(buffer):
                 self._forget(loop)
-                self.steps.append(loop)
+                self._schedule(loop)
+
+    def _schedule(self, loop: Loop) -> None:
+        """First copies the arrays that it reads many times over, if another layout suits it."""
+        size = math.prod(map(typical, loop.shape))
+        costs = {view: self._copy_cycles(view) / size for view in loop.loads() if view.footprint > 1}
+        if costs := {view: cost for view, cost in costs.items() if cost < 0.5}:
+            copies = {x: self._laid_out(x, order) for x, order in better_layouts(loop, costs).items()}
+            if copies:
+                renew = lambda x: rearrange(x, x.shape, lambda view: copies.get(view, view))
+                loop.stores = {view: renew(x) for view, x in loop.stores.items()}
+                if loop.reduction:
+                    loop.reduction.value = renew(loop.reduction.value)
+        self.steps.append(loop)
+
+    def _copy_cycles(self, view: View) -> float:
+        cycles = _CALL_CYCLES + 1.5 * view.footprint
+        distinct = view.transpose([i for i, stride in enumerate(view.strides) if stride != 0])
+        return cycles / ASSUMED_TRIPS if self.can_hoist(distinct) else cycles
+
+    def _laid_out(self, view: View, order: list[int]) -> View:
+        """Only a hoisted copy is shared, since other buffers may yet be updated in place."""
+        order = [i for i in order if view.strides[i] != 0]
+        source = view.transpose(order)
+        if self.can_hoist(source):
+            if (self.scope, source) not in self.hoists:
+                self.hoists[self.scope, source] = self.hoisted(source)
+            return self.hoists[self.scope, source].broadcast(view.shape, order)
+        copy = self.allocate(source.shape, view.dtype)
+        self.steps.append(Loop(source.shape, {copy: source}, origin=self.origin))
+        return copy.broadcast(view.shape, order)
 
     def _forget(self, loop: Loop) -> None:
         for view in loop.stores:
@@ -229,7 +261,7 @@ def _cleared(loop: Loop) -> View | None:
     return view if is_large and isinstance(value, Formula) and value.bits == 0 else None
 
 
-def _repeated_axes(value: Value) -> Sequence[int]:
+def repeated_axes(value: Value) -> Sequence[int]:
     """The axes along which a value does not change."""
     views = list(views_in(value))
     axes = (i for i, n in enumerate(value.shape) if n not in (0, 1))

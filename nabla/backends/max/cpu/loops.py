@@ -8,7 +8,9 @@ Mojo, so the two agree exactly.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +69,9 @@ class Loop:
 
     def values(self) -> list[Value]:
         return [*self.stores.values(), *([self.reduction.value] if self.reduction else [])]
+
+    def arithmetic(self) -> int:
+        return sum(x.cost for x in self.values() if isinstance(x, Formula))
 
     def loads(self) -> list[View]:
         views = (view for value in self.values() for view in views_in(value))
@@ -183,32 +188,17 @@ def arrange(loop: Loop, needed: list[View]) -> tuple[Nest, list[View], float]:
         parts = reduction.parts, reduction.part_stride if reduction.parts > 1 else 0
         total = Total(reduction.operation, identity, value, written - 1, *parts)
 
-    axes = _axes(loop, views)
-    arithmetic = sum(x.cost for x in loop.values() if isinstance(x, Formula))
-    depth = math.prod(typical(axis.size) for axis in axes if axis.serial)
-
-    def cycles_per_element(i: int) -> float:
-        """What the loop would cost with its vectors along axis `i`."""
-        lanes, size = target.vector_bytes() // 4, typical(axes[i].size)
-        used = size / math.ceil(size / lanes)
-        cycles = 1.0 + arithmetic
-        for j, (view, stride) in enumerate(zip(views, axes[i].strides)):
-            scattered = view.buffer is not None and stride not in (0, 1)
-            cycles += (2 * used if j < written else used) if scattered else 1
-        if reduction and axes[i].serial:
-            cycles += 8 / math.ceil(depth / used)
-        return cycles / used
-
-    vector = min(reversed(range(len(axes))), key=cycles_per_element)
+    axes, _ = _axes(loop, views)
+    cycles, vector = _best_vector(loop, axes, views, written, {})
     # Memory, not arithmetic, bounds most loops: each full array costs a few cycles a vector.
     traffic = sum(view.footprint * view.dtype.itemsize for view in views)
-    cycles = cycles_per_element(vector) + traffic / math.prod(map(typical, loop.shape)) / 16
+    cycles += traffic / math.prod(map(typical, loop.shape)) / 16
     axes = [
         axis._replace(literal=axis.literal and axis.size <= (_SHORT if i == vector else _UNROLLED))
         for i, axis in enumerate(axes)
     ]
     size = axes[vector].size
-    lanes = _lanes(axes[vector], views, bool(reduction), arithmetic)
+    lanes = _lanes(axes[vector], views, bool(reduction), loop.arithmetic())
     arrays = tuple(
         Array(view.dtype, bool(view.buffer), vector == len(axes) - 1 and _streams(view, j, axes))
         for j, view in enumerate(views)
@@ -219,8 +209,54 @@ def arrange(loop: Loop, needed: list[View]) -> tuple[Nest, list[View], float]:
     return Nest(tuple(axes), vector, lanes, ragged, shared, *body), views, cycles
 
 
-def _axes(loop: Loop, views: list[View]) -> list[Axis]:
-    """The loop's axes, in the order of its largest array and merged where every view allows."""
+def _best_vector(
+    loop: Loop, axes: list[Axis], views: list[View], written: int, copies: Mapping[View, float]
+) -> tuple[float, int]:
+    """The fewest cycles per element, and the axis that vectors then run along.
+
+    `copies` has what it would add for each element to lay a view out along any axis first.
+    """
+    lanes, arithmetic = target.vector_bytes() // 4, loop.arithmetic()
+    depth = math.prod(typical(axis.size) for axis in axes if axis.serial)
+    result = loop.reduction and loop.reduction.result
+
+    def cycles_per_element(i: int) -> float:
+        size = typical(axes[i].size)
+        used = size / math.ceil(size / lanes)
+        cycles = 1.0 + arithmetic + len(views)
+        for j, (view, stride) in enumerate(zip(views, axes[i].strides)):
+            if view.buffer is not None and stride not in (0, 1):
+                each = 2 / depth if view is result else 2 if j < written else copies.get(view, 1)
+                cycles += used * each - min(each, 1)
+        if result and axes[i].serial:
+            cycles += 8 / math.ceil(depth / used)
+        return cycles / used
+
+    return min(((cycles_per_element(i), i) for i in reversed(range(len(axes)))), key=itemgetter(0))
+
+
+def better_layouts(loop: Loop, copies: Mapping[View, float]) -> dict[View, list[int]]:
+    """The views that are worth copying first, each with the order of axes that the loop wants.
+
+    In `((x[:, None] - x) ** 2).sum(-1)` with four columns, vectors along the columns would be
+    mostly empty, and along the rows they would gather. A transposed `x` costs next to nothing.
+    """
+    written = [*loop.stores, *([loop.reduction.result] if loop.reduction else [])]
+    views = written + loop.loads()
+    axes, members = _axes(loop, views)
+    cycles, vector = _best_vector(loop, axes, views, len(written), copies)
+    if cycles > 0.8 * _best_vector(loop, axes, views, len(written), {})[0]:
+        return {}
+    order = [i for i in range(len(loop.shape)) if i not in members[vector]] + members[vector]
+    strides = dict(zip(views, axes[vector].strides))
+    return {view: order for view in copies if strides[view] not in (0, 1)}
+
+
+def _axes(loop: Loop, views: list[View]) -> tuple[list[Axis], list[list[int]]]:
+    """The loop's axes, in the order of its largest array and merged where every view allows.
+
+    With them go the axes of `loop.shape` that each stands for.
+    """
     serial = set(loop.reduction.axes if loop.reduction else ())
     if loop.overlapping:
         serial = set(range(min(loop.overlapping), len(loop.shape)))
@@ -229,16 +265,18 @@ def _axes(loop: Loop, views: list[View]) -> list[Axis]:
         largest = max(views, key=lambda view: view.footprint)
         order.sort(key=lambda i: (i in serial, -abs(typical(largest.strides[i]))))
     axes: list[Axis] = []
+    members: list[list[int]] = []
     for i in order:
         # The first axis is most often the batch, whose size should not call for another kernel.
         size, strides = loop.shape[i], tuple(view.strides[i] for view in views)
         axis = Axis(size, strides, i in serial, i > 0 and isinstance(size, int))
+        members.append([i])
         if axes and axes[-1].serial == axis.serial:
             if axes[-1].strides == tuple(stride * size for stride in strides):
-                outer = axes.pop()
+                outer, members[-2:] = axes.pop(), [[*members[-2], i]]
                 axis = Axis(outer.size * size, strides, axis.serial, outer.literal and axis.literal)
         axes.append(axis)
-    return axes or [Axis(1, (0,) * len(views), False, True)]
+    return axes or [Axis(1, (0,) * len(views), False, True)], members or [[]]
 
 
 def _lanes(axis: Axis, views: list[View], reduces: bool, arithmetic: int) -> int:
@@ -247,7 +285,7 @@ def _lanes(axis: Axis, views: list[View], reduces: bool, arithmetic: int) -> int
         # Several accumulators hide the latency of each one's additions.
         most = lanes * 16 // max(4, *(view.dtype.itemsize for view in views))
         most = min(most, size // 8) if axis.serial else most  # short rows overlap by themselves
-        while lanes < most and -size % (2 * lanes) <= size // 8:
+        while lanes < most and -size % (2 * lanes) <= max(size // 8, -size % lanes):
             lanes *= 2
     if not (reduces and axis.serial):
         return min(lanes, 1 << (size - 1).bit_length())

@@ -16,7 +16,7 @@ from nabla.backends.max.sizes import Quotient, Size
 # Register 0 holds zero and register 1 the arena's address; the call's arrays come next.
 ZERO, ARENA, FIRST_ARRAY = 0, 1, 2
 TASK_WORK = 8_000  # the fewest cycles that pay for a task
-_ASSUMED_TRIPS = 32
+ASSUMED_TRIPS = 32
 
 Argument = View | Size | Quotient
 
@@ -120,7 +120,7 @@ class Schedule:
                 used = (view.buffer for inner in steps[start:i] for view in views_of(inner))
                 buffers = [b for buffer in used for b in _arena_buffers(buffer)]
                 self._use((b for b in buffers if self.spans[b][0] < start), i)
-                self.repeats[start:i] = [_ASSUMED_TRIPS] * (i - start)
+                self.repeats[start:i] = [ASSUMED_TRIPS] * (i - start)
 
     def _use(self, buffers: Iterator[Buffer], at: int) -> None:
         for buffer in buffers:
