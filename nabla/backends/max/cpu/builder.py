@@ -17,7 +17,16 @@ import numpy as np
 
 from nabla.backends.max.cpu import formulas, source
 from nabla.backends.max.cpu.loops import Loop, Nest, Origin, arrange, better_layouts
-from nabla.backends.max.cpu.schedule import ASSUMED_TRIPS, ZERO, Block, Call, Host, Schedule, Step, views_of
+from nabla.backends.max.cpu.schedule import (
+    ASSUMED_TRIPS,
+    ZERO,
+    Block,
+    Call,
+    Host,
+    Schedule,
+    Step,
+    views_of,
+)
 from nabla.backends.max.cpu.views import (
     Buffer,
     Formula,
@@ -139,10 +148,11 @@ class Builder:
             step.origin = self.origin
         self.steps.append(step)
 
+    def can_hoist(self, view: View) -> bool:
+        return view.buffer in self.fixed and math.prod(map(typical, view.shape)) <= _MOST_HOISTED
+
     def hoisted(self, view: View) -> View:
-        """A dense copy made before the loop, if the loop does not change `view`; else `view`."""
-        if view.buffer not in self.fixed or math.prod(map(typical, view.shape)) > _MOST_HOISTED:
-            return view
+        """A dense copy, made before the loop, of what the loop does not change."""
         copy = self.allocate(view.shape, view.dtype)
         self.steps.insert(self.entry, Loop(view.shape, {copy: view}, origin=self.origin))
         return copy
@@ -208,9 +218,13 @@ class Builder:
     def _schedule(self, loop: Loop) -> None:
         """First copies the arrays that it reads many times over, if another layout suits it."""
         size = math.prod(map(typical, loop.shape))
-        costs = {view: self._copy_cycles(view) / size for view in loop.loads() if view.footprint > 1}
+        costs = {
+            view: self._copy_cycles(view) / size for view in loop.loads() if view.footprint > 1
+        }
         if costs := {view: cost for view, cost in costs.items() if cost < 0.5}:
-            copies = {x: self._laid_out(x, order) for x, order in better_layouts(loop, costs).items()}
+            copies = {
+                x: self._laid_out(x, order) for x, order in better_layouts(loop, costs).items()
+            }
             if copies:
                 renew = lambda x: rearrange(x, x.shape, lambda view: copies.get(view, view))
                 loop.stores = {view: renew(x) for view, x in loop.stores.items()}

@@ -50,8 +50,20 @@ def product_tiles(dtype: np.dtype, lanes: int) -> list[tuple[int, int]]:
     if lanes * dtype.itemsize < target.vector_bytes():
         return [(8, 1)]
     if target.vector_registers() == 32:
-        return [(6, 4), (4, 4), (8, 2), (8, 1)]
-    return [(6, 2), (4, 2), (8, 1)]
+        return [(6, 4), (8, 3), (4, 4), (4, 3), (8, 2), (4, 2), (8, 1)]
+    return [(6, 2), (4, 3), (4, 2), (8, 1)]
+
+
+def small_products(dtype: np.dtype) -> dict[tuple[int, int], str]:
+    """The kernels for small products, by the lanes and the vectors of their tiles of four rows."""
+    tiles = {(w, nv) for w in product_lanes(dtype) for _, nv in product_tiles(dtype, w)}
+    return {(w, nv): f"small_product[{mojo_dtype(dtype)}, {w}, {nv}]" for w, nv in sorted(tiles)}
+
+
+def dots(dtype: np.dtype) -> tuple[str, int, int]:
+    """The kernel for skinny products, its lanes, and the columns of its tile of four rows."""
+    lanes, columns = product_lanes(dtype)[-1], target.vector_registers() // 8
+    return f"dots[{mojo_dtype(dtype)}, {lanes}, {columns}]", lanes, columns
 
 
 @functools.lru_cache(4096)
@@ -77,6 +89,8 @@ def _kernels() -> Iterator[str]:
         yield from (f"{kernel}[{lanes}]" for lanes in (1, MATRIX_LANES))
     for dtype in _FLOATS:
         yield f"scatter_sum[{mojo_dtype(dtype)}]"
+        yield dots(dtype)[0]
+        yield from small_products(dtype).values()
         for lanes in product_lanes(dtype):
             for rows, vectors in product_tiles(dtype, lanes):
                 yield f"contract[{mojo_dtype(dtype)}, {lanes}, {rows}, {vectors}]"
@@ -170,10 +184,11 @@ def source() -> str:
     return "\n".join(
         [
             IMPORTS.format(package=""),
-            "from .contract import contract",
+            "from .contract import contract, dots",
             "from .indexing import argsort, clear, cumsum, gather, position, scatter",
             "from .indexing import scatter_sum",
             "from .linalg import cholesky, pivot_columns, slogdet, solve",
+            "from .small import small_product",
             "from .interpreter import *\n",
             *map(_definition, functions, steps),
             "def publish(table: Int):",

@@ -7,13 +7,20 @@ from std.collections import Array
 from std.math import fma
 from std.sys import size_of
 
+from .contract import FLUSHES, set_mode
 from .memory import first, load, load_masked, splat, store, store_masked, word
 
 comptime ROWS = 4
 
 
-@inline(.never)
-def small_product[d: DType, w: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int):
+def small_product[d: DType, w: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int) abi("C"):
+    var old = set_mode(scratch, UInt32.MAX, FLUSHES)
+    tiles[d, w, nv](args, low, high)
+    _ = set_mode(scratch, 0, old)
+
+
+@inline(.always)
+def tiles[d: DType, w: Int, nv: Int](args: Int, low: Int, high: Int):
     """Tiles go from right to left, so a ragged row may spill over what is written later."""
     comptime size = size_of[d]()
     comptime bytes = w * size
