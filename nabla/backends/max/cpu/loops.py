@@ -245,7 +245,7 @@ def better_layouts(loop: Loop, copies: Mapping[View, float]) -> dict[View, list[
     views = written + loop.loads()
     axes, members = _axes(loop, views)
     cycles, vector = _best_vector(loop, axes, views, len(written), copies)
-    if cycles > 0.8 * _best_vector(loop, axes, views, len(written), {})[0]:
+    if cycles > 0.95 * _best_vector(loop, axes, views, len(written), {})[0]:
         return {}
     order = [i for i in range(len(loop.shape)) if i not in members[vector]] + members[vector]
     strides = dict(zip(views, axes[vector].strides))
