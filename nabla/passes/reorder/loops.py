@@ -6,6 +6,7 @@ The gradient of a recurrent weight is a running sum, and that of stacked layers 
     for l in layers: g[l] = x[l].T @ c[l]       g[l,i,j] = Σ_b x[l,b,i] c[l,b,j]
 
 In both, the loop need only stack the factors. That pays if they are smaller than the product.
+It also pays if all the stacks fit in the cache, since one product then replaces many small ones.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ from .reasons import CHUNKS
 
 SUM_ROOM = 3  # times its own size: the old total, the step's term and the new total
 STACK_ROOM = 1 / 2  # the stack itself may have to be built after all
+CACHED_BYTES = 1 << 24  # of the stacks that a loop may take for speed alone
+CALL_ROOM = 256  # elements that can be stacked in the time that a step takes to start a kernel
 MOST_STEPS = 200  # in one tail
 _LINEAR = p.add, p.sub, p.neg, p.transpose, p.reshape, p.pad, p.slice, p.flip, p.concatenate
 # These are linear if no step changes one of the listed operands.
@@ -59,7 +62,7 @@ class _Loop:
     def summands(self, equation: Equation) -> list[Atom] | None:
         """The operands whose sums over the steps give that of the result. The rest are factors."""
         primitive, inputs, outputs, params, _ = equation
-        if primitive is p.dot:
+        if primitive in (p.dot, p.reduce_sum):
             return []
         if primitive is p.scatter and params["op"] == "add":
             return [inputs[0]]
@@ -91,12 +94,12 @@ class _Loop:
 
     def factors(self, tail: list[Equation]) -> Iterator[Atom]:
         for equation in tail:
-            if equation.primitive in (p.dot, p.scatter):
+            if equation.primitive in (p.dot, p.reduce_sum, p.scatter):
                 yield from equation.inputs[-2:]
 
     def tails(self) -> dict[int, list[Equation]]:
         """Those that are worth moving, by the position of their result."""
-        chosen, count = {}, len(self.carries)
+        chosen, count, spare = {}, len(self.carries), float(CACHED_BYTES)
         stacked = {*self.sliced, *self.body.outputs[count:]}
         for i, result in enumerate(self.body.outputs):
             if tail := self.tail(result, self.carries[i] if i < count else None):
@@ -106,10 +109,22 @@ class _Loop:
                 room = SUM_ROOM / estimate(self.length) if i < count else STACK_ROOM
                 if added <= room * elements(result.type):
                     chosen[i] = tail
+                elif i < count and (size := self.stack_bytes(tail, added)) <= spare:
+                    chosen[i], spare = tail, spare - size
+                    stacked.update(self.factors(tail))
                 elif listener.on:
                     text = "It stays in its loop, since its factors for every step are larger."
                     note(tail[-1], text, CHUNKS)
         return chosen
+
+    def stack_bytes(self, tail: list[Equation], added: int) -> float:
+        """For so many elements a step; infinite unless that is surely quicker than the tail."""
+        total = tail[0].outputs[0].type
+        saved = sum(elements(e.outputs[0].type) + CALL_ROOM for e in tail)
+        is_static = all(isinstance(self.length * a.type.size, int) for a in self.factors(tail))
+        return (
+            added * self.length * total.dtype.itemsize if is_static and added <= saved else np.inf
+        )
 
     def rewritten(self, tails: dict[int, list[Equation]], zeros: set[int], *args: Raw) -> list[Raw]:
         """The scan's results. What it still computes of the tails is dead code."""
@@ -161,6 +176,9 @@ class _Loop:
                 step = max((-1, *left, *right)) + 1
                 x, y = (p.as_dtype(stacks[a], dtype) for a in inputs)
                 totals[out] = p.dot(x, y, labels=((step, *left), (step, *right), result))
+            elif primitive is p.reduce_sum:
+                axes = (0, *(a + 1 for a in params["axes"]))
+                totals[out] = p.reduce_sum(p.as_dtype(stacks[inputs[0]], dtype), axes=axes)
             elif primitive is p.scatter:
                 axis = len(inputs[1].type.shape) - 1
                 index, updates = (_joined(stacks[a], axis) for a in inputs[1:])
