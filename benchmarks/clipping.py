@@ -140,21 +140,25 @@ def _ghost(name: str, ours: Any, x: np.ndarray, y: np.ndarray) -> Case:
     return clipped, (np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x, y)
 
 
-def _case(name: str, xp: libraries.Library, data: Data) -> Case:
+def case(name: str, xp: libraries.Library, data: Data) -> Case:
     args = _model(name, data)
     return (_clipped, args) if xp.array is nb.asarray else _ghost(name, *args)
 
 
 def _peak_mb(name: str, scale: float, clips: bool) -> float:
     """The arrays of a call in the steady state: those kept between calls, and the most it adds."""
+    from nabla.backends.max import target
+    from nabla.backends.max.cpu import encoding
+
     args = nb.tree_map(nb.asarray, _model(name, Data(scale)))
     compiled = nb.compile(_clipped if clips else nb.grad(_loss), backend="max")
-    nb.compile(nb.negative, backend="max")(1.0)  # takes the scratch that each thread has anyway
+    nb.compile(nb.negative, backend="max")(1.0)  # loads MAX, which tracemalloc would slow down
     tracemalloc.start()
     try:
         compiled(*args)
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         kept = sum(x.size for x in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+        kept -= target.threads() * encoding.THREAD_BYTES  # which any function has
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
         compiled(*args)
@@ -174,5 +178,5 @@ def measure(name: str, scale: float, rounds: int, seconds: float) -> dict[str, A
 
 if __name__ == "__main__":
     for name in MODELS:
-        WORKLOADS[f"clipped-{name}"] = Workload("per-example", functools.partial(_case, name))
+        WORKLOADS[f"clipped-{name}"] = Workload("per-example", functools.partial(case, name))
     contender.serve()
