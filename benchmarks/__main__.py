@@ -2,6 +2,7 @@
 
 A full run:           python -m benchmarks --publish; python -m benchmarks --jobs --publish
 Beside Opacus:        python -m benchmarks --clipping --publish
+K-FAC and the NTK:    python -m benchmarks --curvature --publish
 One change, quickly:  python -m benchmarks wide tall -c jax numpy --grow
 """
 
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import clipping, jobs, machine, report
+from . import clipping, curvature, jobs, machine, report
 from .libraries import CONTENDERS
 from .runner import Results, measure
 from .workloads import WORKLOADS
@@ -42,6 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
            help="time whole training jobs instead, which take jax.jit this long (10)")  # fmt: skip
     option("--clipping", nargs="*", choices=clipping.MODELS, metavar="MODEL",
            help=f"time clipping beside Opacus instead: {', '.join(clipping.MODELS)}")  # fmt: skip
+    option("--curvature", action="store_true", help="time the tangent kernel and K-FAC instead")
     option("--warm", action="store_true", help="only time a build of MAX's engine")
     option("--json", type=Path, help="merge the results into this file")
     option("--publish", action="store_true",
@@ -133,6 +135,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             results = entry["contenders"].items()
             failures += [f"{name} on {c}: {r['error']}" for c, r in results if "error" in r]
             merge(measured | {"clipping": data.get("clipping", {}) | {name: entry}})
+    if options.curvature and not options.report:
+        every, ours = (
+            [],
+            [c for c in options.contenders if c in ("default", "numpy")] or ["default"],
+        )
+        cases = curvature.measure(ours, options.scale, options.rounds, options.seconds)
+        for name, results in cases.items():
+            failures += [f"{name} on {c}: {r['error']}" for c, r in results.items() if "error" in r]
+        merge(measured | {"curvature": cases})
     for name in [] if options.report else options.workloads or every:
         entry, summary = (measure_job if options.jobs else measure_steady)(name, options)
         for contender, result in entry.get("contenders", {}).items():

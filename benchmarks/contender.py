@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 import os
 import resource
@@ -55,8 +54,6 @@ class Contender:
 
     def __init__(self, contender: str, workload: str, scale: float, folder: str) -> None:
         self.contender, self.workload, self.folder = contender, workload, Path(folder)
-        if ":" in workload:  # "curvature:kernel" belongs to a command of its own
-            importlib.import_module(f"benchmarks.{workload.split(':')[0]}").register()
         self.training = WORKLOADS[workload].kind == "training"
         self.xp = CONTENDERS[contender]()
         self.function, self.args = prepared(workload, self.xp, scale)

@@ -104,10 +104,20 @@ def _clipping(data: Json) -> str:
     return _table(["", *ratios], [["`clipped` / `unclipped`", *ratios.values()]]) if ratios else ""
 
 
-def curvature(rows: dict[str, dict[str, float]]) -> str:
-    """The ratios that `benchmarks.curvature` measures."""
-    cells = [[title, *map(_number, row.values())] for title, row in rows.items()]
-    return _table(["", *map(TITLES.__getitem__, [*rows.values()][0])], cells) if rows else ""
+def _curvature(data: Json) -> str:
+    times = {
+        case: {name: result.get("steady_s") for name, result in results.items()}
+        for case, results in data.get("curvature", {}).items()
+    }
+    if not times:
+        return ""
+    kernel, gradient = times.pop("kernel"), times.pop("gradient")
+    ratio = lambda a, b: _number(a / b) if a and b else "failed"
+    title = "The tangent kernel, times faster than contracting Jacobians under `jax.jit`"
+    rows = [[title, *(ratio(kernel["jax"], kernel[c]) for c in gradient)]]
+    for case, own in times.items():
+        rows.append([f"{case}, in gradients", *(ratio(own[c], gradient[c]) for c in gradient)])
+    return _table(["", *(TITLES[c] for c in gradient)], rows)
 
 
 def _beside_opacus(data: Json) -> str:
@@ -163,7 +173,7 @@ def tables(data: Json) -> str:
         ),
         "Steady state: the median round, ± half the range": _by_contender(data, _steady),
         "Clipping, as a multiple of an ordinary gradient's time": _clipping(data),
-        "Curvature of a 784-256-256-10 MLP on 128 examples": curvature(data.get("curvature", {})),
+        "Curvature of a 784-256-256-10 MLP on 128 examples": _curvature(data),
         "Clipping, beside Opacus's ghost clipping and an ordinary gradient": _beside_opacus(data),
         "First result, with the engine built and nothing else cached": _by_contender(
             data, optional("first_s", duration)

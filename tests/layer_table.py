@@ -5,6 +5,7 @@ on each product, so that it has every layer's inputs and cotangents with no help
 """
 
 import functools
+import tracemalloc
 from typing import NamedTuple
 
 import numpy as np
@@ -183,6 +184,14 @@ def matrix_of(product, like):
     vector, unravel = nb.ravel(like)
     column = lambda v: nb.ravel(product(unravel(v)))[0]
     return np.asarray(nb.vmap(column)(np.eye(vector.size, dtype=vector.dtype))).T
+
+
+def peak_of(work):
+    tracemalloc.start()
+    try:
+        return work(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def close(found, expected, tolerance=1e-9):

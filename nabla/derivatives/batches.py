@@ -18,7 +18,7 @@ from ..ops.elementwise import add
 from ..primitives.callback import callback
 from ..primitives.threefry import fold_in
 from ..pytrees.flat import Flat
-from ..pytrees.tree import tree_map
+from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.handle import as_size, is_array, unwrap, wrap
 from ..tensors.stream import Stream, next_key
 from ..tracebacks import entry_point
@@ -50,6 +50,12 @@ class Numbered(Stream):
 
     def key(self) -> Raw:
         return fold_in(self.words, self.number)
+
+
+def as_count(name: str, what: str, value: Any) -> int:
+    if (count := int(as_size(name, value))) < 1:
+        raise ValueError(f"{name}: {what} must be at least 1, but is {count}")
+    return count
 
 
 def _examples(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -97,10 +103,8 @@ class Batches:
     @entry_point
     def split(cls, *arrays: Any, size: int, progress: bool = True) -> Batches:
         """Arrays, or pytrees of them, `size` rows at a time. A memory map is read as it is used."""
-        if (size := int(as_size("Batches.split", size))) < 1:
-            raise ValueError(f"Batches.split: size must be at least 1, but is {size}")
-        shapes: list[Any] = []
-        tree_map(lambda x: shapes.append(x.shape if is_array(x) else ()), arrays)
+        size = as_count("Batches.split", "size", size)
+        shapes = [x.shape if is_array(x) else () for x in tree_leaves(arrays)]
         if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
             raise ValueError(
                 f"Batches.split needs arrays of one length, but their shapes are {shapes}"

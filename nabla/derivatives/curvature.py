@@ -18,7 +18,8 @@ from ..primitives.shape import accumulator
 from ..pytrees.flat import Flat, Trained, is_differentiable
 from ..pytrees.ravel import common, pieces, starts_of
 from ..pytrees.roles import FROZEN
-from ..tensors.handle import printable, unwrap, wrap
+from ..pytrees.tree import tree_map
+from ..tensors.handle import is_array, printable, scalar_kind, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
@@ -149,7 +150,10 @@ def _over_batches(name: str, reduction: str | None, in_memory: Callable[..., Any
                 "combines the examples of a batch"
             )
         data, weights = Data(name, [args[places[0]]], repeats), Trained(x, [FROZEN])
-        fixed = Flat((x, args[: places[0]], args[places[0] + 1 :], kwargs))
+        # A number stays a weak one. If it is `compile`'s stand-in, this asks for its value.
+        plain = lambda v: kind(v) if not is_array(v) and (kind := scalar_kind(v)) else v
+        rest = x, args[: places[0]], args[places[0] + 1 :], kwargs
+        fixed = Flat(tree_map(plain, rest), is_array)
         types = weights.types
 
         def one_pass(key: Raw, *values: Raw) -> list[Raw]:

@@ -25,11 +25,11 @@ from ..primitives.rules import replaced
 from ..pytrees.flat import Trained
 from ..pytrees.ravel import common
 from ..pytrees.tree import register_pytree_node
-from ..tensors.handle import ArrayLike, as_size, unwrap, wrap
+from ..tensors.handle import ArrayLike, unwrap, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.boundary import label
-from .batches import Batch, Data, Work
+from .batches import Batch, Data, Work, as_count
 from .outer import Kind, Runs, size_of, swapped
 from .statistics import products
 from .sweep import Function, Sweep, weights_of, wide
@@ -260,8 +260,7 @@ def kfac(
     more than `max_size` rows keeps only its diagonal.
     """
     name = label("kfac", model)
-    if (max_size := int(as_size(name, max_size))) < 1:
-        raise ValueError(f"{name}: max_size must be at least 1, but is {max_size}")
+    max_size = as_count(name, "max_size", max_size)
 
     def factor_sums(params: Any, batch: Batch) -> dict[tuple[int, Kind], Any]:
         return _factor_sums(Sweep(name, model, loss, params, batch, lambda *_: True), max_size)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from ..ops.creation import arange, asarray, zeros
 from ..ops.elementwise import exp
 from ..primitives.threefry import fold_in, signs
-from ..tensors.handle import ArrayLike, as_size, is_array, unwrap, wrap
+from ..tensors.handle import ArrayLike, is_array, unwrap, wrap
 from ..tensors.stream import as_key
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.control.loops import scan
+from .batches import as_count
 from .curvature import Curvature
 from .kronecker import Kronecker
 from .krylov import Product, Space, ritz
@@ -40,12 +41,6 @@ class Density(NamedTuple):
         """The density at these points, with a Gaussian of deviation `width` around each node."""
         distance = (asarray(points, self.nodes.dtype)[..., None] - self.nodes) / width
         return exp(-distance * distance / 2) @ self.weights / (abs(width) * math.sqrt(2 * math.pi))
-
-
-def _count(name: str, what: str, value: int) -> int:
-    if (value := int(as_size(name, value))) < 1:
-        raise ValueError(f"{name}: {what} must be at least 1, but is {value}")
-    return value
 
 
 def _vector_for(name: str, matrix: Any) -> Any:
@@ -79,7 +74,7 @@ def _probed(
         probe = signs(fold_in(words, unwrap(i)), space.vector._shape, space.vector.dtype)
         return None, measure(product, wrap(probe))
 
-    return scan(sample, None, arange(_count(name, "samples", samples), dtype="int64"))[1]
+    return scan(sample, None, arange(as_count(name, "samples", samples), dtype="int64"))[1]
 
 
 @entry_point
@@ -105,7 +100,7 @@ def spectral_density(
     Each sample takes `steps` products and keeps as many vectors. It is unbiased for polynomials of
     a degree under `2 * steps`. The other arguments are as for `hutchinson_trace`.
     """
-    steps = _count("spectral_density", "steps", steps)
+    steps = as_count("spectral_density", "steps", steps)
 
     def quadrature(times: Product, v: Tensor) -> tuple[Tensor, Tensor]:
         nodes, mixes, _, _ = ritz(times, v, min(steps, len(v)))

@@ -15,7 +15,7 @@ from ..ops.shaping import concatenate
 from ..primitives.shape import INDEX, accumulator
 from ..primitives.threefry import fold_in, signs
 from ..pytrees.tree import LEAF
-from ..tensors.handle import ArrayLike, as_size, unwrap, wrap
+from ..tensors.handle import ArrayLike, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.stream import as_key
 from ..tensors.tensor import Tensor
@@ -23,7 +23,7 @@ from ..tracebacks import entry_point
 from ..transforms.autodiff import Differentiated, scalar_only
 from ..transforms.boundary import label
 from ..transforms.vmap import vmap
-from .batches import Batch, Data, Numbered, Work
+from .batches import Batch, Data, Numbered, Work, as_count
 from .outer import Kind
 from .sweep import Function, Sweep, weights_of
 
@@ -164,8 +164,7 @@ def projected_grad(loss: Function, size: int, key: ArrayLike) -> Callable[..., T
     so an m by n weight needs m + n signs for each feature, not m n.
     """
     name, key = label("projected_grad", loss), wrap(as_key("projected_grad", key, "`key`"))
-    if (size := int(as_size(name, size))) < 1:
-        raise ValueError(f"{name}: size must be at least 1, but is {size}")
+    size = as_count(name, "size", size)
 
     def features(shared: Any, batch: Batch) -> Tensor:
         params, pairs = shared

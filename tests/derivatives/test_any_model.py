@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from layer_table import SHAPES, case_of, close, cross_entropy, dense, flat, matrix_of, recurrent
+from layer_table import (
+    SHAPES,
+    case_of,
+    close,
+    cross_entropy,
+    dense,
+    flat,
+    matrix_of,
+    peak_of,
+    recurrent,
+)
 
 import nabla as nb
 
@@ -110,3 +120,48 @@ def test_compiled_with_a_symbolic_batch(network, backend):
     close(matrix_of(matrix, case.params), case.kronecker(case.hessians))
     close(flat(diagonal), (case.gradients**2).sum(0))
     close(kernel, case.gradients @ case.gradients.T)
+
+
+def test_a_large_kernel_builds_no_jacobian():
+    rng = np.random.default_rng(0)
+    w, v, x = (rng.standard_normal(s, np.float32) / 9 for s in [(300, 200), (200, 4), (40, 300)])
+    kernel = lambda: nb.ntk(lambda params, x: nb.tanh(x @ params[0]) @ params[1])([w, v], x)
+    found, peak = peak_of(kernel)
+    hidden = np.tanh(x @ w)
+    slopes = (1 - hidden**2)[:, None] * v.T
+    expected = (x @ x.T)[:, None, :, None] * np.inner(slopes, slopes)
+    close(found, expected + np.einsum("ai,bi,cd->acbd", hidden, hidden, np.eye(4)), 1e-5)
+    assert peak < 40 * 4 * w.nbytes / 10
+
+
+def test_a_projection_depends_on_the_gradient_alone():
+    """From the factors of a tied table or from the whole, and with a vector that is folded."""
+    rng = np.random.default_rng(0)
+    params, tokens = [rng.normal(size=(30, 20)), rng.normal(size=4100)], rng.integers(0, 30, (3, 2))
+    loss = lambda p, t: nb.sin(p[0][t] @ p[0].T).sum() + nb.cos(p[1] * t[0]).sum()
+    gradients = nb.vmap(nb.grad(loss), (None, 0))(params, tokens)
+    linear = lambda params, g: nb.ravel(params)[0] @ nb.ravel(g)[0]
+    found = nb.projected_grad(loss, 900, KEY)(params, tokens)
+    close(found, np.asarray(nb.projected_grad(linear, 900, KEY)(params, gradients)))
+    squares = sum((g * g).reshape((3, -1)).sum(1) for g in gradients)
+    assert (abs((found * found).sum(1) / squares - 1) < 0.3).all()
+
+
+def test_labels_drawn_from_the_model_give_the_true_fisher_matrix():
+    case, keys = case_of(dense), nb.random.split(KEY, 7000)
+    drawn = lambda params, x, key: nb.random.categorical(key, case.model(params, x))
+    loss = lambda params, x, key: case.loss(params, x, drawn(params, x, key))
+    found = nb.fisher_diagonal(loss)(case.params, np.tile(case.x, (1000, 1)), keys)
+    close(flat(found) / 1000, np.diag(case.gauss_newton), 0.1)
+
+
+def test_a_statistic_has_a_derivative_and_checks_its_indices():
+    case = case_of(recurrent)
+    total = lambda params: nb.ntk(case.loss)(params, (case.x, case.y)).sum()
+    gradient = nb.grad(
+        lambda params: nb.vmap(case.loss, (None, 0, 0))(params, case.x, case.y).sum()
+    )
+    square = lambda params: (nb.ravel(gradient(params))[0] ** 2).sum()
+    close(flat(nb.grad(total)(case.params)), flat(nb.grad(square)(case.params)))
+    with pytest.raises(IndexError):
+        nb.kfac(case.loss)(case.params, case.x, case.y + 3)

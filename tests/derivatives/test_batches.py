@@ -1,11 +1,9 @@
 """Passes over a data set, frozen parameters, and what random probes tell of a matrix."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import scipy.sparse.linalg
-from layer_table import close, flat
+from layer_table import close, flat, peak_of
 from runners import everywhere
 
 import nabla as nb
@@ -34,18 +32,12 @@ def quiet(source=pieces):
     return nb.Batches(source, progress=False)
 
 
-def peak_of(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def test_a_mean_weighs_the_batches_by_their_sizes():
-    decayed = lambda w, x, decay, *, scale: scale * loss(w, x) / len(x) + decay * w @ w / 2
-    found = nb.hessian_product(decayed, reduction="mean")(W, W, quiet(pieces()), 0.5, scale=2)
-    close(found, 2 * HESSIAN @ W / 7 + W / 2)
+@pytest.mark.parametrize("run", [lambda f: f, nb.compile])
+def test_a_mean_weighs_the_batches_by_their_sizes(run):
+    decayed = lambda w, x, decay, *, n: sum([loss(w, x)] * n) / len(x) + decay * w @ w / 2
+    product = nb.hessian_product(decayed, reduction="mean")
+    found = run(lambda w, decay: product(w, w, quiet(pieces()), decay, n=2))(W, 0.1)
+    close(found, 2 * HESSIAN @ W / 7 + 0.1 * W)
     product = nb.gauss_newton_product(lambda w, x: x @ w, reduction="sum")
     close(product(W, W, quiet()), X.T @ X @ W)
 

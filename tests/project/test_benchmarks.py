@@ -81,3 +81,15 @@ def test_a_job_is_reported_beside_the_run_of_jax_in_its_round():
         "job": {"steps": 1200, "runs_s": runs, "loops_s": None},
     }
     assert "| `tall` | 1,200 | 12 s | 5.0 s | 3.0 | 0.50 | never |" in report.tables(data)
+
+
+@pytest.mark.peers
+def test_the_curvature_table_is_measured_and_agrees_with_jax(monkeypatch):
+    monkeypatch.setattr(command.curvature, "TOOLS", [*command.curvature.TOOLS][:2])
+    cases = command.curvature.measure(["numpy"], 0.02, 1, 0.001)
+    assert cases["kernel"]["numpy"]["difference"] < 1e-5
+    for results, seconds in zip(cases.values(), (2, 4, 10)):
+        results["numpy"]["steady_s"] = seconds
+    cases["kernel"]["jax"]["steady_s"] = 60
+    text = report.tables(json.loads(STORED.read_text()) | {"curvature": cases})
+    assert "`jax.jit` | 30 |" in text and "Fisher, in gradients | 2.50 |" in text
