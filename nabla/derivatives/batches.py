@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 from .. import primitives as p
 from ..interpreters.core import EVAL, Tracer, concrete, state
 from ..interpreters.flags import chosen, merge, others
-from ..interpreters.record import mode, recording
 from ..interpreters.stage import FlatFunction
 from ..ir import ArrayType, Raw, Size
 from ..ops.elementwise import add
 from ..primitives.callback import callback
 from ..primitives.threefry import fold_in
 from ..pytrees.flat import Flat
+from ..pytrees.roles import unrecorded
 from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.handle import as_size, is_array, unwrap, wrap
 from ..tensors.stream import Stream, next_key
@@ -201,12 +200,6 @@ class Data:
         self.count, self.checksum = count, checksum
 
 
-def unrecorded(fun: Step, *args: Any) -> Any:
-    """A module's parameters require gradients, and their history would keep every batch alive."""
-    with recording(mode.enabled and mode.tapes > 0):
-        return fun(*args)
-
-
 def untraced(fun: FlatFunction, args: Sequence[Raw], types: Sequence[ArrayType]) -> Sequence[Raw]:
     """`fun(*args)`, as a callback if a Program is being staged, which must not hold the batches."""
     if state.dynamic is EVAL:
@@ -224,6 +217,7 @@ class Work:
     """What is done to each batch, as `step(shared, *batches)`.
 
     It is compiled for a data set, which repeats it. A single batch just gets the rewrites.
+    Neither is recorded: the history of a module's parameters would keep every batch alive.
     """
 
     def __init__(self, name: str, step: Step) -> None:
@@ -239,9 +233,7 @@ class Work:
         def step(*args: Any) -> Any:
             return self.step(shared, *(b._replace(args=own) for b, own in zip(batches, args)))
 
-        return unrecorded(
-            functools.partial(rewritten, name=self.name), step, *(b.args for b in batches)
-        )
+        return unrecorded(rewritten, step, *(b.args for b in batches), name=self.name)
 
     def each(self, data: Data, shared: Any, key: Raw = None) -> Iterator[Any]:
         return (self.run(bool(data.batches), shared, batch) for batch in data.read(key=key))

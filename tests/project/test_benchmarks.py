@@ -93,3 +93,22 @@ def test_the_curvature_table_is_measured_and_agrees_with_jax(monkeypatch):
     cases["kernel"]["jax"]["steady_s"] = 60
     text = report.tables(json.loads(STORED.read_text()) | {"curvature": cases})
     assert "`jax.jit` | 30 |" in text and "Fisher, in gradients | 2.50 |" in text
+
+
+@pytest.mark.parametrize("name", ["mlp", "transformer", "cnn"])
+def test_opacus_clips_to_the_same_sum(name):
+    pytest.importorskip("opacus")
+    results = []
+    for xp in libraries.nabla("numpy"), libraries.torch(compiled=False):
+        function, args = command.clipping.case(name, xp, workloads.Data(0.06))
+        results.append([*map(np.asarray, xp.compile(function)(*xp.tree_map(xp.array, args)))])
+    assert answers.difference(*results) < 1e-3
+
+
+def test_clipping_is_reported_beside_opacus_and_a_gradient():
+    times = {"torch": {"steady_s": 0.012}, "default": {"steady_s": 0.004}}
+    entry = {"contenders": times, "clipped_mb": 60, "gradient_mb": 50}
+    clipping = {"cnn": entry, "lstm": entry | {"contenders": {}}}
+    text = report.tables(json.loads(STORED.read_text()) | {"clipping": clipping})
+    assert "| `cnn` | 12 ms | 4.0 ms | 3.0 | 60 | 50 | 1.20 |" in text
+    assert "| `lstm` |  |  |  | 60 | 50 | 1.20 |" in text
