@@ -95,6 +95,7 @@ def test_the_curvature_table_is_measured_and_agrees_with_jax(monkeypatch):
     assert "`jax.jit` | 30 |" in text and "Fisher, in gradients | 2.50 |" in text
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("name", ["mlp", "transformer", "cnn"])
 def test_opacus_clips_to_the_same_sum(name):
     pytest.importorskip("opacus")
