@@ -41,13 +41,13 @@ class _Listener(threading.local):
 listener = _Listener()
 
 
-def note(about: Equation | Subject, text: str, advice: str = "", topic: str = "") -> None:
-    """A later note about one equation replaces the earlier, since a pass may try several times."""
+def note(
+    about: Equation | Subject, text: str, advice: str = "", topic: str = "", key: object = None
+) -> None:
+    """A note replaces an earlier one with the same `key`, for a pass that tries several times."""
     if isinstance(about, Equation):
-        out = about.outputs[0]
-        listener.notes[out] = Note(Subject(out.type, about.line), text, advice, topic)
-    else:
-        listener.notes[object()] = Note(about, text, advice, topic)
+        about = Subject(about.outputs[0].type, about.line)
+    listener.notes[key or object()] = Note(about, text, advice, topic)
 
 
 @contextlib.contextmanager

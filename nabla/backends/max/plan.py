@@ -13,6 +13,7 @@ from nabla.backends.max import compiler, devices, job, runtime
 from nabla.backends.max.cpu import engine, specialiser
 from nabla.backends.max.cpu.loops import Origin
 from nabla.backends.max.cpu.runner import Runner
+from nabla.backends.max.cpu.schedule import Call, Host
 from nabla.backends.max.gpu import lowering as gpu
 from nabla.backends.max.sizes import Bindings, binder
 from nabla.backends.max.stages import Stage, Stages, on_host
@@ -113,6 +114,12 @@ class Plan:
     def specialise(self, sizes: Iterable[Bindings] = (), deadline: float | None = None) -> bool:
         """Compiles the loops where the time goes, and says whether that ended in time."""
         return specialiser.wait(self.loops(sizes), deadline)
+
+    def memory(self) -> tuple[int, list[Origin]]:
+        """For a Program on the CPU with no dynamic size: its workspace, and what is written."""
+        assert self._runner
+        sized = self._runner.sized()
+        return sized.size, [x.origin for x in sized.schedule.steps if isinstance(x, (Call, Host))]
 
     def read_clocks(self) -> list[tuple[Origin, float, int]]:
         """For a `timed` plan, each CPU kernel's seconds and runs since the last reading."""
