@@ -11,6 +11,7 @@ sake, and a transform that gives a module back does not record them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -115,7 +116,10 @@ def released(x: Raw, handle: Any, role: str | None) -> Raw:
     return x.value if is_parameter and not mode.tapes else x
 
 
-def unrecorded_call(*args: Raw, **params: Any) -> Any:
-    """`call`, with no history unless a `Tape` is open."""
+def unrecorded(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it, with no history unless a `Tape` is open."""
     with recording(mode.enabled and mode.tapes > 0):
-        return p.call(*args, **params)
+        return fun(*args, **kwargs)
+
+
+unrecorded_call = functools.partial(unrecorded, p.call)

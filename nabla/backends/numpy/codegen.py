@@ -45,8 +45,9 @@ def _splat(atom: Atom) -> Any:
     return None
 
 
-def _steps(program: Program, inner: Generate) -> tuple[Program, list[Routine]]:
+def routines(program: Program, inner: Generate) -> tuple[Program, list[Routine]]:
     """A step for each equation. One that broadcasts by itself reads past the broadcasts."""
+    program = _fold(program)
     thin: dict[Atom, Atom] = {}
     equations: list[Equation] = []
     steps: dict[int, Routine] = {}  # by the id of an equation that `equations` keeps alive
@@ -90,7 +91,7 @@ def generate(
 ) -> Callable[..., list[Raw]]:
     """`hook` may give another function to call for each step, as the profiler does."""
     idle = [] if idle is None else idle
-    program, steps = _steps(_fold(program), lambda body: generate(body, hook, idle))
+    program, steps = routines(program, lambda body: generate(body, hook, idle))
     targets, scratch_size = plan(program, steps)
     space: dict[str, Any] = {}
     names: dict[Atom, str] = {}

@@ -21,9 +21,11 @@ IMPORTS = """\
 from std.math import ceil, floor, sqrt
 from std.memory import bitcast
 
+from {package}.angles import acos, acosh, asin, asinh, atan2, atanh, cosh, sine, sinh
 from {package}.maths import *
 from {package}.memory import *
-from {package}.special import erf_inv, polygamma
+from {package}.powers import power
+from {package}.special import erf, erf_inv, erfc, lgamma, polygamma
 """
 CUMSUM_LANES, MATRIX_LANES = 16, 8
 _FLOATS: list[np.dtype] = [np.dtype("float32"), np.dtype("float64")]
@@ -50,6 +52,12 @@ def product_tiles(dtype: np.dtype, lanes: int) -> list[tuple[int, int]]:
     if target.vector_registers() == 32:
         return [(6, 4), (8, 3), (4, 4), (4, 3), (8, 2), (4, 2), (8, 1)]
     return [(6, 2), (4, 3), (4, 2), (8, 1)]
+
+
+def small_products(dtype: np.dtype) -> dict[tuple[int, int], str]:
+    """The kernels for small products, by the lanes and the vectors of their tiles of four rows."""
+    tiles = {(w, nv) for w in product_lanes(dtype) for _, nv in product_tiles(dtype, w)}
+    return {(w, nv): f"small_product[{mojo_dtype(dtype)}, {w}, {nv}]" for w, nv in sorted(tiles)}
 
 
 def dots(dtype: np.dtype) -> tuple[str, int, int]:
@@ -82,6 +90,7 @@ def _kernels() -> Iterator[str]:
     for dtype in _FLOATS:
         yield f"scatter_sum[{mojo_dtype(dtype)}]"
         yield dots(dtype)[0]
+        yield from small_products(dtype).values()
         for lanes in product_lanes(dtype):
             for rows, vectors in product_tiles(dtype, lanes):
                 yield f"contract[{mojo_dtype(dtype)}, {lanes}, {rows}, {vectors}]"
@@ -179,6 +188,7 @@ def source() -> str:
             "from .indexing import argsort, clear, cumsum, gather, position, scatter",
             "from .indexing import scatter_sum",
             "from .linalg import cholesky, pivot_columns, slogdet, solve",
+            "from .small import small_product",
             "from .interpreter import *\n",
             *map(_definition, functions, steps),
             "def publish(table: Int):",

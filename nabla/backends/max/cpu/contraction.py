@@ -20,6 +20,7 @@ from nabla.primitives import overlap_add
 Labels = Sequence[int]
 _SPLIT = -1  # the label of the partial sums
 _MOST_CALLS = 64  # for one transposed convolution
+_START = 400  # the cycles that `contract` takes to plan a product
 _TINY = 64  # products per matrix
 
 
@@ -174,6 +175,30 @@ def _result(z: View, groups: _Groups) -> View:
     return _arranged(z, [_SPLIT, *groups.result], *order)
 
 
+def _small(b: Builder, x: View, y: View, groups: _Groups, rival: float) -> View | None:
+    """The product by the kernel that starts at once, unless another's `rival` cycles are fewer."""
+    (m, n, k), batch, columns = groups.counts(), groups.batch, groups.columns
+    tile, left, right = products.small_tile(m, n, k, x.dtype), groups.left, groups.right
+    if not (tile and isinstance(groups.size(columns), int)):
+        return None
+    there, back = _laid_out(right, [*batch, *groups.summed, *columns])
+    lies = groups.fits(y, right, batch, groups.summed, columns)
+    lies = lies and y.strides[right.index(columns[-1])] == 1
+    cycles = tile.cycles * (k + 2) + (0 if lies or b.can_hoist(y) else 2 * k * n)
+    if cycles > 1.2 * rival + _START or not groups.fits(x, left, batch, groups.rows, groups.summed):
+        return None
+    if not lies:
+        y = (b.hoisted if b.can_hoist(y) else b.dense)(y.transpose(there)).transpose(back)
+    there, back = _laid_out(groups.result, [*batch, *groups.rows, *columns])
+    z = b.allocate(tuple(groups.sizes[groups.result[i]] for i in there), x.dtype).transpose(back)
+    x, y = (
+        _arranged(x, left, batch, groups.rows, groups.summed),
+        _arranged(y, right, batch, groups.summed, columns),
+    )
+    products.multiply_small(b, x, y, z, tile)
+    return z
+
+
 def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
     turned = groups.turned()
     _order(x, y, groups)
@@ -181,6 +206,8 @@ def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
     if groups.is_turned():
         x, y, groups, turned = y, x, turned, groups
     cycles = _cycles(y, groups), _cycles(x, turned)
+    if small := _small(b, x, y, groups, min(*cycles, _dots_cycles(x, y, groups))):
+        return small
     if along_sum := _dots_cycles(x, y, groups) < min(cycles):
         if not _runs_along_sum(y, groups):
             there, back = _laid_out(groups.right, [*groups.batch, *groups.columns, *groups.summed])
