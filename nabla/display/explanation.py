@@ -14,7 +14,7 @@ from ..backends.numpy.peak import bytes_of, peak_bytes
 from ..derivatives.matrix import DENSE
 from ..ir import CPU, ArrayType, Equation, Line, Program, sub_programs
 from ..ir.specialize import substitute, symbol_places
-from ..passes import for_max, optimize
+from ..passes import optimize
 from ..passes.cost import is_fallback
 from ..passes.marks import Mark, marks_of, spread_marks, true_rank
 from ..passes.notes import Note, Subject, listening
@@ -188,11 +188,11 @@ def _still_built(
         yield from ((array, *reason) for reason in _reasons(mark, notes, exact))
 
 
-def _on_max(program: Program, made: list[Subject]) -> tuple[int, list[Subject]]:
+def _on_max(program: Program, exact: bool, made: list[Subject]) -> tuple[int, list[Subject]]:
     """The peak, and the arrays that fusion leaves."""
     from ..backends.max import prepare
 
-    if (plan := prepare(program)).lacks_engine():
+    if (plan := prepare(program, exact=exact)).lacks_engine():
         build_engine()
     workspace, origins = plan.memory()
     stored = {(id(origin.line), origin.bytes) for origin in origins}
@@ -232,7 +232,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
     if any(t.device != CPU for t in (*program.in_types, *(x.type for x in made))):
         backend, peak = "a GPU, as if nothing were fused", peak_bytes(program)
     elif "max" in (compiled.backend, compiled._backend):
-        backend, (peak, made) = "MAX", _on_max(for_max(program, traced.exact), made)
+        backend, (peak, made) = "MAX", _on_max(program, traced.exact, made)
         most = max((Array("", *x).bytes for x in made), default=0)
         built = [(x, why + _FUSED * (x.bytes > most), advice) for x, why, advice in built]
     else:
