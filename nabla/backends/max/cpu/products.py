@@ -22,6 +22,7 @@ _DEPTH, MOST_ROWS = 256, 2048  # `DEPTH` and `MOST_ROWS` in the kernel
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 512  # a task's share of the result, which stays in cache
 _SMALL_BYTES = 1 << 17  # a matrix that each thread may as well read in full
 _STREAMED_BYTES, _STREAMS = 1 << 21, 16
+_FIRST_CACHE_BYTES = 1 << 15
 _SKINNY = 16
 _LONGEST_RUN = 1024  # terms that one running total may take; with more it would drift
 
@@ -35,15 +36,33 @@ class Tile(NamedTuple):
     vectors: int
 
 
+def _tile(m: int, n: int, lanes: int, rows: int, vectors: int) -> Tile:
+    count = -(-m // rows) * -(-n // (vectors * lanes))
+    return Tile(count * (0.45 * rows * vectors + 0.27 * (rows + vectors)), lanes, rows, vectors)
+
+
 def best_tile(m: int, n: int, dtype: np.dtype) -> Tile:
     *narrow, widest = catalogue.product_lanes(dtype)
     lanes = next((lanes for lanes in narrow if lanes >= n), widest)
+    return min(_tile(m, n, lanes, *shape) for shape in catalogue.product_tiles(dtype, lanes))
 
-    def tile(rows: int, vectors: int) -> Tile:
-        count = -(-m // rows) * -(-n // (vectors * lanes))
-        return Tile(count * (0.45 * rows * vectors + 0.27 * (rows + vectors)), lanes, rows, vectors)
 
-    return min(tile(*shape) for shape in catalogue.product_tiles(dtype, lanes))
+def small_tile(m: int, n: int, k: int, dtype: np.dtype) -> Tile | None:
+    """For `kernels/small.mojo`, if B fits in the first cache and one thread should do it all."""
+    lanes = best_tile(m, n, dtype).lanes
+    tiles = catalogue.small_products(dtype)
+    tile = min(_tile(m, n, w, 4, nv) for w, nv in tiles if w == lanes and (nv - 1) * w < n)
+    fits = k <= _DEPTH and k * n * dtype.itemsize <= _FIRST_CACHE_BYTES
+    return tile if fits and tile.cycles * k < 2 * TASK_WORK else None
+
+
+def multiply_small(b: Builder, x: View, y: View, z: View, tile: Tile) -> None:
+    """The shapes are (batch, m, k), (batch, k, n) and (batch, m, n)."""
+    (batch, m, k), n = x.shape, y.shape[2]
+    strides = (*x.strides[1:], y.strides[1], x.strides[0], y.strides[0])
+    arguments: list[Argument] = [x, y, z, m, n, k, *(s * x.dtype.itemsize for s in strides)]
+    kernel = catalogue.small_products(x.dtype)[tile.lanes, tile.vectors]
+    b.emit(Call(kernel, arguments, [batch], batch * (k + 8), tile.cycles))
 
 
 def _rounded_up(n: int, unit: int) -> int:
