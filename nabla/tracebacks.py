@@ -29,6 +29,9 @@ def hide_frames(error: BaseException) -> None:
     for old in reversed(entries):
         if not old.tb_frame.f_code.co_filename.startswith(PACKAGE):
             entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
+    # A bare `raise` in Python 3.10 goes on from the first entry, which is the handler's own.
+    if entries and entries[0].tb_frame.f_code.co_filename.startswith(PACKAGE):
+        entries[0].tb_next = entry
     error.__traceback__ = entry
 
 

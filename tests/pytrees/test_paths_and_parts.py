@@ -47,7 +47,9 @@ def test_each_function_gives_what_jax_gives(tree):
             spelled(library, t.leaves_with_path(tree)),
             t.leaves(tree, is_leaf=lambda x: isinstance(x, list)),
             t.reduce(operator.sub, tree, 0),
-            t.reduce_associative(operator.add, tree, identity=0),
+            t.reduce_associative(operator.add, tree, identity=0)
+            if hasattr(t, "reduce_associative")  # the last JAX for Python 3.10 has none
+            else sum(leaves),
             t.all(tree),
             leaves and t.transpose(structure, t.structure([0, 0]), doubled),
             t.broadcast(tree, doubled),
