@@ -36,9 +36,10 @@ from .rows import by_rows
 WIDE_BYTES = 1 << 20  # of a block's largest array; like `batch.BLOCK_BYTES`, the same everywhere
 LEAST_BLOCKS = 4  # fewer fit in the cache that the cores share
 # In multiply-adds for each element: a fused operation, and its share of the trips through memory.
-_FUSED, _SPILLED = 4, 16
+_FUSED, _SPILLED = 4, 10
 _OVERHEAD = 16  # a step does this many times the work of reading its whole operands and its sums
-_OUTGROWN = 8  # an array this many times its neighbours is cut for memory, even at a cost in time
+# An array this many times its neighbours is cut for memory's sake, if it is made once or again.
+_OUTGROWN = 2, 8
 _MOST_LOOPS = 4  # each of which makes it again
 
 
@@ -129,7 +130,7 @@ class _Region:
             rows.append(_rows(self.n, size_in_bytes([seed]) // block_bytes, most))
             added += work + self.n // rows[-1] * step
             neighbours += [*loop.whole, *loop.sums, *(a for a, _ in loop.sliced + loop.stacked)]
-        is_outgrown = count(seed) >= _OUTGROWN * max(map(size, neighbours))
+        is_outgrown = count(seed) >= _OUTGROWN[len(self.loops) > 1] * max(map(size, neighbours))
         return rows if added < saved or is_outgrown else None
 
     def rewritten(self, sizes: Sequence[int], block_bytes: int, skips: bool) -> Program:
