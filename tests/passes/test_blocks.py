@@ -100,6 +100,18 @@ def test_a_results_memory_is_reused_only_when_every_view_is_gone():
     assert pool.bytes <= 2400
 
 
+def test_a_step_with_large_results_takes_turns_with_them():
+    from nabla.backends.max.cpu.results import Pool, makers
+
+    own = Pool()
+    step = makers([((1 << 21,), np.dtype(float))] * 6, own)  # 96 MB, which nothing touches
+    state = [make() for make in step]
+    first = {id(x.base) for x in state}
+    for _ in range(2):
+        state = [make() for make in step]
+    assert {id(x.base) for x in state} == first and own.bytes == 2 * 96 << 20
+
+
 def test_a_sum_over_many_blocks_does_not_drift():
     x = np.full(16 * 3000 + 5, 100.1, np.float32)
     program = cut_batch(optimize(nb.trace(lambda x: (x * x + x).sum(), x)), 64)
