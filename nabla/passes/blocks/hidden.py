@@ -187,7 +187,7 @@ def skip_hidden(
     largest = max((e.outputs[0] for e in program.equations), key=count)
     n = max(map(least, largest.type.shape))
     step = n * share  # how many more columns a causal mask shows to each block than to the last
-    stride = math.ceil(step * math.ceil(max(Fraction(n, _MOST_WIDTHS), _LEAST_WIDTH) / step))
+    stride = math.ceil(step * math.ceil(max(n // _MOST_WIDTHS, _LEAST_WIDTH) / step))
     if stride >= n or not (masks := [*block.masks(largest, n)]):
         return None
     scores, always = masks[0].equation.outputs[0], lambda _: True
