@@ -3,12 +3,11 @@
 from ..ir import Program
 from .blocks import cut_into_blocks
 from .dead_code import remove_dead_code
-from .decay import flush_decayed
 from .reorder import reorder
 from .reorder.loops import move_products
 from .simplify import simplify
 
-__all__ = ["for_max", "optimize"]
+__all__ = ["optimize"]
 
 
 def optimize(program: Program, exact: bool = False) -> Program:
@@ -21,8 +20,3 @@ def optimize(program: Program, exact: bool = False) -> Program:
     program = move_products(remove_dead_code(simplify(program)))
     reordered = reorder(program)
     return cut_into_blocks(program if reordered is program else simplify(reordered), program)
-
-
-def for_max(optimized: Program, exact: bool = False) -> Program:
-    """With the rewrites that pay only where elementwise operations are fused."""
-    return optimized if exact else flush_decayed(optimized)

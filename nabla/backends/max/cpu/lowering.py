@@ -48,7 +48,7 @@ def is_surely_faster(program: Program, sizes: Bindings) -> bool:
         if any(dtype.kind == "c" for dtype in dtypes):
             return True
         is_hosted = equation.primitive.host and not linalg.is_native(equation)
-        return is_hosted or name == "argsort" or formulas.is_per_lane(name, dtypes)
+        return is_hosted or name == "argsort"
 
     return 10 * program_cost(program, sizes, may_be_slow) < program_cost(program, sizes)
 
@@ -131,7 +131,7 @@ class Lowering(Builder):
     def results(self, equation: Equation, xs: list[Value]) -> Sequence[Value]:
         primitive, params = equation.primitive, equation.params
         name, types = primitive.name, [v.type for v in equation.outputs]
-        if (primitive.host and not linalg.is_native(equation)) or name == "mojo":
+        if (primitive.host and not linalg.is_native(equation)) or primitive.user_kernel:
             return self.host(equation, xs)
         if name == "barrier":
             return xs
