@@ -46,7 +46,6 @@ nav:
       - optimizers.md
       - saving.md
       - per-example.md
-      - privacy.md
       - hessians.md
       - curvature.md
       - kernels.md
