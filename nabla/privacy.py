@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import primitives as p
+from .derivatives.batches import refuse_lists
 from .derivatives.clipping import Clipping, is_one_number, is_plain_number, like_parameters
 from .interpreters.flags import chosen, merge
 from .ir import ArrayType, Raw, Shape, is_float
@@ -116,6 +117,7 @@ def private_grad(
 
     @transformed(loss)
     def private(params: Any, *batch: Any, mask: Any = None, key: ArrayLike | None = None) -> Any:
+        refuse_lists(name, batch)
         flat = Flat(params, is_differentiable)
         sums, _, aux = clipping(flat, batch, mask)
         layers = clipping.layer_of_each(flat)

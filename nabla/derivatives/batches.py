@@ -18,7 +18,7 @@ from ..primitives.threefry import fold_in
 from ..pytrees.flat import Flat
 from ..pytrees.roles import unrecorded
 from ..pytrees.tree import tree_leaves, tree_map
-from ..tensors.handle import as_size, is_array, unwrap, wrap
+from ..tensors.handle import as_size, is_array, scalar_kind, unwrap, wrap
 from ..tensors.stream import Stream, next_key
 from ..tracebacks import entry_point
 from ..transforms.compile.function import compile
@@ -57,6 +57,16 @@ def as_count(name: str, what: str, value: Any) -> int:
     return count
 
 
+def refuse_lists(name: str, args: Sequence[Any]) -> None:
+    """What is no array is shared, so each example would silently get a whole list of labels."""
+    for x in tree_leaves(tuple(args), lambda x: type(x) is list):
+        if type(x) is list and any(scalar_kind(n) and not is_array(n) for n in tree_leaves(x)):
+            raise TypeError(
+                f"{name}: the batch has a list of numbers. Make it an array if it has one for "
+                "each example, or a tuple if they all share it."
+            )
+
+
 def _examples(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments with tensors for their arrays, which must agree on the number of examples."""
     flat = Flat(tuple(args), is_array)
@@ -66,6 +76,7 @@ def _examples(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
             f"{name}: the examples must be arrays, or one nb.Batches(source) in place of them "
             f"all, but got {found}"
         )
+    refuse_lists(name, args)
     if len({x.shape[:1] for x in flat.values}) > 1 or not flat.values[0].shape:
         shapes = ", ".join(str(x.shape) for x in flat.values)
         raise ValueError(

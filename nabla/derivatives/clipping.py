@@ -101,14 +101,16 @@ class Clipping:
 
     def layer_of_each(self, params: Flat) -> list[int | None]:
         """For each float of the parameters, which bound it is under; None if it does not train."""
-        numbered = self.layers.unflatten(range(len(self.bounds)))
-        found = spread_prefix(numbered, params.treedef, f"{self.name}: max_norm")
+        names = self.layers.paths("max_norm")
+        found = spread_prefix(
+            self.layers.unflatten(names), params.treedef, f"{self.name}: max_norm"
+        )
         trains = [role not in (BUFFER, FROZEN) for role in params.roles]
         found = chosen(params.selected, found)
         for layer, path in chosen(trains, zip(found, params.paths("params"))):
             if layer is None:
                 raise ValueError(f"{self.name}: max_norm has no bound for {path}")
-        return merge(trains, chosen(trains, found))
+        return merge(trains, map(names.index, chosen(trains, found)))
 
     def _clipped(self, grads: list[Any], layers: list[Any]) -> tuple[list[Any], list[Any]]:
         """One example's gradient with each layer under its bound, and the layers' norms."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,11 +57,11 @@ class Space:
     """The pytrees that are like one, as flat real vectors of at least 32 bits.
 
     With `pairs` they may be complex: a vector is then the real parts, followed by the imaginary.
-    Unless `frozen`, a module's frozen parameters take no room in a vector, and are zero in a tree.
+    A module's tensors whose role is among those `held` take no room in it, and are zero in a tree.
     """
 
-    def __init__(self, name: str, tree: Any, pairs: bool = False, frozen: bool = True) -> None:
-        self.name, self.flat = name, Trained(tree, [] if frozen else [FROZEN])
+    def __init__(self, name: str, tree: Any, pairs: bool = False, held: Sequence[str] = ()) -> None:
+        self.name, self.flat = name, Trained(tree, held)
         if not self.flat.values:
             raise TypeError(
                 f"{name} needs a vector with floating-point leaves, but got {tree!r:.60}"
@@ -181,7 +181,7 @@ def conjugate_gradient(
     gives NaN if it does not converge. A module's frozen parameters are no unknowns if `b` is zero
     there, as a gradient is.
     """
-    space = Space("conjugate_gradient", b, frozen=_needs_frozen(b))
+    space = Space("conjugate_gradient", b, held=[] if _needs_frozen(b) else [FROZEN])
     product = space.product(matrix, "the matrix")
     inverse = space.product(
         (lambda v: v) if preconditioner is None else preconditioner, "the preconditioner"
@@ -242,7 +242,7 @@ def lanczos(matrix: Any, v0: Any, steps: int) -> Spectrum:
     """
     steps = int(as_size("lanczos", steps))
     has_room = sum(t.size for t in Trained(v0, [FROZEN]).types) >= steps
-    space = Space("lanczos", v0, frozen=not has_room)
+    space = Space("lanczos", v0, held=[FROZEN] if has_room else [])
     if not 1 <= steps <= (size := int(space.vector._size)):
         raise ValueError(f"lanczos: steps must be from 1 to the vector's size {size}, not {steps}")
     values, mixes, basis, left = ritz(space.product(matrix, "the matrix"), space.vector, steps)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..ops.creation import arange, asarray, zeros
 from ..ops.elementwise import exp
 from ..primitives.threefry import fold_in, signs
+from ..pytrees.roles import BUFFER, FROZEN
 from ..tensors.handle import ArrayLike, is_array, unwrap, wrap
 from ..tensors.stream import as_key
 from ..tensors.tensor import Tensor
@@ -17,7 +18,7 @@ from ..transforms.control.loops import scan
 from .batches import as_count
 from .curvature import Curvature
 from .kronecker import Kronecker
-from .krylov import Product, Space, ritz
+from .krylov import Product, Space, length, ritz, scale_of
 from .sparse import SparseMatrix
 
 
@@ -67,7 +68,8 @@ def _probed(
     measure: Callable[[Product, Tensor], Any],
 ) -> Any:
     """`measure` of one probe after another."""
-    space = Space(name, _vector_for(name, matrix) if like is None else like, frozen=False)
+    like = _vector_for(name, matrix) if like is None else like
+    space = Space(name, like, held=[FROZEN, BUFFER])
     words, product = as_key(name, key, "`key`"), space.product(matrix, "the matrix")
 
     def sample(_: None, i: Tensor) -> Any:
@@ -84,11 +86,12 @@ def hutchinson_trace(
     """The trace, as the mean of `v @ A @ v` over vectors of random signs, one product each.
 
     `matrix` is as for `conjugate_gradient`. A plain function also needs `like`, a pytree like the
-    vectors that it takes. A module's frozen parameters are left out.
+    vectors that it takes. A module's buffers and frozen parameters are left out.
     """
     values = _probed("hutchinson_trace", matrix, key, samples, like, lambda times, v: v @ times(v))
-    mean, count = values.mean(), len(values)
-    return Estimate(mean, (((values - mean) ** 2).sum() / (count * (count - 1))) ** 0.5)
+    scale, count = scale_of(values), len(values)
+    mean = (values := values / scale).mean()
+    return Estimate(scale * mean, scale * length(values - mean) / math.sqrt(count * (count - 1)))
 
 
 @entry_point
@@ -103,6 +106,8 @@ def spectral_density(
     steps = as_count("spectral_density", "steps", steps)
 
     def quadrature(times: Product, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not len(v):
+            raise ValueError("spectral_density: the matrix is empty, so it has no eigenvalue")
         nodes, mixes, _, _ = ritz(times, v, min(steps, len(v)))
         return nodes, mixes[0] * mixes[0]
 

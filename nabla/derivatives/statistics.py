@@ -8,24 +8,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import primitives as p
-from ..interpreters.basics import instantiate
 from ..interpreters.jvp import jvp
 from ..ir import ArrayType, Raw
 from ..ops.shaping import concatenate
 from ..primitives.shape import INDEX, accumulator
 from ..primitives.threefry import fold_in, signs
-from ..pytrees.tree import LEAF
+from ..pytrees.tree import LEAF, tree_flatten
 from ..tensors.handle import ArrayLike, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.stream import as_key
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
-from ..transforms.autodiff import Differentiated, scalar_only
+from ..transforms.autodiff import scalar_only
 from ..transforms.boundary import label
 from ..transforms.vmap import vmap
 from .batches import Batch, Data, Numbered, Work, as_count
 from .outer import Kind
-from .sweep import Function, Sweep, weights_of
+from .sweep import Function, Sweep, in_weights, weights_of
 
 LONG_VECTOR = 4096  # a longer one is projected as a square matrix, whose sides need fewer signs
 
@@ -39,10 +38,19 @@ def _summed(terms: Iterable[Raw]) -> Tensor:
     return functools.reduce(Tensor.__add__, map(wrap, terms))
 
 
-def _one_array(name: str, outputs: Any) -> ArrayType:
-    if outputs.treedef is not LEAF:
-        raise TypeError(f"{name}: the function must return one tensor, not {outputs.treedef}")
-    return outputs.types[0]
+def _one_array(name: str, fun: Function) -> Function:
+    """`fun`, refusing a pytree such as `(loss, aux)`."""
+
+    def checked(*args: Any) -> Any:
+        if (treedef := tree_flatten(result := fun(*args))[1]) is not LEAF:
+            raise TypeError(f"{name}: the function must return one tensor, not {treedef}")
+        return result
+
+    return checked
+
+
+def _one_number(name: str, loss: Function) -> Function:
+    return scalar_only(name, _one_array(name, loss))
 
 
 def ntk(model: Function) -> Callable[..., Tensor]:
@@ -59,8 +67,8 @@ def ntk(model: Function) -> Callable[..., Tensor]:
         shape: list[Any] = []
         jacobians = []
         for batch in batches:
-            sweep = Sweep(name, model, None, params, batch)
-            shape += [batch.size, *_one_array(name, sweep.outputs).shape]
+            sweep = Sweep(name, _one_array(name, model), None, params, batch)
+            shape += [batch.size, *sweep.outputs.types[0].shape]
             jacobians.append(sweep.rows())
         shape *= 3 - len(batches)
 
@@ -102,11 +110,10 @@ def gradient_dots(loss: Function) -> Callable[..., Tensor]:
         params, direction = shared
 
         def example(number: Tensor, *args: Any) -> Tensor:
-            flat = Differentiated(name, scalar_only(name, loss), (params, *args), argnums=0)
-            flat.inputs = weights_of(name, params)
+            flat = in_weights(name, _one_number(name, loss), params, args)
             with Scope(name, Numbered(batch.key, number)):
                 _, slopes = jvp(flat, flat.inputs.values, [*map(unwrap, direction)], name)
-            return wrap(instantiate(slopes[0], _one_array(name, flat.outputs))).reshape(())
+            return flat.tangents(slopes).reshape(())
 
         return vmap(example)(wrap(batch.numbers()), *batch.args)
 
@@ -175,8 +182,7 @@ def projected_grad(loss: Function, size: int, key: ArrayLike) -> Callable[..., T
             cost = sum(positions.values()) * (rows + columns)
             return cost < rows * columns and all(kind.runs in fits for kind in positions)
 
-        sweep = Sweep(name, scalar_only(name, loss), None, params, batch, factored)
-        _one_array(name, sweep.outputs)
+        sweep = Sweep(name, _one_number(name, loss), None, params, batch, factored)
         parts = (_projected(x, *map(unwrap, pair)) for x, pair in zip(sweep.row(), pairs))
         return _summed(parts) / math.sqrt(size)
 
@@ -226,7 +232,7 @@ def fisher_diagonal(loss: Function) -> Function:
     Gaussian, use `gauss_newton_diagonal`.
     """
     name = label("fisher_diagonal", loss)
-    return _diagonal(name, scalar_only(name, loss), None)
+    return _diagonal(name, _one_number(name, loss), None)
 
 
 def gauss_newton_diagonal(model: Function, loss: Function | None = None) -> Function:

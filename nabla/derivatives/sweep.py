@@ -49,6 +49,14 @@ def weights_of(name: str, params: Any) -> Trained:
     return weights
 
 
+def in_weights(name: str, fun: Function, params: Any, example: Any) -> Differentiated:
+    """`fun(params, *example)` as a function of the trainable leaves alone."""
+    flat = Differentiated(name, fun, (params, *example), argnums=0)
+    flat.inputs = weights_of(name, params)
+    flat.roles = flat.inputs.roles
+    return flat
+
+
 def _example_program(
     name: str, model: Function, loss: Function | None, params: Any, examples: Batch
 ) -> tuple[Program, list[Raw], Flat]:
@@ -57,20 +65,19 @@ def _example_program(
     It takes the example's number, its arrays, and a cotangent for each output. It gives the
     gradient of each weight, and then the loss's Hessian times the cotangents.
     """
-    data, weights = Flat(examples.args, is_array), weights_of(name, params)
+    data = Flat(examples.args, is_array)
     with StageTrace(name) as trace:
         number = wrap(trace.new_input(NUMBER))
         example = data.rebuild([trace.new_input(t.with_shape(t.shape[1:])) for t in data.types])
-        flat = Differentiated(name, model, (params, *example), argnums=0)
-        flat.inputs, weighed = weights, []
+        flat, weighed = in_weights(name, model, params, example), []
         with Scope(name, Numbered(examples.key, number)):
-            linear = linearize(flat, weights.values, name)
+            linear = linearize(flat, flat.inputs.values, name)
             types = flat.outputs.types
             if not types or not all(is_float(t.dtype) for t in types):
                 found = ", ".join(map(str, types)) or "nothing"
                 raise TypeError(f"{name}: the output must be real floats, but is {found}")
             cotangents = [*map(trace.new_input, types)]
-            if loss:
+            if loss is not None:
                 gradient = grad(scalar_only(name, loss))
                 slope = lambda *ys: Flat(gradient(flat.outputs.rebuild(ys), *example)).values
                 weighed = [*map(instantiate, jvp(slope, linear.outs, cotangents, name)[1], types)]

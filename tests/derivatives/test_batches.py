@@ -99,6 +99,11 @@ def test_bad_batches_are_refused():
     fisher, spent, orders = nb.fisher_diagonal(loss), pieces(), iter([X, X[::-1]])
     for call, error, text in [
         (lambda: fisher(W, pieces()), TypeError, r"nb.Batches\(source\)"),
+        (lambda: fisher(W, X, [0] * 7), TypeError, "list of numbers"),
+        (lambda: fisher(W, quiet([[X, {"y": [[0.5]] * 7}]])), TypeError, "list of numbers"),
+        (lambda: nb.private_grad(loss, 1, 1, 7)(W, X, [0] * 7), TypeError, "list of numbers"),
+        (lambda: nb.fisher_diagonal(lambda w, x: (x @ w, x))(W, X), TypeError, "one tensor"),
+        (lambda: nb.spectral_density(np.eye(0), KEY), ValueError, "no eigenvalue"),
         (lambda: fisher(W, quiet([])), ValueError, "no example"),
         (lambda: fisher(W, quiet([(X, X[1:])])), ValueError, "along axis 0"),
         (lambda: nb.compile(lambda w: fisher(w, quiet()))(W), TypeError, "Call it outside"),
@@ -129,6 +134,21 @@ def test_memory_is_that_of_one_batch():
     for work in fisher, lambda *args: nb.lanczos(at(*args), model, 1):
         work(model, quiet([x]))
         assert peak_of(lambda work=work: work(model, quiet([x] * 40)))[1] < 10 * x.nbytes
+
+
+@pytest.mark.parametrize("frozen", [0, 2, 3])
+def test_held_leaves_may_stand_anywhere_in_a_module(frozen):
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm(2), nn.Linear(2, 2), nn.Linear(2, 1)).eval()
+    model[frozen].freeze()
+    total, x = (lambda model, x: nb.sin(model(x[None])).sum()), X.astype(np.float32)
+    gradients = np.stack([flat(nb.grad(total)(model, row)) for row in x])
+    close(nb.ntk(total)(model, x), gradients @ gradients.T, 1e-5)
+    close(nb.gradient_dots(total)(model, model, x), gradients @ flat(model), 1e-5)
+    close(flat(nb.fisher_diagonal(total)(model, x)), (gradients**2).sum(0), 1e-5)
+    matrix = nb.kfac(total, corrected=True, max_size=1)(model, x)
+    close(flat(matrix(model)), (gradients**2).sum(0) * flat(model), 1e-5)
+    nodes, weights = nb.spectral_density(matrix, KEY, steps=2, samples=1)
+    close(weights @ nodes, np.mean(np.asarray(matrix.eigenvalues)), 1e-5)
 
 
 def test_frozen_parameters_take_no_room():
@@ -164,6 +184,13 @@ def test_the_trace_and_its_error(run):
     value, error = run(lambda a, key: nb.hutchinson_trace(a, key, 200))(matrix, KEY)
     expected = (2 * ((matrix**2).sum() - (np.diag(matrix) ** 2).sum()) / 200) ** 0.5
     assert 0.7 < error / expected < 1.3 and abs(value - np.trace(matrix)) < 3 * expected
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_the_error_of_a_trace_scales_with_the_matrix(scale):
+    matrix = np.cov(X).astype(np.float32)
+    expected = scale * np.array(nb.hutchinson_trace(matrix, KEY, 5), float)
+    close(nb.hutchinson_trace(scale * matrix, KEY, 5).error, expected[1], 1e-5)
 
 
 @everywhere
