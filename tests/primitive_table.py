@@ -194,7 +194,9 @@ SYMMETRIC = SQUARE @ SQUARE.mT
 for part, read in {"all": np.array, "lower": np.tril, "upper": np.triu}.items():
     row("solve", lambda a, b, read=read: np.linalg.inv(read(a)) @ b, SQUARE, B, part=part)
 row("cholesky", lambda a: scipy.linalg.cholesky(a).T, SYMMETRIC[0])
-row("split", lambda x: (x[:, :1], x[:, 1:]), CUBE, axis=1, at=1)
+ROOT = np.linalg.cholesky(SYMMETRIC[0])
+CHANGE = np.tril(SQUARE[1]) @ ROOT.T
+row("cholesky_tangent", lambda *_: np.tril(SQUARE[1]), CHANGE + CHANGE.T, ROOT)
 row("eigh", np.linalg.eigh, SYMMETRIC, vectors=True)
 row("eigh", lambda a: np.sort(np.linalg.eigvals(a).real), SYMMETRIC, vectors=False)
 for matrix in (SQUARE, TALL, TALL.T):

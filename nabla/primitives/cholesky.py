@@ -5,80 +5,100 @@ a matrix cut into four takes under n³, and its transpose is I. Murray's blocked
 ("Differentiation of the Cholesky decomposition", 2016).
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..interpreters.basics import instantiate
+from ..interpreters.basics import any_of, masked
 from ..interpreters.core import Op
-from ..interpreters.cotangents import Masked, unmasked
-from ..ir import ArrayType, Raw, kinds
+from ..interpreters.cotangents import Masked, is_linear, not_linear, unmasked
+from ..ir import ArrayType, Raw, is_inexact
+from .complex import conjugated
 from .elementwise import add, mul, sub
 from .linalg import hermitian, identity, lapack, mh, mm, solve, triangle
-from .rules import partials, replaced, require
-from .shape import concatenate, full, like, slice_axis
+from .rules import jvp_of, partials, require
+from .shape import concatenate, leading, like, slice_axis
 
-_WHOLE = 96  # up to this order, cutting a matrix saves less than its extra steps cost
-
-
-def _halves(x: Any, axis: int, at: int) -> list[Raw]:
-    return [slice_axis(x, axis, 0, at), slice_axis(x, axis, at, x.shape[axis] - at)]
+_WHOLE = 64  # up to this order, cutting a matrix saves less than its extra steps cost
 
 
-def _split_type(x: ArrayType, axis: int, at: int) -> list[ArrayType]:
-    require(0 <= axis < len(x.shape) and 0 <= at <= x.shape[axis], "split", x, axis, at)
-    return [ArrayType(replaced(x.shape, axis, n), x.dtype) for n in (at, x.shape[axis] - at)]
+def _is_whole(a: Raw) -> bool:
+    return not isinstance(a.shape[-1], int) or a.shape[-1] <= _WHOLE
 
 
-def _split_transpose(cts: Sequence[Any], x: Any, axis: int, at: int) -> list[Any]:
-    types = _split_type(x.type, axis, at)
-    whole = concatenate(*map(instantiate, map(unmasked, cts), types), axis=axis)
-    if not x.wants_mask or not any(ct is None or type(ct) is Masked for ct in cts):
-        return [whole]
-    masks = [
-        ct.mask if type(ct) is Masked else full(t.shape, ct is not None, np.dtype(bool))
-        for ct, t in zip(cts, types)
-    ]
-    return [Masked(whole, concatenate(*masks, axis=axis))]
+def _quarters(a: Raw) -> list[Raw]:
+    n, rank = a.shape[-1], len(a.shape)
+    at = (n + 32) // 64 * 32
+    halves = (0, at), (at, n - at)
+    strips = (slice_axis(a, rank - 2, *rows) for rows in halves)
+    return [slice_axis(strip, rank - 1, *columns) for strip in strips for columns in halves]
 
 
-# Two slices that make up the whole, so that their cotangents are joined and not padded and added.
-split: Op = Op(
-    "split",
-    _split_type,
-    lambda x, axis, at: np.split(x, [at], axis),
-    jvp=lambda xs, dxs, **params: (split(*xs, **params), split(*dxs, **params)),
-    transpose=_split_transpose,
-    batch=lambda over, xs, batched, axis, at: (split(*xs, axis=axis + 1, at=at), [True] * 2),
-    expand=_halves,
-    masking="own",
-    multiple_results=True,
-    params={"axis": kinds.COUNT, "at": kinds.COUNT},
-)
+def _joined(*quarters: Raw) -> Raw:
+    last = len(quarters[0].shape) - 1
+    strips = (concatenate(*quarters[i : i + 2], axis=last) for i in (0, 2))
+    return concatenate(*strips, axis=last - 1)
+
+
+def _phi(x: Raw) -> Raw:
+    """The lower triangle, with half of the diagonal."""
+    return mul(triangle(x, True), sub(like(x, 1), mul(identity(x), like(x, 0.5))))
 
 
 def _tangent(da: Raw, low: Raw) -> Raw:
-    """The change in the factor `low` that the Hermitian part of `da` makes."""
-    n, rows, columns = low.shape[-1], len(low.shape) - 2, len(low.shape) - 1
-    if not isinstance(n, int) or n <= _WHOLE:
+    if _is_whole(low):
         x = solve(low, mh(solve(low, hermitian(da), part="lower")), part="lower")
-        return mm(low, mul(triangle(x, True), sub(like(x, 1), mul(identity(x), like(x, 0.5)))))
-    at = (n + 32) // 64 * 32
-    (l11, _), (l21, l22) = (_halves(x, columns, at) for x in _halves(low, rows, at))
-    (a11, a12), (a21, a22) = (split(x, axis=columns, at=at) for x in split(da, axis=rows, at=at))
-    d11 = _tangent(a11, l11)
-    a12 = mul(add(a12, mh(a21)), like(a12, 0.5))
+        return mm(low, _phi(x))
+    (a11, a12, a21, a22), (l11, _, l21, l22) = _quarters(da), _quarters(low)
+    d11, a12 = _tangent(a11, l11), mul(add(a12, mh(a21)), like(a12, 0.5))
     d21 = mh(solve(l11, sub(a12, mm(d11, mh(l21))), part="lower"))
-    d22 = _tangent(sub(a22, mm(add(d21, d21), mh(l21))), l22)
-    above, below = concatenate(d11, like(a12, 0), axis=columns), concatenate(d21, d22, axis=columns)
-    return concatenate(above, below, axis=rows)
+    return _joined(d11, like(a12, 0), d21, _tangent(sub(a22, mm(add(d21, d21), mh(l21))), l22))
 
+
+def _adjoint(ct: Raw, low: Raw) -> Raw:
+    if _is_whole(low):
+        x = solve(mh(low), _phi(mm(mh(low), ct)), part="upper")
+        return hermitian(solve(mh(low), mh(x), part="upper"))
+    (c11, _, c21, c22), (l11, _, l21, l22) = _quarters(ct), _quarters(low)
+    g22 = _adjoint(c22, l22)
+    g12 = solve(mh(l11), sub(mul(mh(c21), like(mh(c21), 0.5)), mm(mh(l21), g22)), part="upper")
+    moved = mm(g12, l21)
+    return _joined(_adjoint(sub(c11, add(moved, moved)), l11), g12, mh(g12), g22)
+
+
+def _tangent_type(da: ArrayType, low: ArrayType) -> ArrayType:
+    is_square = len(da.shape) >= 2 and da.shape[-1] == da.shape[-2]
+    require(is_square and is_inexact(da.dtype) and da.matches(low), "cholesky_tangent", da, low)
+    return da
+
+
+def _tangent_transpose(ct: Any, da: Any, low: Raw) -> list[Any]:
+    if is_linear(low):
+        raise not_linear("cholesky_tangent")
+    x = conjugated(_adjoint(conjugated(unmasked(ct)), low))
+    if type(ct) is Masked:  # a factorisation fails as a whole, so no finer mask is of use
+        x = masked(x, leading(any_of(ct.mask, (len(x.shape) - 2, len(x.shape) - 1)), x.shape))
+    return [x, None]
+
+
+# The change in the factor `low` that the Hermitian part of `da` makes. As a primitive, its
+# transpose carries no mask through the blocks, which would take twice as many equations.
+cholesky_tangent: Op = Op(
+    "cholesky_tangent",
+    _tangent_type,
+    _tangent,
+    jvp=jvp_of(_tangent),
+    transpose=_tangent_transpose,
+    batch=lambda axis, xs, batched: cholesky_tangent(*axis.spread(xs, batched)),
+    expand=_tangent,
+    masking="mix",
+    params={},
+)
 
 # It factors the Hermitian part of its operand.
 cholesky: Op = lapack(
     "cholesky",
     lambda a: np.linalg.cholesky(a / 2 + a.mT.conj() / 2),
     lambda m, n: [(n, n)],
-    jvp=partials(lambda da, low, a: _tangent(da, low)),
+    jvp=partials(lambda da, low, a: (_tangent if _is_whole(a) else cholesky_tangent)(da, low)),
 )

@@ -176,7 +176,7 @@ def _bell(x: Raw) -> Raw:
 
 
 def _ndtr_expanded(x: Raw) -> Raw:
-    """Φ(-t) is exp(-t²/2) u P(u), with u = 1 / (1 + 0.3 t). MAX has no vector form of `erfc`."""
+    """Φ(-t) is exp(-t²/2) u P(u), with u = 1 / (1 + 0.3 t). That is quicker than `erfc`."""
     if x.dtype == np.float64:
         return _times(0.5, erfc(_times(-math.sqrt(0.5), x)))
     wide = e.as_dtype(x, accumulator(x.dtype))

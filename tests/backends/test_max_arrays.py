@@ -144,6 +144,8 @@ for spec, sizes, dtype in [
     ("bthd,bshd->bhts", (2, 9, 3, 16, 9), F32), ("bhts,bshd->bthd", (2, 3, 9, 9, 16), F32),
     ("acbik,bcakj->abcij", (2, 2, 3, 5, 6, 7), F32), ("kil,ljk->ij", (5, 9, 6, 20), F32),
     ("ik,kj->ij", (3, 0, 4), F32), ("ik,kj->ij", (0, 3, 4), F32), (",->", (), F32),
+    *(("ik,kj->ij", (5, 6, n), dtype) for n in (3, 7, 16, 24, 47, 64, 83) for dtype in (F32, F64)),
+    ("bki,bjk->bji", (900, 5, 7, 3), F32), ("ibk,bkj->ibj", (6, 3, 4, 19), F32),
     ("ik,kj->ij", (9, 20, 11), I32), ("ik,kj->ij", (9, 3000, 11), BF16),
 ]:  # fmt: skip
     operands = spec.split("->")[0].split(",")
@@ -172,6 +174,25 @@ def recurrence(w, h):
 
 
 add("dot-in-loop", recurrence, whole(20, 20), whole(9, 20), zero_signs=False)
+
+
+def distances(x):
+    """Its loops want `x` transposed, and the last adds up a value that repeats along a kept axis."""
+    n, shape = len(x.shape), (x.shape[0], *x.shape)
+    gaps = p.sub(*(p.broadcast(x, shape=shape, axes=(i, n)) for i in range(2)))
+    squares = p.reduce_sum(p.mul(gaps, gaps), axes=(n,))
+    return [squares, p.reduce_sum(p.broadcast(squares, shape=shape, axes=(0, 1)), axes=(0,))]
+
+
+def both_ways(w, v):
+    """One hoisted copy of the matrix serves both products."""
+    step = lambda w, v: [p.sign(einsum("ik,i->k")(w, p.sign(einsum("ik,k->i")(w, v))))]
+    body = stage_closed(step, [type_of(w), type_of(v)])
+    return p.scan(w, v, body=body, consts=1, carries=1, length=3, reverse=False)
+
+
+add("laid-out-anew", distances, whole(70, 3), zero_signs=False)
+add("laid-out-before-a-loop", both_ways, whole(200, 9), whole(9), zero_signs=False)
 
 
 def convolve(x, w):

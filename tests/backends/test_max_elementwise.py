@@ -1,5 +1,8 @@
 """Every elementwise lowering, on edge values and a sweep of ordinary ones."""
 
+import ctypes.util
+import functools
+
 import numpy as np
 import pytest
 import scipy.special
@@ -10,6 +13,8 @@ from nabla.ir.types import DTYPES
 
 pytestmark = pytest.mark.max
 cases = Cases()
+LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
+LIBM.lgamma.restype = ctypes.c_double
 EXACT = "neg abs sign floor ceil round sqrt relu".split()
 ROUNDED = "exp expm1 log log1p sin cos tan tanh asin acos sinh cosh asinh acosh atanh erf".split()
 COMPARISONS = "eq ne lt le".split()
@@ -32,6 +37,11 @@ def digamma(x):
     return np.where((x < 0) & (gap != 0), reflected, scipy.special.digamma(x))
 
 
+def lgamma(x):
+    """The C library's, which unlike SciPy's and Python's keeps its digits beside its zeros."""
+    return np.array([LIBM.lgamma(ctypes.c_double(value)) for value in x]).astype(x.dtype)
+
+
 def together(names):
     """Cases that share their operands and a kernel; a failure shows in the order of `names`."""
     return lambda *xs: [getattr(p, name)(*xs) for name in names]
@@ -50,6 +60,28 @@ for dtype in (F32, F64):
     tiny = float(np.finfo(dtype).tiny)
     cases.add(f"logistic-{dtype}", p.logistic, x, ulps=4, floor=tiny * 1e16)
     cases.add(f"erfc-{dtype}", p.erfc, x, ulps=4 if dtype == F32 else 600, floor=tiny * 1e16)
+    special = lambda name: functools.partial(p.special, name=name)
+    tails = np.concatenate([x, np.geomspace(tiny / 1e5, 1, 999).astype(dtype)])
+    cases.add(f"ndtri-{dtype}", special("ndtri"), tails, ulps=6)
+    cases.add(f"erfcx-{dtype}", special("erfcx"), x, ulps=1 if dtype == F32 else 600)
+    cases.add(f"erfcx-tail-{dtype}", special("erfcx"), abs(x), ulps=8)
+    # Relative to the value, also beside the zeros at 1 and 2.
+    beside = np.concatenate([abs(x), *(k + x[abs(x) < 1] for k in (1, 2, 8))])
+    cases.add(f"lgamma-digits-{dtype}", p.lgamma, beside, judge=lgamma, ulps=4)
+    other, whole = rng.permutation(x), rng.integers(1, 10, x.shape).astype(dtype)
+    for name in ("rem", "floor_div"):
+        cases.add(
+            f"{name}-sweep-{dtype}",
+            getattr(p, name),
+            np.r_[x, (x / 16) * whole],
+            np.r_[other, x / 16],
+        )
+    cases.add(f"atan2-sweep-{dtype}", p.atan2, x, other, judge=in_float64(p.atan2), ulps=2)
+    bases, exponents = np.r_[x, x], np.r_[other, whole - 5]
+    cases.add(f"pow-sweep-{dtype}", p.pow, bases, exponents, judge=in_float64(p.pow), ulps=1)
+    bases, exponents = (k.ravel() for k in np.mgrid[-21:22, 0 : 6 if dtype == F32 else 13])
+    exact = lambda x, y: (x.astype(int) ** y.astype(int)).astype(x.dtype)
+    cases.add(f"pow-exact-{dtype}", p.pow, *np.array([bases, exponents], dtype), judge=exact)
     moderate = x[~(abs(x) > 1e3) & ~((abs(x) < 1e-30) & (x != 0))]
     cases.add(f"lgamma-{dtype}", p.lgamma, moderate, ulps=32, floor=1)
     for n in (0, 1, 2):
@@ -74,6 +106,10 @@ for dtype in map(np.dtype, ("int8", "uint16", "int32", "uint64", "int64")):
     names = "add sub mul rem floor_div maximum minimum and_ or_ xor shift_left shift_right"
     for name in ("rem", "floor_div"):
         cases.add(f"{name}-{dtype}", getattr(p, name), *pairs(dtype))
+        limits = np.iinfo(dtype)  # quotients on both sides of what a float64 holds exactly
+        x, y = rng.integers(limits.min, limits.max, (2, 64, 32), dtype)
+        shifts = (np.arange(64)[:, None] % limits.bits).astype(dtype)
+        cases.add(f"{name}-sweep-{dtype}", getattr(p, name), x >> shifts, y >> shifts[::-1])
     rest = [name for name in names.split() if name not in ("rem", "floor_div")] + COMPARISONS
     cases.add(f"binary-{dtype}", together(rest), *pairs(dtype))
     cases.add(f"unary-{dtype}", together(["neg", "abs", "sign", "not_"]), edges(dtype))

@@ -33,6 +33,12 @@ def test_forward(dtype):
     np.testing.assert_allclose(nb.jvp(nb.linalg.cholesky, (a,), (da,))[1], expected, atol=1e-7)
 
 
+def test_reverse_on_complex_matrices():
+    a, da = definite(complex), draw(complex)
+    real = lambda t: abs(nb.linalg.cholesky(a + t * nb.asarray(da)) + 1).sum()
+    np.testing.assert_allclose(nb.grad(real)(np.array(0.0)), slope(real, np.array(0.0), 1), 1e-6)
+
+
 def test_reverse_to_the_second_order():
     a, da = definite(), draw(float)
     gradient, curvature = map(np.asarray, nb.jvp(nb.grad(loss), (a,), (da,)))

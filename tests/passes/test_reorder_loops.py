@@ -129,6 +129,20 @@ def test_a_long_loop_keeps_its_small_sum():
     assert [e.primitive.name for e in program.equations].count("dot") == 0
 
 
+@pytest.mark.parametrize("steps, leaves", [(50, True), (50_000, False)])
+def test_small_sums_leave_a_loop_whose_stacks_stay_in_cache(steps, leaves):
+    def loss(params, xs):
+        w, bias = params
+        return nb.scan(lambda h, x: (nb.tanh((h + x) @ w + bias), None), xs[0], xs)[0].sum()
+
+    params, xs = (normal(16, 16), normal(16)), nb.ones((steps, 4, 16), "float64")
+    *_, backward = (e for e in optimized(nb.grad(loss), params, xs).walk() if "carries" in e.params)
+    assert backward.params["carries"] == (1 if leaves else 3)
+    if leaves:
+        found = nb.compile(nb.grad(loss), backend="numpy")(params, xs)
+        np.testing.assert_allclose(nb.ravel(found)[0], nb.ravel(nb.grad(loss)(params, xs))[0])
+
+
 def test_a_wide_sum_of_narrow_products_stays_wide():
     xs = nb.ones((40, 256), "float16") * 16
     step = lambda g, x: (g + (x[:, None] @ (x * 16)[None]).astype("float32"), None)

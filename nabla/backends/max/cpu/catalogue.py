@@ -25,7 +25,7 @@ from {package}.angles import acos, acosh, asin, asinh, atan2, atanh, cosh, sine,
 from {package}.maths import *
 from {package}.memory import *
 from {package}.powers import power
-from {package}.special import erf, erf_inv, erfc, lgamma, polygamma
+from {package}.special import erf, erf_inv, erfc, erfcx, lgamma, ndtri, polygamma
 """
 CUMSUM_LANES, MATRIX_LANES = 16, 8
 _FLOATS: list[np.dtype] = [np.dtype("float32"), np.dtype("float64")]

@@ -67,6 +67,8 @@ TABLE: dict[str, tuple[str, int]] = {
     "lgamma": ("lgamma({0})", 60),
     "polygamma": ("polygamma({0}, Int({1}[0]))", 300),
 }
+# The values of the primitive `special` that need no host. They too are computed in float64.
+SPECIAL = {"erfcx": ("erfcx({0})", 60), "ndtri": ("ndtri({0})", 250)}
 _LOGICAL = ("and", "or", "xor", "not")
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _ON_INTEGERS = *_COMPARISONS, *"add sub mul neg abs sign maximum minimum rem floor_div".split()
@@ -142,6 +144,11 @@ def threefry(*words: Value) -> list[Value]:
     return [formula(f"{text}[{i}]", words[0].dtype, *words, cost=45) for i in range(2)]
 
 
+def special(x: Value, name: str) -> Value:
+    text, cost = SPECIAL[name]
+    return convert(formula(text, FLOAT64, convert(x, FLOAT64), cost=cost), x.dtype)
+
+
 def apply(name: str, result: np.dtype, *xs: Value, **params: Any) -> Value:
     """The elementwise primitive `name`, whose result has dtype `result`."""
     if name == "convert":
@@ -166,6 +173,7 @@ def every_kind(operand: Callable[[np.dtype], Value]) -> Iterator[Value]:
     """A use of each primitive on each dtype that it takes, from which the engine is stocked."""
     dtypes = sorted(REALS, key=str)
     yield from threefry(*[operand(np.dtype("uint32"))] * 4)
+    yield from (special(operand(FLOAT64), name) for name in SPECIAL)
     for dtype in dtypes:
         x = operand(dtype)
         yield from (convert(x, other) for other in dtypes)

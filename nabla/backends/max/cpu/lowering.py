@@ -40,6 +40,13 @@ def can_lower(primitive: Primitive) -> bool:
     return known or primitive.host or primitive.expand is not None
 
 
+def _is_hosted(equation: Equation) -> bool:
+    """The engine has kernels of its own for some uses of the host's primitives."""
+    if equation.primitive.name == "special":
+        return equation.params["name"] not in formulas.SPECIAL
+    return equation.primitive.host and not linalg.is_native(equation)
+
+
 def is_surely_faster(program: Program, sizes: Bindings) -> bool:
     """Whether little of the work is of a kind that NumPy may do more quickly than the engine."""
 
@@ -47,8 +54,7 @@ def is_surely_faster(program: Program, sizes: Bindings) -> bool:
         name, dtypes = equation.primitive.name, [a.type.dtype for a in equation.inputs]
         if any(dtype.kind == "c" for dtype in dtypes):
             return True
-        is_hosted = equation.primitive.host and not linalg.is_native(equation)
-        return is_hosted or name == "argsort"
+        return _is_hosted(equation) or name == "argsort"
 
     return 10 * program_cost(program, sizes, may_be_slow) < program_cost(program, sizes)
 
@@ -131,7 +137,7 @@ class Lowering(Builder):
     def results(self, equation: Equation, xs: list[Value]) -> Sequence[Value]:
         primitive, params = equation.primitive, equation.params
         name, types = primitive.name, [v.type for v in equation.outputs]
-        if (primitive.host and not linalg.is_native(equation)) or name == "mojo":
+        if _is_hosted(equation) or name == "mojo":
             return self.host(equation, xs)
         if name == "barrier":
             return xs
@@ -144,6 +150,8 @@ class Lowering(Builder):
             return rule(types, xs, **params)
         if all(0 in t.shape for t in types) and not equation.effects:
             return self.allocate_all(types)
+        if name == "special":
+            return [formulas.special(*xs, **params)]
         if name in linalg.RULES:
             return linalg.results(self, equation, xs)
         if name in formulas.NAMES:

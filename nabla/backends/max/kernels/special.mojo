@@ -24,7 +24,10 @@ comptime BERNOULLI = SIMD[DType.float64, 8](
 
 @inline(.always)
 def tail_series[d: DType, w: SIMDLength](t: SIMD[d, w]) -> SIMD[d, w]:
-    """((1 + 2 x) exp(x²) erfc(x) - 1) / (t + 1), for t = (x - 3) / (x + 3)."""
+    """((1 + 2 x) exp(x²) erfc(x) - 1) / (t + 1), for t = (x - 3) / (x + 3).
+
+    In float32 it holds up to x = 10, where erfc underflows.
+    """
     comptime if single[d]:
         return polynomial[
             -0.000289535875, -0.000542159981, 0.00251407715, 7.66446196e-05, -0.0238507877,
@@ -32,14 +35,14 @@ def tail_series[d: DType, w: SIMDLength](t: SIMD[d, w]) -> SIMD[d, w]:
         ](t)
     else:
         return polynomial[
-            -1.3937249721312518e-09, -5.9510719861208825e-09, 5.942687228958034e-10,
-            4.338889078579733e-08, 4.717729093871201e-08, -1.9520544858458637e-07,
-            -4.126425426324102e-07, 7.762923129496383e-07, 2.6920749654515636e-06,
-            -3.4275942192597036e-06, -1.6671892258830745e-05, 2.1622818813504674e-05,
-            0.00010347639173883578, -0.00020863651398202044, -0.0005711957585974018,
-            0.0024598861614723586, 6.950565723741619e-05, -0.023840020579232988,
-            0.09214804792290414, -0.21142171133808524, 0.3410668700408584, -0.38862916439431094,
-            0.25300805826972966,
+            7.920965116118457e-10, 2.0278558098047014e-10, -8.124956688970757e-09,
+            -5.2369966014574084e-09, 4.549157825306123e-08, 5.646559546603868e-08,
+            -1.9566502684065634e-07, -4.2110592245362386e-07, 7.755855164618061e-07,
+            2.6969347635443664e-06, -3.4269113375036523e-06, -1.667371632686496e-05,
+            2.1622534156210607e-05, 0.00010347684020293217, -0.00020863644843808612,
+            -0.0005711958288361646, 0.0024598861529980553, 6.950566380160696e-05,
+            -0.023840020578660918, 0.09214804792258235, -0.21142171133810203, 0.34106687004086467,
+            -0.38862916439431083, 0.25300805826972966,
         ](t)
 
 
@@ -55,37 +58,72 @@ def erfc[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
 
 
 @inline(.always)
+def erfcx[w: SIMDLength](x: SIMD[F64, w]) -> SIMD[F64, w]:
+    var size = minimum(abs(x), 1e30)
+    var u = (size + size) / (size + 3)
+    var y = fma(u * 0.5, tail_series(u - 1), 0.5) / (abs(x) + 0.5)
+    if not x.lt(0).reduce_or():
+        return y
+    size = minimum(size, 27)  # where exp(x²) has overflowed
+    var square = rounded(size * size)
+    return x.lt(0).select(fma(exp(square), fma(fma(size, size, -square), 2, 2), -y), y)
+
+
+@inline(.always)
+def erf_series[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
+    """For |x| up to 1."""
+    var series = polynomial[
+        -7.795898827002142e-10, 1.3720064546777686e-08, -1.6208483801871705e-07,
+        1.6447424703317362e-06, -1.492473690741966e-05, 0.00012055294904839707,
+        -0.0008548325975389692, 0.0052239776071164225, -0.02686617064323777,
+        0.11283791670945006, -0.37612638903183543, 0.12837916709551256,
+    ](x * x)
+    return fma(x, series, x)
+
+
+@inline(.always)
 def erf[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
     comptime if single[d]:
         var size = minimum(abs(x), 5).cast[DType.float32]()
         return is_nan(x).select(x, copysign(rough_erf(size).cast[d](), x))
     else:
-        var series = polynomial[
-            -7.795898827002142e-10, 1.3720064546777686e-08, -1.6208483801871705e-07,
-            1.6447424703317362e-06, -1.492473690741966e-05, 0.00012055294904839707,
-            -0.0008548325975389692, 0.0052239776071164225, -0.02686617064323777,
-            0.11283791670945006, -0.37612638903183543, 0.12837916709551256,
-        ](x * x)
-        return abs(x).lt(1).select(fma(x, series, x), copysign(1 - erfc(abs(x)), x))
+        return abs(x).lt(1).select(erf_series(x), copysign(1 - erfc(abs(x)), x))
 
 
 @inline(.always)
-def erf_inv[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
+def invert[d: DType, w: SIMDLength](size: SIMD[d, w], rest: SIMD[d, w]) -> SIMD[d, w]:
+    """The y with erf(y) = size and erfc(y) = rest. Each of the two has digits that the other lacks."""
     comptime F = SIMD[d, w]
-    var size = abs(x)
-    var spread = -log((1 - size) * (1 + size))
+    var spread = -log(rounded(rest * (1 + size)))
     var central = spread.lt(5)
     var t = central.select(spread - 2.5, sqrt(spread) - 3)
     var p = central.select(F(2.81022636e-08), F(-0.000200214257))
     comptime for i in range(8):
         p = fma(p, t, central.select(F(CENTRAL[i].cast[d]()), F(TAIL[i].cast[d]())))
-    var y = p * size
+    var y = rounded(p * size)
     comptime if not single[d]:
-        y = spread.gt(16).select(sqrt(spread - 0.5 * log(spread * (PI / 4))), y)
-        for _ in range(3):  # Halley's method
-            var error = size.lt(0.5).select(erf(y) - size, (1 - size) - erfc(y))
-            y -= error / fma(y, error, rounded(1.1283791670955126 * exp(-y * y)))
-    return copysign(size.eq(1).select(F(inf[d]()), y), x)
+        var (is_near, is_far, logarithm) = (size.lt(0.8), spread.gt(14), log(rest))
+        y = is_far.select(sqrt(fma(log(spread * (PI / 4)), -0.5, spread)), y)
+        # Halley's method triples the digits, so only the rough start in the far tail needs it again.
+        for turn in range(3 if is_far.reduce_or() else 1):
+            var scale = exp(fma(y, y, is_near.select(F(0), logarithm)))
+            var beyond = scale - erfcx(y.cast[F64]()).cast[d]()
+            var error = is_near.select((erf_series(y) - size) * scale, beyond)
+            var better = y - error / fma(y, error, 1.1283791670955126)
+            y = is_far.select(better, y) if turn else better
+    return rest.eq(0).select(F(inf[d]()), y)
+
+
+@inline(.always)
+def erf_inv[d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
+    return copysign(invert(abs(x), 1 - abs(x)), x)
+
+
+@inline(.always)
+def ndtri[w: SIMDLength](p: SIMD[F64, w]) -> SIMD[F64, w]:
+    var centred = fma(p, 2, -1)
+    var y = invert(abs(centred), rounded(minimum(p, 1 - p) * 2))
+    return copysign(y * 1.4142135623730951, centred)
 
 
 @inline(.always)
