@@ -177,7 +177,7 @@ add("dot-in-loop", recurrence, whole(20, 20), whole(9, 20), zero_signs=False)
 
 
 def distances(x):
-    """Its loops want `x` transposed, and the last adds up a value that repeats along a kept axis."""
+    """Its loops want `x` transposed, and the last sums a value that repeats along a kept axis."""
     n, shape = len(x.shape), (x.shape[0], *x.shape)
     gaps = p.sub(*(p.broadcast(x, shape=shape, axes=(i, n)) for i in range(2)))
     squares = p.reduce_sum(p.mul(gaps, gaps), axes=(n,))

@@ -125,7 +125,7 @@ def test_only_a_plain_sum_leaves_its_loop(name, steps):
 
 
 def test_a_long_loop_keeps_its_small_sum():
-    program = optimized(nb.grad(recurrent(lambda w, h: nb.sin(h @ w))), W, normal(1000, D))
+    program = optimized(nb.grad(recurrent(lambda w, h: nb.sin(h @ w))), W, normal(20_000, D))
     assert [e.primitive.name for e in program.equations].count("dot") == 0
 
 
