@@ -4,15 +4,22 @@ from ... import primitives as p
 from ...ir import Equation, Primitive
 from ..notes import note
 
+FACTORED = "It is never built: its reductions are computed from its factors."
 RETURNED = "It is returned."
-CHUNKS = "Take fewer examples at a time, as with the chunk_size of clipped_grad."
+CHUNKS = (
+    "If it is too large, take fewer examples at a time, as with the chunk_size of clipped_grad."
+)
 _SPELLINGS: dict[Primitive, str] = {p.select: "where", p.convert: "cast"}
+
+
+def _note(source: Equation, text: str, advice: str = "") -> None:
+    note(source, text, advice, key=source.outputs[0])
 
 
 def note_needed(source: Equation, reader: Equation | None, is_opaque: bool) -> None:
     """`reader` needs the elements of the source, or of what follows from it. None is the caller."""
     if reader is None:
-        return note(source, RETURNED, "Return only sums, norms or products of it.")
+        return _note(source, RETURNED, "Return only sums, norms or products of it.")
     place = f" at {reader.line}" if reader.line else ""
     if is_opaque:
         text = f"Its factors are lost in the {reader.primitive}{place}."
@@ -26,13 +33,12 @@ def note_needed(source: Equation, reader: Equation | None, is_opaque: bool) -> N
         advice = (
             "Keep to sums, products, squares and 2-norms of it, and to masks of whole examples."
         )
-    note(source, text, advice)
+    _note(source, text, advice)
 
 
-def note_outcome(source: Equation, is_taken: bool, share: float) -> None:
-    """`share` is the new code's cost as a share of the old, as far as it was written."""
+def note_outcome(source: Equation, is_taken: bool) -> None:
     if is_taken:
-        note(source, f"It is never built: its factors do the work at {share:.0%} of the cost.")
+        _note(source, FACTORED)
     else:
         text = "Working on its factors would not be clearly cheaper, as for a long sequence."
-        note(source, text, CHUNKS)
+        _note(source, text, CHUNKS)
