@@ -137,7 +137,7 @@ class Lowering(Builder):
     def results(self, equation: Equation, xs: list[Value]) -> Sequence[Value]:
         primitive, params = equation.primitive, equation.params
         name, types = primitive.name, [v.type for v in equation.outputs]
-        if _is_hosted(equation) or name == "mojo":
+        if _is_hosted(equation) or primitive.user_kernel:
             return self.host(equation, xs)
         if name == "barrier":
             return xs
