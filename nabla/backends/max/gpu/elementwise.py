@@ -21,6 +21,7 @@ _ON_FLOAT32 = {"sin": "sin", "cos": "cos", "pow": "pow"}
 # These call the host's C library for some inputs.
 _NEEDS_HOST = re.compile(r"sine|power|gamma")
 _NEEDS_HOST_FOR = {"rem": (_FLOAT32, _FLOAT64), "floor_div": (_FLOAT32, _FLOAT64)}
+_NEEDS_HOST_FOR |= {"erf": (_FLOAT64,), "erf_inv": (_FLOAT64,)}  # type: ignore[dict-item]
 
 IMPORTS = """\
 import extensibility
