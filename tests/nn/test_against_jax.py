@@ -97,6 +97,8 @@ def test_an_initializer_refuses_a_vector(name):
     ],
 )
 def test_dot_product_attention(batch, options):
+    if "query_seq_lengths" in options and jax.__version_info__ < (0, 7):
+        pytest.skip("the last JAX for Python 3.10 gives NaN for a query that sees no key")
     rng = np.random.default_rng(0)
     operands = [rng.normal(size=(*batch, n, heads, 3)) for n, heads in [(5, 4), (6, 2), (6, 2)]]
     lengths = lambda x: np.int32(x if batch else x[:1])

@@ -57,6 +57,7 @@ def agree(case, results, values):
     single = values is SINGLE
     for x, y in zip(results, expected, strict=True):
         kind = "c" if "linalg.eig(" in case else y.dtype.kind  # NumPy's depends on the values
+        kind = "f" if "linalg.cond(" in case else kind  # and NumPy 2.2's is complex
         assert (x.shape, x.dtype.kind) == (y.shape, kind), case
         assert kind not in "fc" or xp.finfo(x).bits == (32 if single else 64), case
         if "+ 1e-4" not in case or not single:

@@ -1,6 +1,7 @@
 """The manual's count of JAX's names. `python tests/project/test_coverage.py` prints its rows."""
 
 import importlib
+import typing
 from pathlib import Path
 
 import jax
@@ -26,7 +27,8 @@ def rows():
     for path, page in PAGES.items():
         theirs, ours = (importlib.import_module(root + path) for root in ("jax", "nabla"))
         public = {name: x for name, x in vars(theirs).items() if not name.startswith("_")}
-        names = [name for name, x in public.items() if callable(x) or path == ".scipy.stats"]
+        is_counted = lambda x: callable(x) and not typing.get_origin(x)  # no alias of a type
+        names = [name for name, x in public.items() if is_counted(x) or path == ".scipy.stats"]
         count = sum(hasattr(ours, name) for name in names)
         share = f"{count} of {len(names)} ({count / len(names):.0%})"
         yield f"| `jax{path}` | {share} | {page} |"

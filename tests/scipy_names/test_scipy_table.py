@@ -34,3 +34,8 @@ def test_every_case_on_max():
     found = nb.compile(everything, backend="max", fullgraph=True)(nb.tree_map(nb.asarray, INPUTS))
     for case, results in zip(SMOOTH + ROUGH, found, strict=True):
         assert_close(results, reference(case), 1e-9, 1e-11)
+
+
+def test_there_is_one_way_to_choose_nothing():
+    """Not in the table, since SciPy 1.15 gives 0 for these."""
+    assert nb.scipy.special.comb(nb.asarray([0, 0.3]), 0, repetition=True).tolist() == [1, 1]
