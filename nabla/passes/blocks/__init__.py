@@ -5,18 +5,19 @@
 
 from ...ir import Program
 from ..cost import program_cost
-from .batch import cut_batch, row_bytes
+from .batch import BLOCK_BYTES, cut_batch, row_bytes
 from .cuts import size_in_bytes
 from .wide import LEAST_BLOCKS, WIDE_BYTES, cut_wide
 
 _LARGE = LEAST_BLOCKS * WIDE_BYTES
+_SPARING_BYTES = _LARGE // 2  # of a block that is there to spare memory, and need not fit a cache
 
 
-def _blocked(program: Program) -> Program:
+def _blocked(program: Program, block_bytes: int = BLOCK_BYTES) -> Program:
     """The batch goes first, since it makes nothing twice, unless a single row is itself wide."""
     if row_bytes(program) >= _LARGE:
-        return cut_batch(cut_wide(program))
-    return cut_wide(cut_batch(program))
+        return cut_batch(cut_wide(program), block_bytes)
+    return cut_wide(cut_batch(program, block_bytes))
 
 
 def _largest(program: Program) -> int:
@@ -35,5 +36,5 @@ def cut_into_blocks(reordered: Program, written: Program) -> Program:
         return blocked
     if 2 * program_cost(written, {}) > 3 * program_cost(reordered, {}):
         return blocked
-    other = _blocked(written)
+    other = _blocked(written, _SPARING_BYTES)
     return other if 2 * _largest(other) <= largest else blocked
