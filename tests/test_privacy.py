@@ -240,6 +240,14 @@ def test_the_system_seeds_every_draw_afresh(run):
     assert keyed(KEY).tolist() == keyed(KEY).tolist() != keyed(nb.random.key(4)).tolist()
 
 
+def test_a_derivative_never_draws_the_noise_again():
+    noisy = lambda x, key=None: nb.add_noise(x, 1.0, key)
+    with pytest.raises(nb.errors.NotDifferentiableError, match="noise that has no key"):
+        nb.grad(nb.checkpoint(lambda x: nb.exp(noisy(x))))(0.0)
+    value, slope = nb.value_and_grad(nb.checkpoint(lambda x: nb.exp(noisy(x, KEY))))(0.0)
+    assert value == slope and nb.grad(nb.checkpoint(noisy))(0.0) == 1
+
+
 def test_a_file_does_not_keep_one_seed_from_the_system():
     with pytest.raises(TypeError, match="cannot be saved"):
         nb.export(lambda x: nb.add_noise(x, 1.0), X)

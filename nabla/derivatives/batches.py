@@ -21,6 +21,7 @@ from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.handle import as_size, is_array, scalar_kind, unwrap, wrap
 from ..tensors.stream import Stream, next_key
 from ..tracebacks import entry_point
+from ..transforms.boundary import called
 from ..transforms.compile.function import compile
 from .deferred import rewritten
 
@@ -227,15 +228,13 @@ def untraced(fun: FlatFunction, args: Sequence[Raw], types: Sequence[ArrayType])
 class Work:
     """What is done to each batch, as `step(shared, *batches)`.
 
-    It is compiled for a data set, which repeats it. A single batch just gets the rewrites.
-    Neither is recorded: the history of a module's parameters would keep every batch alive.
+    A single batch just gets the rewrites. For a data set, which repeats it, it is compiled, and
+    not recorded: a history would keep every batch alive.
     """
 
     def __init__(self, name: str, step: Step) -> None:
         self.name, self.step = name, step
-        named = lambda shared, *batches: step(shared, *batches)
-        named.__name__ = name
-        self.compiled = compile(named, fullgraph=True)
+        self.compiled = compile(called(name)(step), fullgraph=True)
 
     def run(self, is_repeated: bool, shared: Any, *batches: Batch) -> Any:
         if is_repeated:
@@ -244,7 +243,7 @@ class Work:
         def step(*args: Any) -> Any:
             return self.step(shared, *(b._replace(args=own) for b, own in zip(batches, args)))
 
-        return unrecorded(rewritten, step, *(b.args for b in batches), name=self.name)
+        return rewritten(step, *(b.args for b in batches), name=self.name)
 
     def each(self, data: Data, shared: Any, key: Raw = None) -> Iterator[Any]:
         return (self.run(bool(data.batches), shared, batch) for batch in data.read(key=key))

@@ -21,6 +21,7 @@ from ..tensors.dtypes import DType
 from ..tensors.handle import is_array, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.stream import LaneStream
+from ..transforms.boundary import called
 from ..transforms.control.loops import fori_loop
 from ..transforms.vmap import vmap
 
@@ -39,10 +40,7 @@ def sum_over_examples(
     Its terms must be zero where its `mask`, which is None or one bool, is false.
     """
 
-    def over_batch(fun: Callable[..., Any]) -> Callable[..., Any]:
-        fun.__name__ = name
-        return vmap(fun)
-
+    over_batch = lambda fun: vmap(called(name)(fun))
     if chunk_size is not None:
         (size,) = over_batch(lambda mask, *batch: 0)(mask, *batch)._shape  # which checks the sizes
     if chunk_size is None or (type(size) is int and size <= chunk_size):

@@ -16,19 +16,21 @@ import numpy as np
 
 from .. import primitives as p
 from ..interpreters.flags import chosen, merge
-from ..ir import Raw, Shape, type_of
+from ..ir import ArrayType, Raw, Shape, type_of
 from ..ops.creation import asarray, eye
 from ..ops.elementwise import log, where
 from ..ops.matrices import diagonal
 from ..primitives.linalg import eigh
 from ..primitives.rules import replaced
+from ..primitives.shape import accumulator
 from ..pytrees.flat import Trained
 from ..pytrees.ravel import common
 from ..pytrees.tree import register_pytree_node
 from ..tensors.handle import ArrayLike, unwrap, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
-from ..transforms.boundary import label
+from ..transforms.boundary import called, label
+from ..transforms.custom import custom_jvp
 from .batches import Batch, Data, Work, as_count
 from .outer import Kind, Runs, size_of, swapped
 from .statistics import products
@@ -54,7 +56,8 @@ def _factor_sums(sweep: Sweep, max_size: int) -> dict[tuple[int, Kind], Any]:
     """For each leaf and kind of use, Σ a aᵀ, Σ g gᵀ, and how many positions there are in all."""
 
     def listed(row: list[Any]) -> dict[tuple[int, Kind], tuple[Raw, Raw]]:
-        return {(i, k): pair for i, x in enumerate(row) for k, pair in _as_factors(x).items()}
+        used = chosen(sweep.is_used, enumerate(row))
+        return {(i, k): pair for i, x in used for k, pair in _as_factors(x).items()}
 
     def term(left: list[Any], right: list[Any]) -> list[Raw]:
         pairs = zip(listed(left).values(), listed(right).values())
@@ -88,12 +91,15 @@ def _added(factors: Sequence[Tensor]) -> Tensor:
     return sum(factors[1:], factors[0])
 
 
-def _merged(name: str, sums: dict[Kind, Any]) -> tuple[Runs, Tensor, Tensor]:
+def _merged(name: str, sums: dict[Kind, Any], type: ArrayType) -> tuple[Runs, Tensor, Tensor]:
     """One leaf's factors.
 
     A tied embedding is indexed by its rows and also gives them as logits, so its block is a sum of
     Kronecker products. The one product that has the same partial traces takes its place.
     """
+    if not sums:  # no batch has used it
+        size, dtype = int(type.size), accumulator(type.dtype)
+        return (("g", size),), wrap(p.full((1, 1, 1), 1, dtype)), wrap(p.full((1, size), 0, dtype))
     runs = min(kind.runs for kind in sums)
     pairs = []
     for kind, (a, g, count) in sums.items():
@@ -108,12 +114,23 @@ def _merged(name: str, sums: dict[Kind, Any]) -> tuple[Runs, Tensor, Tensor]:
     return runs, rows, _added([_times(g, _trace(a)) for a, g in pairs])
 
 
+@custom_jvp
+def _with_slope(x: Tensor, slope: Tensor) -> Tensor:
+    return x
+
+
+_with_slope.defjvp(lambda xs, dxs: (_with_slope(*xs), dxs[0] * xs[1]))
+
+
 def _eigen(factor: Tensor) -> tuple[Tensor, Tensor | None]:
     """A diagonal factor needs no vectors."""
     if factor.ndim == 2 or factor.shape[-1] <= 1:
         return factor.reshape(factor.shape[:2]), None
     values, vectors = map(wrap, eigh(unwrap(factor), vectors=True))
-    return values, vectors
+    # Where only rounding parts two eigenvalues, the vectors' derivative is finite but arbitrary.
+    noise = 64 * np.finfo(values.dtype).eps * abs(values).max(-1, keepdims=True)
+    is_tied = (values[:, 1:] - values[:, :-1] <= noise).any()
+    return values, _with_slope(vectors, where(is_tied, np.nan, 1).astype(values.dtype))
 
 
 def _unrounded(values: Tensor) -> Tensor:
@@ -220,7 +237,8 @@ class Kronecker:
     @entry_point
     def power(self, v: Any, exponent: float, damping: ArrayLike) -> Any:
         """(K + damping I) ** exponent, times `v`. With -0.5, noise becomes a posterior's draw."""
-        return self._apply(v, lambda values: _damped(values, damping) ** exponent)
+        by = lambda values: _number("exponent", exponent, values)
+        return self._apply(v, lambda values: _damped(values, damping) ** by(values))
 
     @entry_point
     def logdet(self, damping: ArrayLike) -> Tensor:
@@ -239,10 +257,14 @@ class Kronecker:
 register_pytree_node(Kronecker, lambda k: (k._blocks, k._outline), Kronecker)
 
 
+def _number(what: str, x: ArrayLike, like: Tensor) -> Tensor:
+    if (number := asarray(x, like.dtype)).ndim:
+        raise TypeError(f"Kronecker: {what} must be one number, but has shape {number.shape}")
+    return number
+
+
 def _damped(values: Tensor, damping: ArrayLike) -> Tensor:
-    if (amount := asarray(damping, values.dtype)).ndim:
-        raise TypeError(f"Kronecker: damping must be one number, but has shape {amount.shape}")
-    return values + amount
+    return values + _number("damping", damping, values)
 
 
 def kfac(
@@ -287,14 +309,15 @@ def kfac(
     first, second = Work(name, factor_sums), Work(name, curvatures)
 
     @entry_point
+    @called(name)
     def at(params: Any, /, *batch: Any) -> Kronecker:
         weights, data = weights_of(name, params), Data(name, batch, corrected)
         by_leaf: dict[int, dict[Kind, Any]] = defaultdict(dict)
         for (leaf, kind), sums in first.total(data, params).items():
             by_leaf[leaf][kind] = sums
         layouts, blocks = [], []
-        for leaf in range(len(weights.values)):
-            runs, a, g = _merged(name, by_leaf.pop(leaf))
+        for leaf, type in enumerate(weights.types):
+            runs, a, g = _merged(name, by_leaf.pop(leaf, {}), type)
             (rows, left), (columns, right) = _eigen(a), _eigen(g)
             values = _unrounded(rows)[:, :, None] * _unrounded(columns)[:, None]
             layouts.append(runs)

@@ -20,7 +20,7 @@ from ..tensors.stream import as_key
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.autodiff import scalar_only
-from ..transforms.boundary import label
+from ..transforms.boundary import called, label
 from ..transforms.vmap import vmap
 from .batches import Batch, Data, Numbered, Work, as_count
 from .outer import Kind
@@ -41,6 +41,7 @@ def _summed(terms: Iterable[Raw]) -> Tensor:
 def _one_array(name: str, fun: Function) -> Function:
     """`fun`, refusing a pytree such as `(loss, aux)`."""
 
+    @functools.wraps(fun, updated=())
     def checked(*args: Any) -> Any:
         if (treedef := tree_flatten(result := fun(*args))[1]) is not LEAF:
             raise TypeError(f"{name}: the function must return one tensor, not {treedef}")
@@ -81,6 +82,7 @@ def ntk(model: Function) -> Callable[..., Tensor]:
     work = Work(name, block)
 
     @entry_point
+    @called(name)
     def kernel(params: Any, first: Any, second: Any = None) -> Tensor:
         arguments = lambda x: x if type(x) is tuple else (x,)
         is_square = second is None or second is first
@@ -120,6 +122,7 @@ def gradient_dots(loss: Function) -> Callable[..., Tensor]:
     work = Work(name, dots)
 
     @entry_point
+    @called(name)
     def product(params: Any, v: Any, /, *batch: Any) -> Tensor:
         direction = [*map(wrap, weights_of(name, params).converted(v, f"{name}: the vector"))]
         return _joined(work.each(Data(name, batch), (params, direction)))
@@ -189,6 +192,7 @@ def projected_grad(loss: Function, size: int, key: ArrayLike) -> Callable[..., T
     work = Work(name, features)
 
     @entry_point
+    @called(name)
     def projected(params: Any, /, *batch: Any) -> Tensor:
         def draw(number: int, side: int, type: ArrayType) -> Tensor:
             own = fold_in(unwrap(key), p.full((), number, INDEX))
@@ -217,6 +221,7 @@ def _diagonal(name: str, model: Function, loss: Function | None) -> Function:
     work = Work(name, squares)
 
     @entry_point
+    @called(name)
     def diagonal(params: Any, /, *batch: Any) -> Any:
         weights = weights_of(name, params)
         return weights.derivative(map(unwrap, work.total(Data(name, batch), params).values()))

@@ -52,7 +52,7 @@ def weights_of(name: str, params: Any) -> Trained:
 def in_weights(name: str, fun: Function, params: Any, example: Any) -> Differentiated:
     """`fun(params, *example)` as a function of the trainable leaves alone."""
     flat = Differentiated(name, fun, (params, *example), argnums=0)
-    flat.inputs = weights_of(name, params)
+    flat.inputs = weights_of(name, flat.inputs.rebuild(flat.inputs.values))
     flat.roles = flat.inputs.roles
     return flat
 
@@ -81,7 +81,7 @@ def _example_program(
                 gradient = grad(scalar_only(name, loss))
                 slope = lambda *ys: Flat(gradient(flat.outputs.rebuild(ys), *example)).values
                 weighed = [*map(instantiate, jvp(slope, linear.outs, cotangents, name)[1], types)]
-        return *trace.finish(pull_back(linear, cotangents) + weighed), flat.outputs
+        return *trace.finish([*flat.named(pull_back(linear, cotangents)), *weighed]), flat.outputs
 
 
 class Sweep:
@@ -108,6 +108,7 @@ class Sweep:
         program = inlined(program) if factored else program
         count = len(program.outputs) - self.has_loss * len(self.outputs.values)
         reader = Reader(program, program.inputs[len(args) :])
+        self.is_used = [bool(reader.summands(x)) for x in program.outputs[:count]]
         self.kinds: list[list[Kind]] = []
         results: list[Atom] = []
         for i, gradient in enumerate(program.outputs[:count]):

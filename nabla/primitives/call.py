@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..errors import NotDifferentiableError
 from ..interpreters.batch import Axis, batch_program
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear
@@ -18,6 +19,7 @@ from ..ir import ArrayType, Equation, Program, Raw, Specialize, kinds
 from ..ir.primitive import Rule
 from ..ir.specialize import substitute
 from .backwards import backward_operands, backwards, cotangents_from, layout_of
+from .callback import io_callback
 from .scan import require_types
 
 Sizes = tuple[tuple[str, int], ...]
@@ -154,6 +156,11 @@ def _checkpoint_partial_eval(
     first = first.pruned(first.outputs[: out_unknown.count(False)])
     outs = checkpoint(*others(unknown, args), body=first, again=again)
     second = body.pruned(chosen(out_unknown, body.outputs), effects=False)
+    if any(e.primitive is io_callback and e.outputs for e in second.walk()):
+        raise NotDifferentiableError(
+            "checkpoint: the derivative needs the result of an io_callback, or noise that has no "
+            "key, which would differ when it is computed again. Pass that in as an argument."
+        )
     return merge(out_unknown, trace.record(checkpoint, args, {"body": second, "again": True}), outs)
 
 

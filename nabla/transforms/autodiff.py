@@ -94,15 +94,19 @@ class Differentiated:
         pair = self.outputs.rebuild(values[: self.count]), derivative
         return (*pair, self.aux.rebuild(values[self.count :])) if self.has_aux else pair
 
+    def named(self, cotangents: Sequence[Raw]) -> Sequence[Raw]:
+        """The inputs' cotangents, marked if `explain` is to follow them."""
+        if not listener.on:
+            return cotangents
+        names = [parameter_names(self.fun, len(self.args))[i] for i in self.places]
+        trees = [self.inputs.treedef] if self.single else self.inputs.treedef.children
+        paths = [path for tree, name in zip(trees, names) for path in tree.paths(name)]
+        pairs = zip(cotangents, chosen(self.inputs.selected, paths))
+        return [marked(x, f"gradients of {path}", True) for x, path in pairs]
+
     def gradient(self, cotangents: Sequence[Raw]) -> Any:
         """The inputs' tree around their cotangents."""
-        if listener.on:
-            names = [parameter_names(self.fun, len(self.args))[i] for i in self.places]
-            trees = [self.inputs.treedef] if self.single else self.inputs.treedef.children
-            paths = [path for tree, name in zip(trees, names) for path in tree.paths(name)]
-            pairs = zip(cotangents, chosen(self.inputs.selected, paths))
-            cotangents = [marked(x, f"gradients of {path}", True) for x, path in pairs]
-        return self.inputs.fill(map(wrap, cotangents))
+        return self.inputs.fill(map(wrap, self.named(cotangents)))
 
     def tangents(self, values: Sequence[Raw | None]) -> Any:
         return self.outputs.rebuild(map(instantiate, values, self.outputs.types))
@@ -192,6 +196,7 @@ def grad(
 
 def scalar_only(name: str, fun: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
     """`fun`, refusing a result of several elements, which `grad` would sum."""
+    label(name, fun)
 
     @functools.wraps(fun, updated=())
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -56,6 +56,16 @@ def positions(name: str, argnums: int | Sequence[int], count: int) -> list[int]:
     return [i % count for i in asked]
 
 
+def called(name: str) -> Callable[[F], F]:
+    """Gives a function of ours the name by which errors and `explain` should speak of it."""
+
+    def rename(function: F) -> F:
+        function.__name__ = function.__qualname__ = name
+        return function
+
+    return rename
+
+
 def transformed(fun: Callable[..., Any]) -> Callable[[F], F]:
     """Gives a transform's result the name, docstring and signature of the user's function."""
     return lambda function: functools.update_wrapper(entry_point(function), fun, updated=())  # type: ignore[return-value]

@@ -77,6 +77,13 @@ def test_many_vectors_share_one_pass():
     close(nb.vmap(dots)(np.eye(3)), X.T * np.exp(X @ W))
 
 
+def test_backward_goes_through_one_batch():
+    w, x = (nb.asarray(a).requires_grad_() for a in (W, X))
+    nb.ntk(loss)(w, x).sum().backward()
+    expected = nb.grad(lambda w, x: (nb.grad(loss)(w, x) ** 2).sum(), (0, 1))(W, X)
+    close(flat((w.grad, x.grad)), flat(expected))
+
+
 def test_a_generator_is_refused_where_one_pass_is_too_few():
     for call in (
         lambda data: nb.hessian_operator(loss, reduction="sum")(W, data),

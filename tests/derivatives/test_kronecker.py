@@ -133,6 +133,24 @@ def test_the_determinant_has_a_derivative_in_the_damping():
     close(flat(solution.x), flat(found.solve(case.params, 1.0)))
 
 
+def test_a_derivative_in_the_data_is_right_or_nan():
+    w, model = draw(5, 2), lambda w, x: nb.sin(x @ w)
+    logdet = lambda x: nb.kfac(model)(w, x).logdet(1.0)
+    solved = lambda x: nb.kfac(model)(w, x).solve(w, 1.0).sum()
+    for f, x in (solved, draw(8, 5)), (logdet, draw(2, 5)):
+        step = 1e-6 * draw(*x.shape)
+        for run in f, nb.compile(f, backend="numpy"):
+            close(nb.vdot(nb.grad(run)(x), step), np.asarray(f(x + step) - f(x - step)) / 2, 1e-6)
+    assert nb.isnan(nb.grad(solved)(x)).all()
+
+
+def test_a_batch_may_leave_a_weight_unused():
+    w, short, long = draw(3, 2), draw(2, 1, 3), draw(4, 2, 3)
+    model = lambda w, x: sum((nb.sin(row @ w).sum() for row in x[1:]), x.sum())
+    found = nb.kfac(model, corrected=True)(w, nb.Batches([short, long], progress=False))
+    close(matrix_of(found, w), matrix_of(nb.kfac(model, corrected=True)(w, long), w))
+
+
 def test_nan_shows_and_bad_input_is_refused():
     model, w, x = (lambda w, x: nb.tanh(x @ w)), draw(3, 2), draw(4, 3)
     assert nb.isnan(nb.kfac(model)(w, x * np.nan).logdet(1.0))
@@ -145,6 +163,8 @@ def test_nan_shows_and_bad_input_is_refused():
         (lambda: nb.kfac(model, lambda out, x: out)(w, x), TypeError, "scalar"),
         (lambda: nb.kfac(model)(w, x).solve(w.T, 1.0), TypeError, r"should be f64\[3,2\]"),
         (lambda: nb.kfac(model)(w, x).logdet([1.0, 2.0]), TypeError, "one number"),
+        (lambda: nb.kfac(model)(w, x).power(w, [1, 2], 1.0), TypeError, "one number"),
+        (lambda: nb.kfac(model, "mse")(w, x), TypeError, "needs a function"),
         (lambda: nb.fisher_diagonal(model)(w, x), TypeError, "scalar"),
         (lambda: nb.ntk(lambda w, x: [x @ w])(w, x), TypeError, "one tensor"),
         (lambda: nb.projected_grad(model, 4, 0), TypeError, "`key` must be a key"),

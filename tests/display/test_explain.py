@@ -52,6 +52,15 @@ def about(findings, name):
     return " ".join(f"{f.text} {f.advice}" for f in found)
 
 
+@pytest.mark.parametrize("tool", [nb.fisher_diagonal, nb.ntk, nb.kfac])
+def test_the_gradients_inside_a_curvature_tool_are_followed(tool):
+    branch = lambda params, x: nb.cond(x[0] > 0, loss, lambda *args: -loss(*args), params, x)
+    assert not about(nb.explain(tool(loss), PARAMS, X).still_built, '["w"]')
+    report = nb.explain(tool(branch), PARAMS, X)
+    assert "leaves the cond" in about(report.still_built, 'params["w"]')
+    assert report.name == f"{tool.__name__}(<lambda>)"
+
+
 def test_a_rewrite_that_fired_is_told_from_one_that_did_not():
     fired, built = nb.explain(norms, PARAMS, X), nb.explain(gradients, PARAMS, X)
     assert "never built" in about(fired.rewrites, 'params["w"]') and not fired.still_built
