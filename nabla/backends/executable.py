@@ -16,6 +16,7 @@ from ..ir import CPU, Program, Raw
 from . import Run
 from . import numpy as numpy_backend
 from .auto import Chooser
+from .meanwhile import Meanwhile
 
 if TYPE_CHECKING:
     from .max import Plan
@@ -24,6 +25,8 @@ __all__ = ["BACKENDS", "Executable", "Family"]
 
 BACKENDS = ("auto", "numpy", "max")
 
+_ON_GPU = "keeps data on a GPU"
+_noticed: set[str] = set()
 _started: weakref.WeakSet[Executable] = weakref.WeakSet()
 
 
@@ -110,13 +113,25 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            plan = compiled_plan(passes.for_max(program, self.exact), self.name)
+            plan = planned(passes.for_max(program, self.exact))
+            if need == _ON_GPU and self.requested == "auto" and plan.lacks_graphs():
+                return self._answer_meanwhile(program, plan)
+            _compile(plan, self.name)
             self._settle = lambda deadline: plan.specialise((), deadline)
             self.use(plan.load(), "max", reason)
         elif self.requested == "numpy":
             self.use(numpy_backend.lower(program), "numpy", 'backend="numpy" was asked for.')
         else:
             self._settle = Chooser(program, self.name, self.use, self.exact).wait
+
+    def _answer_meanwhile(self, program: Program, plan: Plan) -> None:
+        self._settle = Meanwhile(program, plan, self.name, self.use).wait
+        if self.name not in _noticed:
+            _noticed.add(self.name)
+            _progress(
+                f"nabla: compiling {self.name} for the GPU, which can take minutes; "
+                "the CPU answers meanwhile\n"
+            )
 
 
 def needs_max(program: Program) -> str | None:
@@ -125,14 +140,21 @@ def needs_max(program: Program) -> str | None:
         if equation.primitive.name == "mojo":
             return f"calls the Mojo kernel {equation.params['name']!r}"
         types += [v.type for v in equation.outputs]
-    return "keeps data on a GPU" if any(t.device != CPU for t in types) else None
+    return _ON_GPU if any(t.device != CPU for t in types) else None
+
+
+def planned(program: Program) -> Plan:
+    from .max import prepare
+
+    return prepare(program)
 
 
 def compiled_plan(program: Program, name: str) -> Plan:
     """MAX's plan for an optimized Program, with whatever it needs compiled now."""
-    from .max import prepare
+    return _compile(planned(program), name)
 
-    plan = prepare(program)
+
+def _compile(plan: Plan, name: str) -> Plan:
     if plan.lacks_engine():
         build_engine()
     if plan.lacks_graphs():

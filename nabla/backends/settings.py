@@ -1,4 +1,4 @@
-"""Reads the environment variables that hold a time."""
+"""Reads the environment variables that steer the backends."""
 
 import math
 import os
@@ -10,6 +10,21 @@ def hot_seconds() -> float:
 
 def compile_timeout() -> float:
     return _seconds("NABLA_COMPILE_TIMEOUT", 1800)
+
+
+def allows_tf32() -> bool:
+    return _switch("NABLA_TF32")
+
+
+def counts_metal() -> bool:
+    return _switch("NABLA_METAL")
+
+
+def _switch(variable: str) -> bool:
+    text = os.environ.get(variable) or "0"
+    if text not in ("0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, but is {text!r}")
+    return text == "1"
 
 
 def _seconds(variable: str, default: float) -> float:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, overload
@@ -13,6 +14,7 @@ from typing import Any, overload
 import numpy as np
 
 from .. import ir
+from ..backends import settings
 from ..errors import BackendError
 from ..ir import Device, DeviceArray, Raw, type_of
 from ..primitives.shape import Transfer, transfer
@@ -42,9 +44,16 @@ class _Default(threading.local):
 _default = _Default()
 
 
-@functools.cache
 def accelerator_count() -> int:
-    """How many GPUs MAX finds on this machine."""
+    """How many GPUs MAX finds on this machine.
+
+    A Mac's own has no float64, and counts only if `NABLA_METAL` is 1. It can be named regardless.
+    """
+    return 0 if sys.platform == "darwin" and not settings.counts_metal() else _found()
+
+
+@functools.cache
+def _found() -> int:
     from ..backends.max import devices
 
     return devices.accelerator_count()
@@ -86,7 +95,7 @@ def as_device(spec: Any) -> Device:
     if found is None:
         error = ValueError if isinstance(spec, (str, Device)) else TypeError
         raise error(f'expected a device, such as "cpu", "gpu" or "cuda:1", but got {spec!r:.100}')
-    if found != ir.CPU and found.id >= (count := accelerator_count()):
+    if found != ir.CPU and found.id >= (count := _found()):
         have = f"only {count}, numbered from 0" if count else "no GPU"
         raise BackendError(
             f"GPU {found.id} was asked for, but MAX finds {have} on this machine. To run anywhere, "

@@ -1,23 +1,19 @@
 """The GPU lowering. Without a GPU it is compiled for a virtual one, and run on MAX's CPU device."""
 
-import os
-
+import gpu_cases
 import max_cases
 import numpy as np
 import pytest
-from max_cases import BF16, F32, F64, Cases, assert_close, rng, staged, whole
+from gpu_cases import GPU, SM_90, slow
+from max_cases import BF16, F32, F64, Cases, assert_close, normal, rng, staged, whole
 
 from nabla import primitives as p
 from nabla.errors import BackendError, NablaWarning
 from nabla.interpreters.eval import eval_program
 from nabla.interpreters.stage import stage_closed
-from nabla.ir import CPU, ArrayType, Device, symbol, type_of
+from nabla.ir import ArrayType, Device, symbol, type_of
 
 pytestmark = pytest.mark.max
-GPU = Device("gpu", 0)
-slow = pytest.mark.skipif(
-    not os.environ.get("NABLA_TEST_GPU"), reason="compiles for many minutes; set NABLA_TEST_GPU=1"
-)
 cases = Cases()
 add = cases.add
 
@@ -63,6 +59,55 @@ add(
 )
 add("dot", lambda x, y: p.dot(x, y, labels=((0, 1), (2, 0), (2, 1))), whole(4, 7), whole(5, 4),
     zero_signs=False)  # fmt: skip
+add("integer-dot", lambda x: p.dot(x, x, labels=((0, 1, 2), (0, 3, 2), (3, 0, 1))), x.astype("i4"))
+add("products", lambda x: [p.reduce_prod(x, axes=(2,)), p.reduce_min(x, axes=(0, 2))], x)
+add(
+    "views",
+    lambda x: p.exp(
+        p.slice(p.transpose(x, axes=(2, 0, 1)), start=(1, 1, 0), shape=(4, 2, 5), step=(1, 1, 1))
+    ),
+    x,
+    ulps=4,
+)
+
+
+def exactly(function):
+    """A judge that works in float64."""
+    return lambda *xs: function(*(x.astype(F64) for x in xs)).astype(xs[0].dtype)
+
+
+# Positive terms with every bit in use: a lost digit shows, and no cancellation excuses it.
+full = lambda *shape: rng.uniform(1, 2, shape).astype(F32)
+matmul = lambda x, y: p.dot(x, y, labels=((0, 1), (1, 2), (0, 2)))
+total = lambda x: p.reduce_sum(x, axes=(0,))
+add("long-sum", total, full(1_000_003), judge=exactly(total), ulps=4)
+add("deep-product", matmul, full(3, 100_003), full(100_003, 2), judge=exactly(matmul), ulps=4)
+a, b = full(2048, 16), np.floor(full(16, 2048) * 2**20) / 2**20
+a[0, 0], a[1, 1], a[2], b[0, 0] = np.inf, np.nan, 0, 1
+a[2, 2], b[2] = np.finfo(F32).max, b[2] / 2
+add("large-product", matmul, a, b, judge=exactly(matmul), ulps=8)
+# The last is the float64 nearest to a multiple of pi / 2.
+angles = [*(rng.uniform(-1, 1, 200) * 10 ** rng.uniform(0, 38, 200)), 6381956970095103 * 2.0**797]
+for dtype in (F32, F64):
+    with np.errstate(over="ignore"):
+        values = np.concatenate([max_cases.edges(dtype), np.array(angles).astype(dtype)])
+    names = "sin cos tan sqrt asin acos sinh cosh asinh acosh atanh".split()
+    for name in names + "erfc lgamma".split() * (dtype == F32):
+        f, near = getattr(p, name), normal(200, dtype=dtype) * 3
+        add(
+            f"{name}-{dtype}",
+            f,
+            np.append(edges(dtype), [*values[-201:], *near]),
+            judge=exactly(f),
+            ulps=4,
+        )
+    add(f"atan2-{dtype}", p.atan2, *pairs(dtype), ulps=4)
+    add(f"rem-{dtype}", p.rem, *pairs(dtype))
+add("pow", p.pow, *pairs(F32), ulps=4)
+trigamma = lambda x: p.polygamma(x, n=1)
+add("polygamma", trigamma, full(50) * 9 - 8.5, judge=exactly(trigamma), ulps=4)
+add("narrow-sines", lambda x: [p.sin(x), p.cos(x)], edges(BF16), ulps=1)
+add("narrow-pow", p.pow, *pairs(BF16), ulps=1)
 add("on-host", lambda x: p.argsort(x, axis=1), holes)
 
 
@@ -79,7 +124,17 @@ def control(xs, index):
     branches = (staged(lambda x: [p.add(x, x)], row), staged(lambda x: [x], row))
     (total,) = p.cond(p.sub(index, index), total, branches=branches)
     both = p.concatenate(totals, xs, axis=0)
-    return [total, p.reshape(both, shape=(xs.shape[0] * 8,)), p.size_value(xs.shape[0] + 1)]
+    flat = p.reshape(both, shape=(xs.shape[0] * 8,))
+    gram = p.dot(both, p.abs(p.sign(both)), labels=((0, 1), (0, 2), (1, 2)))
+
+    def rotation(x, y, a, b):
+        """With MAX's own gather for `a` and `b`, its compiler crashes on this."""
+        real, imaginary = p.sub(p.mul(a, x), p.mul(b, y)), p.add(p.mul(a, y), p.mul(b, x))
+        return [p.add(real, p.like(x, 1)), p.add(imaginary, p.like(x, 2))]
+
+    loop |= {"carries": 2, "reverse": False}
+    x, y = p.scan(row, row, xs, p.neg(xs), body=staged(rotation, *[row] * 4), **loop)
+    return [total, flat, p.size_value(xs.shape[0] + 1), gram, p.reduce_max(flat, axes=(0,)), x, y]
 
 
 def build():
@@ -103,29 +158,44 @@ def lowered(program, accelerator=None):
 
 @pytest.fixture(scope="module")
 def run():
-    from nabla.backends.max import devices, job, runtime
+    from nabla.backends.max import devices
 
     program, args, _ = build()
-    with pytest.MonkeyPatch.context() as patch:
-        if devices.accelerator_count():
-            function = lowered(program).load()
-        else:
-            encode, host, describe = job._encode, runtime.handle(CPU), job.Job.describe
-            session = runtime._session(())
-            patch.setattr(job, "_encode", lambda x: encode(CPU if type(x) is Device else x))
-            patch.setattr(job.Job, "describe", lambda self: describe(self) | {"accelerator": None})
-            patch.setattr(runtime, "handle", lambda device: host)
-            patch.setattr(runtime, "_session", lambda devices: session)
-            patch.setattr(devices, "require", lambda device: None)
-            function = lowered(program, ("none", "none")).load()
+    with gpu_cases.some_gpu():
+        function = lowered(program).load()
         yield lambda xs, index: [*map(devices.download, function(xs, np.int64(index), *args))]
 
 
-def test_a_small_program_compiles_for_a_virtual_gpu():
+@pytest.fixture(scope="module")
+def results(run):
+    outs = iter(run(whole(2, 4), 1)[7:])
+    return {key: [[next(outs) for _ in range(n)]] for key, n in build()[2].items()}
+
+
+def ops_of(function, *types):
     from nabla.backends.max import prepare
 
-    program = stage_closed(lambda x: [p.expm1(p.add(x, p.like(x, 1)))], [ArrayType((8,), F32, GPU)])
-    assert b"sm_90" in prepare(program, ("cuda", "sm_90")).graphs()
+    program = stage_closed(lambda *xs: max_cases.listed(function(*xs)), types)
+    (graph,) = prepare(program, SM_90)._job.graphs.values()
+    return [node[0] for node in graph["nodes"]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [BF16, max_cases.F16, F32])
+def test_elementwise_functions_stay_on_the_device(dtype):
+    names = "sin cos tan exp log tanh erf erfc erf_inv lgamma asinh acos sqrt".split()
+    every = lambda x: [*(getattr(p, name)(x) for name in names), p.pow(x, x), p.rem(x, x)]
+    assert ops_of(every, ArrayType((8,), dtype, GPU)).count("custom") == len(names) + 2
+
+
+def test_tf32_is_only_for_those_who_ask(monkeypatch):
+    small, large = ([ArrayType((n, n), F32, GPU)] * 2 for n in (64, 1024))
+    assert "matmul" not in ops_of(matmul, *small) and "custom" in ops_of(matmul, *large)
+    monkeypatch.setenv("NABLA_TF32", "1")
+    assert "matmul" not in ops_of(matmul, *small) and "custom" not in ops_of(matmul, *large)
+    monkeypatch.setenv("NABLA_TF32", "no")
+    with pytest.raises(ValueError, match="NABLA_TF32 must be 0 or 1"):
+        ops_of(matmul, *large)
 
 
 def test_every_rule_lowers_and_the_key_names_the_architecture():
@@ -134,7 +204,7 @@ def test_every_rule_lowers_and_the_key_names_the_architecture():
 
 @slow
 def test_every_rule_compiles_for_a_virtual_gpu():
-    plan = lowered(build()[0], ("cuda", "sm_90"))
+    plan = lowered(build()[0], SM_90)
     assert b"sm_90" in plan.graphs()
 
 
@@ -147,9 +217,8 @@ def test_asking_for_a_missing_gpu_is_an_error():
 
 @slow
 @pytest.mark.parametrize("name", cases)
-def test_agrees_with_eval(run, name):
-    outs = iter(run(whole(2, 4), 1)[3:])
-    cases.results = {key: [[next(outs) for _ in range(n)]] for key, n in build()[2].items()}
+def test_agrees_with_eval(results, name):
+    cases.results = results
     cases.check(name)
 
 

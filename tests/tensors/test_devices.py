@@ -35,7 +35,7 @@ class FakeArray(DeviceArray):
         return cls(np.array(array), ArrayType(array.shape, array.dtype, device))
 
 
-def on_fake_gpu(program, name):
+def on_fake_gpu(program):
     equations = [
         Equation(stop_gradient, e.inputs, e.outputs, {}) if e.primitive is transfer else e
         for e in program.equations
@@ -45,14 +45,16 @@ def on_fake_gpu(program, name):
         FakeArray(x, t) if t.device.kind == "gpu" else x
         for x, t in zip(run(*[getattr(x, "buffer", x) for x in args]), program.out_types)
     ]
-    return SimpleNamespace(load=lambda: placed)
+    ready = {"lacks_engine": bool, "lacks_graphs": bool, "specialise": lambda *_: True}
+    return SimpleNamespace(load=lambda: placed, **ready)
 
 
 @pytest.fixture
 def two_fake_gpus(monkeypatch):
-    monkeypatch.setattr(devices, "accelerator_count", lambda: 2)
+    monkeypatch.setattr(devices, "_found", lambda: 2)
+    monkeypatch.setenv("NABLA_METAL", "1")
     monkeypatch.setattr(Transfer, "upload", FakeArray.from_host)
-    monkeypatch.setattr(executable, "compiled_plan", on_fake_gpu)
+    monkeypatch.setattr(executable, "planned", on_fake_gpu)
     monkeypatch.setattr(DeviceArray, "in_use", DeviceArray.in_use)
     monkeypatch.setattr(EVAL, "warned", True, raising=False)
 
@@ -88,7 +90,7 @@ def test_the_devices_of_max_are_understood():
 
 
 def test_without_a_gpu_asking_for_one_is_an_error(monkeypatch):
-    monkeypatch.setattr(devices, "accelerator_count", lambda: 0)
+    monkeypatch.setattr(devices, "_found", lambda: 0)
     x = nb.asarray(X)
     for ask in (nb.accelerator, lambda: nb.gpu(x), lambda: x.to("cuda")):
         with pytest.raises(BackendError, match="MAX finds no GPU"):
@@ -137,11 +139,68 @@ def test_a_gradient_returns_to_where_its_input_lives(gpu):
 def test_compiled_steps_keep_their_data_on_the_gpu(gpu):
     step = nb.compile(lambda w, lr: w - lr * nb.grad(lambda w: (w * w).sum())(w), backend="auto")
     w = nb.gpu(X)
+    step(w, 0.25), step.wait()
     before = FakeArray.copies
     for _ in range(3):
         w = step(w, 0.25)
     assert (w.device, step.backend, FakeArray.copies) == (gpu, "max", before)
     np.testing.assert_allclose(w, X / 8)
+
+
+@pytest.fixture
+def compiling(two_fake_gpus, monkeypatch):
+    """Every compile lasts until the test sets its `outcome`, or waits for it."""
+    state = SimpleNamespace(outcome=None)
+
+    def has_ended(deadline):
+        if isinstance(state.outcome, Exception):
+            raise state.outcome
+        return bool(state.outcome) or deadline is None
+
+    slow = {"lacks_graphs": lambda: True, "start_compiling": lambda: has_ended}
+    plan = lambda program: SimpleNamespace(**vars(on_fake_gpu(program)) | slow)
+    monkeypatch.setattr(executable, "planned", plan)
+    monkeypatch.setattr(executable, "_noticed", set())
+    return state
+
+
+def test_the_cpu_answers_while_a_gpu_compiles(compiling, capsys):
+    step = nb.compile(lambda w: (w / 2, nb.cpu(w.sum()), w), backend="auto")
+    w = nb.gpu(X)
+    for i in range(1, 5):
+        compiling.outcome = i > 2
+        w, total, old = step(w)
+        assert step.backend == ("max" if i > 2 else "numpy")
+        assert (w.device, total.device, total.item()) == (GPU, nb.cpu(), 30 / 2**i)
+        np.testing.assert_array_equal([w, old], [X / 2**i, 2 * X / 2**i])
+    compiling.outcome = None
+    step(nb.gpu(X[0]))
+    assert "compiling" in step.reason and not step.wait(0)
+    assert step.wait() and step.backend == "max"
+    assert capsys.readouterr().err.count("the CPU answers meanwhile") == 1
+
+
+def test_moves_inside_a_loop_wait_for_no_compile(compiling):
+    def sums(xs):
+        return nb.scan(lambda total, x: (total + nb.gpu(x), total), nb.gpu(xs[0]), xs)[0]
+
+    total = nb.compile(sums, backend="auto")(X)
+    assert total.device == GPU and total.tolist() == (X[0] + X.sum(0)).tolist()
+
+
+def test_the_cpu_goes_on_if_the_compile_fails(compiling):
+    compiling.outcome = BackendError("out of memory")
+    double = nb.compile(lambda x: x + x, backend="auto")
+    with pytest.warns(nb.errors.NablaWarning, match="stays on the CPU.*out of memory") as seen:
+        y = double(double(nb.gpu(X)))
+    assert (len(seen), y.device, y.tolist(), double.wait(0)) == (1, GPU, (4 * X).tolist(), True)
+
+
+def test_a_macs_gpu_counts_only_on_request(two_fake_gpus, monkeypatch):
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="darwin"))
+    assert nb.accelerator_count() == 2
+    monkeypatch.delenv("NABLA_METAL")
+    assert nb.accelerator_count() == 0 and nb.accelerator() == nb.device("gpu") == GPU
 
 
 def test_numpy_refuses_a_gpu(gpu):

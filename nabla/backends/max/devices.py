@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -16,9 +17,17 @@ from nabla.passes.pairs import interleaved_type
 __all__ = ["MaxArray", "accelerator_count", "download", "upload"]
 
 
+@functools.cache
+def _driver() -> Any:
+    """The import is put off, since the engine does without it."""
+    from max import driver
+
+    return driver
+
+
 def accelerator_count() -> int:
     try:
-        return int(runtime.core.driver.accelerator_count())
+        return int(_driver().accelerator_count())
     except Exception as error:
         raise BackendError(f"MAX could not count the accelerators: {error}") from error
 
@@ -85,8 +94,8 @@ def set_row(stack: DeviceArray, i: int, row: Raw) -> None:
     if size := math.prod(row.shape):
         source = to_buffer(row, stack.type.device)
         with runtime.reporting("copy on a device"):
-            flat = stack.buffer._view(source.dtype, (stack.shape[0] * size,))
-            flat[i * size : (i + 1) * size]._inplace_copy_from(source._view(source.dtype, (size,)))
+            flat = stack.buffer.view(source.dtype, (stack.shape[0] * size,))
+            flat[i * size : (i + 1) * size].inplace_copy_from(source.view(source.dtype, (size,)))
             source.device.synchronize()  # the copy is queued, and does not keep `source` alive
 
 
@@ -97,9 +106,9 @@ def architecture(device: Device) -> tuple[str, str]:
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Any:
-    return runtime.core.driver.Buffer(
-        runtime.core.dtype.DType[dtype.name], shape, runtime.handle(device)
-    )
+    from max.dtype import DType
+
+    return _driver().Buffer(DType[dtype.name], shape, runtime.handle(device))
 
 
 def to_buffer(x: Raw, device: Device) -> Any:

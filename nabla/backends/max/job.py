@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from nabla.backends.max import runtime, target
-from nabla.backends.max.gpu.elementwise import IMPORTS
+from nabla.backends.max.gpu.custom import IMPORTS
 from nabla.errors import BackendError
 from nabla.ir import CPU, ArrayType, Device, Dim
 
@@ -110,7 +110,8 @@ class Job:
                 f'@extensibility.register("{name}")\nstruct {name.title()}:\n{method}'
                 for method, name in self.custom_ops.items()
             ]
-            packages["nabla_ops"] = maths() | {"__init__.mojo": "\n".join([IMPORTS, *structs])}
+            files = maths() | _read_package(_HERE / "gpu" / "kernels")
+            packages["nabla_ops"] = files | {"__init__.mojo": "\n".join([IMPORTS, *structs])}
         machine = {"accelerator": self.accelerator, "cpu": target.chosen_cpu()}
         return {"packages": packages, "graphs": self.graphs, **machine}
 
@@ -139,7 +140,8 @@ def library() -> dict[str, str]:
 
 def maths() -> dict[str, str]:
     """The part of the library that formulas call."""
-    return {name: library()[name] for name in ("maths.mojo", "memory.mojo", "special.mojo")}
+    names = ("c_library.mojo", "maths.mojo", "memory.mojo", "special.mojo")
+    return {name: library()[name] for name in names}
 
 
 @functools.cache

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import math
+import threading
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from nabla.backends import settings
 from nabla.backends.max import compiler, devices, job, runtime
 from nabla.backends.max.cpu import engine, specialiser
 from nabla.backends.max.cpu.loops import Origin
@@ -19,6 +22,8 @@ from nabla.backends.max.stages import Stage, Stages, on_host
 from nabla.errors import BackendError
 from nabla.ir import CPU, Device, Dim, Program, Raw, symbol
 from nabla.passes.pairs import holds_complex, in_pairs
+
+_one_at_a_time = threading.Lock()  # each compile takes gigabytes
 
 
 class Plan:
@@ -48,7 +53,7 @@ class Plan:
 
     def _lower_for_gpu(self, program: Program) -> Stage:
         symbols = [*map(symbol, self._symbols)]
-        lowering = gpu.Lowering(self._stages, self._devices[0], symbols, bool(self._complex))
+        lowering = gpu.Lowering(self._stages, self._devices[0], symbols)
         run = lowering.program(program)
         homes = [t.device for t in program.out_types]
 
@@ -68,10 +73,25 @@ class Plan:
     def lacks_graphs(self) -> bool:
         return self._own_key is not None and compiler.stored(self._own_key) is None
 
-    def graphs(self) -> bytes:
+    def graphs(self, seconds: float = math.inf) -> bytes:
         """The machine code of the Program's own graphs, compiled first if need be."""
         assert self._own_key
-        return compiler.obtain(self._own_key, lambda: compiler.build(self._job.describe()))
+        make = lambda: compiler.build(self._job.describe(), seconds=seconds)
+        return compiler.obtain(self._own_key, make)
+
+    def start_compiling(self) -> Callable[[float | None], bool]:
+        """Compiles the graphs in the background.
+
+        The result says whether that has ended by a deadline, and raises if it has failed.
+        """
+        seconds = settings.compile_timeout()
+
+        def work() -> bytes:
+            with _one_at_a_time:
+                return self.graphs(seconds)
+
+        future = compiler.in_background(work)
+        return lambda deadline: compiler.ends_by(future, deadline) and bool(future.result())
 
     def load(self) -> Callable[..., list[Raw]]:
         """The function from raw inputs to fresh raw outputs."""

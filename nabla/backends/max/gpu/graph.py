@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from nabla.backends import settings
 from nabla.backends.max.cpu import formulas
-from nabla.backends.max.gpu import elementwise
+from nabla.backends.max.gpu import custom, elementwise
 from nabla.backends.max.job import Job, Node, Recipe
 from nabla.ir import CPU, ArrayType, Device, Dim, Equation, Shape, Size, is_float
 from nabla.primitives.shape import INDEX, accumulator
@@ -17,7 +19,18 @@ from nabla.primitives.shape import INDEX, accumulator
 Axes = Sequence[int]
 BOOL, INT32 = np.dtype(bool), np.dtype("int32")
 _MOST_AXES = 8
-_REDUCTIONS = {"reduce_sum": "sum", "reduce_prod": "prod", "reduce_max": "max", "reduce_min": "min"}
+_REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    "reduce_max": "maximum",
+    "reduce_min": "minimum",
+}
+_BUSY_THREADS = 1 << 16  # about as many as a large GPU runs at once
+_SHORT_SUM = 64  # a thread adds up so many terms in about the time of a launch
+_TYPICAL_SIZE = 256  # of a dynamic axis
+# MAX's product takes ten times as long to compile as ours, and wins by reusing what it has read:
+# so only with this many multiplications, and with no side shorter than this.
+_LARGE_PRODUCT, _WIDE_PRODUCT = 1 << 26, 16
 
 
 def supports(equation: Equation) -> bool:
@@ -26,16 +39,27 @@ def supports(equation: Equation) -> bool:
     types = [a.type for a in (*equation.inputs, *equation.outputs)]
     if any(0 in t.shape or len(t.shape) > _MOST_AXES for t in types):
         return False
+    if name == "transfer":
+        return params["device"] != CPU
     if name == "scatter":
         # MAX's scatter does not say which of several writes to one place wins.
         return params["op"] == "add" and types[0].dtype != BOOL
     if name == "dot":
-        return is_float(types[0].dtype)
+        return types[0].dtype != BOOL
     if name in formulas.NAMES:
-        dtypes = [t.dtype for t in types[:-1]]
-        own = elementwise.builtin(name, dtypes[0])
-        return bool(own or elementwise.kernel(name, types[-1].dtype, dtypes, **params))
+        return not elementwise.needs_host(name, types[0].dtype)
     return name in RULES or name in _REDUCTIONS or name == "threefry"
+
+
+def _typical(size: Size) -> int:
+    return size.evaluate(dict.fromkeys(size.symbols, _TYPICAL_SIZE)) if type(size) is Dim else size
+
+
+def _parts(terms: Size, sums: Size) -> int:
+    """How many threads share each of these sums, so that a few long ones keep the device busy."""
+    may_be_long = type(terms) is Dim and type(sums) is not Dim
+    most = _TYPICAL_SIZE if may_be_long else -(-_typical(terms) // _SHORT_SUM)
+    return max(min(most, _BUSY_THREADS // max(_typical(sums), 1)), 1)
 
 
 class Graph:
@@ -59,6 +83,19 @@ class Graph:
             # MAX does not see that its own spelling of a size equals ours.
             (node,) = self.recipe.add([out], "rebind", node, shape)
         return node
+
+    def launch(
+        self,
+        element: str,
+        out: tuple[Shape, np.dtype],
+        xs: Sequence[Node],
+        sizes: Sequence[str | int] = (),
+        definition: str = "",
+    ) -> Node:
+        """One of our own ops; see `custom.method`."""
+        result = ArrayType(*out, self.device)
+        source = definition + custom.method(element, [result, *(x.type for x in xs)], sizes)
+        return self.op("custom", *out, self.job.add_custom_op(source), self.device, xs, [result])
 
     def constant(self, value: Any) -> Node:
         array = np.asarray(value)
@@ -93,12 +130,12 @@ class Graph:
             if is_float(dtype):
                 wins = self.apply("or", BOOL, wins, self.is_nan(xs[0]))
             return self.apply("select", result, wins, *xs)
-        source = elementwise.kernel(name, result, [x.type.dtype for x in xs], **params)
-        assert source
-        flat = ArrayType((math.prod(shape),), result, self.device)
-        operands = [self.reshape(x, flat.shape) for x in xs]
-        custom = self.job.add_custom_op(source), self.device, operands, [flat]
-        return self.reshape(self.op("custom", flat.shape, result, *custom), shape)
+        source = elementwise.element(name, result, [x.type.dtype for x in xs], **params)
+        flat = (math.prod(shape),)
+        operands = [self.reshape(x, flat) for x in xs]
+        return self.reshape(
+            self.launch("Self.element", (flat, result), operands, (), source), shape
+        )
 
     def is_nan(self, x: Node) -> Node:
         return self.op("is_nan", x.type.shape, BOOL, x)
@@ -140,9 +177,11 @@ class Graph:
         return self.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
 
     def take(self, x: Node, index: Node, axis: int) -> Node:
-        (m,), shape, rows = index.type.shape, x.type.shape, self.rows(x, axis)
+        """MAX 26.7's compiler crashes on two of its own gathers that each feed two results."""
+        (m,), (shape, dtype, _), rows = index.type.shape, x.type, self.rows(x, axis)
         outer, _, inner = rows.type.shape
-        taken = self.op("gather", (outer, m, inner), x.type.dtype, rows, index, 1)
+        out, sizes = ((outer, m, inner), dtype), ["x0.1", "x0.2", "out.1"]
+        taken = self.launch(f"take[DType.{dtype.name}]", out, [rows, index], sizes)
         return self.reshape(taken, (*shape[:axis], m, *shape[axis + 1 :]))
 
     def slice(self, x: Node, start: Shape, shape: Shape, step: Axes) -> Node:
@@ -187,25 +226,23 @@ class Graph:
             x = among_zeros(x, axis, first, length - first - count)
         return x
 
-    def taps(self, count: Size, size: int, stride: int, dilation: int) -> Node:
-        starts = self.broadcast(self.ramp(0, count, stride), (count, size), (0,))
-        offsets = self.broadcast(self.ramp(0, size, dilation), (count, size), (1,))
-        return self.reshape(self.apply("add", INDEX, starts, offsets), (count * size,))
-
     def windows(self, x: Node, axis: int, size: int, stride: int, dilation: int) -> Node:
-        shape = x.type.shape
-        count = (shape[axis] - (size - 1) * dilation - 1) // stride + 1
-        taken = self.take(x, self.taps(count, size, stride, dilation), axis)
+        (shape, dtype, _), rows = x.type, self.rows(x, axis)
+        outer, length, inner = rows.type.shape
+        count = (length - (size - 1) * dilation - 1) // stride + 1
+        out = (outer, count, size, inner), dtype
+        sizes: list[str | int] = ["x0.1", "out.1", "out.2", "out.3", stride, dilation]
+        taken = self.launch(f"windows[DType.{dtype.name}]", out, [rows], sizes)
         return self.reshape(taken, (*shape[:axis], count, size, *shape[axis + 1 :]))
 
     def overlap_add(self, x: Node, axis: int, length: Size, stride: int, dilation: int) -> Node:
         lead, (count, size, *rest) = x.type.shape[:axis], x.type.shape[axis:]
-        index = self.taps(count, size, stride, dilation)
-        index = self.broadcast(index, (*lead, count * size), (axis,))
-        zeros = self.broadcast(
-            self.constant(np.zeros((), x.type.dtype)), (*lead, length, *rest), ()
-        )
-        return self.scatter(zeros, index, x, "add")
+        outer, inner = math.prod(lead), math.prod(rest)
+        wide = self.widened(self.reshape(x, (outer, count, size, inner)))
+        out = (outer, length, inner), wide.type.dtype
+        sizes: list[str | int] = ["out.1", "x0.1", "x0.2", "x0.3", stride, dilation]
+        sums = self.launch(f"overlap_add[DType.{out[1].name}]", out, [wide], sizes)
+        return self.apply("convert", x.type.dtype, self.reshape(sums, (*lead, length, *rest)))
 
     def flat_index(self, x: Node, index: Node) -> tuple[Node, Node]:
         """`x` as a matrix, and the row of it that each index means."""
@@ -228,17 +265,24 @@ class Graph:
         return self.cast(self.reshape(sums, x.type.shape), x.type.dtype)
 
     def reduce(self, function: str, x: Node, axes: Axes) -> Node:
-        shape, dtype, _ = x.type
-        kept = [i for i in range(len(shape)) if i not in axes]
-        out = tuple(shape[i] for i in kept)
-        matrix = (math.prod(out), math.prod(shape[i] for i in axes))
-        rows = self.widened(self.reshape(self.transpose(x, [*kept, *axes]), matrix))
-        total = self.op(function, (matrix[0], 1), rows.type.dtype, rows, axis=1)
-        total = self.apply("convert", dtype, self.reshape(total, out))
-        if function in ("max", "min") and is_float(dtype):
-            holes = self.reduce("max", self.is_nan(x), axes)
-            return self.apply("select", dtype, holes, self.like(total, np.nan), total)
-        return total
+        total, shape = self.widened(x), [*x.type.shape]
+        for is_reduced, group in itertools.groupby(range(len(shape)), axes.__contains__):
+            first, *_, last = [*group] * 2
+            if is_reduced:
+                pieces = shape[:first], shape[first : last + 1], shape[last + 1 :]
+                total = self.fold(function, self.reshape(total, tuple(map(math.prod, pieces))))
+                shape[first : last + 1] = [1] * len(pieces[1])
+        kept = tuple(n for i, n in enumerate(shape) if i not in axes)
+        return self.apply("convert", x.type.dtype, self.reshape(total, kept))
+
+    def fold(self, function: str, x: Node) -> Node:
+        """Reduces the middle one of three axes to a size of 1."""
+        (outer, n, inner), dtype, _ = x.type
+        if n == 1:
+            return x
+        element = f'reduction["{function}", DType.{dtype.name}]'
+        out = (outer, _parts(n, outer * inner), inner), dtype
+        return self.fold(function, self.launch(element, out, [x], ["x0.1", "x0.2", "out.1"]))
 
     def position(self, function: str, x: Node, axis: int) -> Node:
         shape = x.type.shape
@@ -249,7 +293,7 @@ class Graph:
             hits = self.apply("or", BOOL, hits, self.is_nan(x))
         index = self.broadcast(self.iota(shape[axis]), shape, (axis,))
         index = self.apply("select", INDEX, hits, index, self.like(index, np.iinfo(INDEX).max))
-        return self.reduce("min", index, (axis,))
+        return self.reduce("minimum", index, (axis,))
 
     def cumsum(self, x: Node, axis: int, reverse: bool) -> Node:
         rows = self.widened(self.rows(x, axis))
@@ -263,18 +307,57 @@ class Graph:
         rows, columns = ([k for k in result if k not in other] for other in (right, left))
         summed = [k for k in left if k not in result]
 
-        def merged(*groups: Axes) -> Shape:
-            return tuple(math.prod(sizes[k] for k in group) for group in groups)[not batch :]
+        count, m, n, depth = (
+            math.prod(sizes[k] for k in group) for group in (batch, rows, columns, summed)
+        )
 
         def matrices(operand: Node, names: Axes, *groups: Axes) -> Node:
             axes = [names.index(k) for group in groups for k in group]
-            return self.reshape(self.transpose(operand, axes), merged(*groups))
+            merged = tuple(math.prod(sizes[k] for k in group) for group in groups)
+            return self.reshape(self.transpose(operand, axes), merged)
 
-        a, b = matrices(x, left, batch, rows, summed), matrices(y, right, batch, summed, columns)
-        product = self.op("matmul", merged(batch, rows, columns), x.type.dtype, a, b)
+        is_large = _typical(count * m * n * depth) >= _LARGE_PRODUCT
+        is_wide = min(map(_typical, (m, n, depth))) >= _WIDE_PRODUCT
+        if is_large and is_wide and is_float(dtype := x.type.dtype) and dtype.itemsize <= 4:
+            a, b = (
+                matrices(x, left, batch, rows, summed),
+                matrices(y, right, batch, summed, columns),
+            )
+            product = self.large_product(a, b)
+        else:
+            # Ours reads a matrix either way round, which saves most transposes.
+            flips = [*left] == batch + summed + rows, [*right] == batch + columns + summed
+            a = matrices(x, left, batch, *[rows, summed][:: -1 if flips[0] else 1])
+            b = matrices(y, right, batch, *[summed, columns][:: -1 if flips[1] else 1])
+            a, b, parts = self.widened(a), self.widened(b), _parts(depth, count * m * n)
+            out = (count, parts, m, n), a.type.dtype
+            facts: list[str | int] = ["out.2", "out.3", f"x0.{2 - flips[0]}", "out.1", *flips]
+            sums = self.launch(f"product[DType.{out[1].name}]", out, [a, b], facts)
+            sums = self.fold("add", self.reshape(sums, (count, parts, m * n)))
+            product = self.cast(sums, x.type.dtype)
         made = batch + rows + columns
         product = self.reshape(product, tuple(sizes[k] for k in made))
         return self.transpose(product, [made.index(k) for k in result])
+
+    def large_product(self, a: Node, b: Node) -> Node:
+        """MAX's product of two stacks of matrices, which reads only 11 bits of a float32 (TF32).
+
+        With each number split into its leading bits and a remainder, `a @ b` is all but
+        `a_low @ b_high + a_high @ b_low + a_high @ b_high`: one product, three times as deep.
+        """
+        (count, m, depth), dtype, _ = a.type
+        n = b.type.shape[2]
+
+        def halves(x: Node, outer: Size, inner: Size, low_place: int) -> Node:
+            rows = self.reshape(x, (outer, inner))
+            return self.launch("halves", ((outer, 3, inner), dtype), [rows], ["x0.1", low_place])
+
+        if dtype == formulas.FLOAT32 and not settings.allows_tf32():
+            a, b = halves(a, count * m, depth, 0), halves(b, count, depth * n, 1)
+            depth *= 3
+        lead = () if count == 1 else (count,)
+        a, b = self.reshape(a, (*lead, m, depth)), self.reshape(b, (*lead, depth, n))
+        return self.op("matmul", (*lead, m, n), dtype, a, b)
 
 
 RULES: dict[str, Callable[..., Node]] = {
@@ -284,6 +367,7 @@ RULES: dict[str, Callable[..., Node]] = {
         "gather scatter cumsum dot"
     ).split()
 } | {
-    "argmax": lambda graph, x, axis: graph.position("max", x, axis),
-    "argmin": lambda graph, x, axis: graph.position("min", x, axis),
+    "transfer": lambda graph, x, device: x,
+    "argmax": lambda graph, x, axis: graph.position("maximum", x, axis),
+    "argmin": lambda graph, x, axis: graph.position("minimum", x, axis),
 }

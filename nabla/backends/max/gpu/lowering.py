@@ -59,26 +59,20 @@ def _all(flags: ArrayType) -> Program:
 
 
 class Lowering:
-    """`in_pairs` says that the Program had complex values.
-
-    MAX 26.7's compiler crashes on two gathers that each feed two results, as the parts of a row do
-    in a complex product. So in such a Program a graph ends before arithmetic that follows a gather.
-    """
-
-    def __init__(
-        self, stages: Stages, device: Device, symbols: Sequence[Dim], in_pairs: bool = False
-    ) -> None:
-        self.stages, self.device, self.symbols, self.in_pairs = stages, device, symbols, in_pairs
+    def __init__(self, stages: Stages, device: Device, symbols: Sequence[Dim]) -> None:
+        self.stages, self.device, self.symbols = stages, device, symbols
 
     def program(self, program: Program) -> Stage:
         """The stage leaves each result wherever it was computed."""
         equations: list[Equation] = []
         flat = Program(program.inputs, [], _inlined(program, program.inputs, equations))
+        groups = [*self.groups(equations)]
+        equations = [e for _, group in groups for e in group]
         last_use = {a: i for i, e in enumerate(equations) for a in e.inputs}
         last_use |= dict.fromkeys(flat.outputs, len(equations))
         steps: list[tuple[Stage, Sequence[Atom], Sequence[Var], list[Atom]]] = []
         end = 0
-        for device, group in self.groups(equations):
+        for device, group in groups:
             end += len(group)
             inputs, outputs = group[0].inputs, group[0].outputs
             if device is None:
@@ -111,9 +105,11 @@ class Lowering:
         for equation in equations:
             named = next((v.type.device for v in equation.outputs if v.type.device != CPU), device)
             fits = supports(equation)
-            may_crash = self.in_pairs and equation.primitive.elementwise
-            may_crash = may_crash and any(e.primitive is p.gather for e in group)
-            if group and (named != device or not fits or may_crash):
+            is_upload = fits and equation.primitive is p.transfer
+            if is_upload and not any(equation.inputs[0] in e.outputs for e in group):
+                yield None, [equation]  # ahead of the group, which it need not end
+                continue
+            if group and (named != device or not fits):
                 yield device, group
                 group = []
             device = named

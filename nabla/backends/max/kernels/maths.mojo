@@ -3,13 +3,13 @@
 Mojo's own `exp`, `log` and `tanh` are short of digits in float64 and clamp their range.
 """
 
-from std.ffi import external_call
 from std.math import copysign, floor, fma, sqrt
 from std.math import erf as rough_erf
 from std.memory import bitcast
 from std.sys import llvm_intrinsic, size_of
 from std.utils.numerics import inf, nan
 
+from .c_library import call
 from .memory import Mask
 
 comptime PI = 3.141592653589793
@@ -126,7 +126,7 @@ def saturate[to: DType, d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[to, w]:
 def libm[name: StaticString, d: DType, w: SIMDLength](x: SIMD[d, w]) -> SIMD[d, w]:
     var y = x
     for i in range(w):
-        y[i] = external_call[name, Float64](x[i].cast[DType.float64]()).cast[d]()
+        y[i] = call[name](x[i].cast[DType.float64]()).cast[d]()
     return y
 
 
@@ -135,7 +135,7 @@ def libm2[name: StaticString, d: DType, w: SIMDLength](x: SIMD[d, w], y: SIMD[d,
     var z = x
     for i in range(w):
         var (a, b) = (x[i].cast[DType.float64](), y[i].cast[DType.float64]())
-        z[i] = external_call[name, Float64](a, b).cast[d]()
+        z[i] = call[name](a, b).cast[d]()
     return z
 
 
