@@ -43,5 +43,6 @@ def method(element: str, types: Sequence[ArrayType], sizes: Sequence[str | int])
         f"    def execute[target: StaticString](\n{tensors}        ctx: DeviceContext,\n"
         "    ) raises:\n"
         f"        var x = Operands({', '.join(xs)}, Sizes({', '.join(numbers)}))\n"
-        f"        launch[target, DType.{types[0].dtype.name}, {element}]({out}, out_.size(), x, ctx)\n"
+        f"        launch[target, DType.{types[0].dtype.name}, {element}]"
+        f"({out}, out_.size(), x, ctx)\n"
     )
