@@ -86,21 +86,19 @@ a, b = full(2048, 16), np.floor(full(16, 2048) * 2**20) / 2**20
 a[0, 0], a[1, 1], a[2], b[0, 0] = np.inf, np.nan, 0, 1
 a[2, 2], b[2] = np.finfo(F32).max, b[2] / 2
 add("large-product", matmul, a, b, judge=exactly(matmul), ulps=8)
-# The last is the float64 nearest to a multiple of pi / 2.
+# The last is the float64 nearest to a multiple of pi / 2. NumPy's cosine of it can be 7 units off.
 angles = [*(rng.uniform(-1, 1, 200) * 10 ** rng.uniform(0, 38, 200)), 6381956970095103 * 2.0**797]
+# SciPy gives -inf where C gives inf.
+judges = {"lgamma": lambda x: np.where(np.isinf(x), np.inf, p.lgamma(x))}
 for dtype in (F32, F64):
     with np.errstate(over="ignore"):
-        values = np.concatenate([max_cases.edges(dtype), np.array(angles).astype(dtype)])
+        large = np.array(angles).astype(dtype)
     names = "sin cos tan sqrt asin acos sinh cosh asinh acosh atanh".split()
     for name in names + "erfc lgamma".split() * (dtype == F32):
-        f, near = getattr(p, name), normal(200, dtype=dtype) * 3
-        add(
-            f"{name}-{dtype}",
-            f,
-            np.append(edges(dtype), [*values[-201:], *near]),
-            judge=exactly(f),
-            ulps=4,
-        )
+        f = getattr(p, name)
+        values = np.concatenate([edges(dtype), large, normal(200, dtype=dtype) * 3])
+        ulps = 8 if (name, dtype) == ("cos", F64) else 4
+        add(f"{name}-{dtype}", f, values, judge=exactly(judges.get(name, f)), ulps=ulps)
     add(f"atan2-{dtype}", p.atan2, *pairs(dtype), ulps=4)
     add(f"rem-{dtype}", p.rem, *pairs(dtype))
 add("pow", p.pow, *pairs(F32), ulps=4)
