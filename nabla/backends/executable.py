@@ -113,7 +113,7 @@ class Executable:
             )
         if need or self.requested == "max":
             reason = f"It {need}, which needs MAX." if need else 'backend="max" was asked for.'
-            plan = planned(passes.for_max(program, self.exact))
+            plan = planned(program, self.exact)
             if need == _ON_GPU and self.requested == "auto" and plan.lacks_graphs():
                 return self._answer_meanwhile(program, plan)
             _compile(plan, self.name)
@@ -137,21 +137,21 @@ class Executable:
 def needs_max(program: Program) -> str | None:
     types = list(program.in_types)
     for equation in program.walk():
-        if equation.primitive.name == "mojo":
+        if equation.primitive.user_kernel:
             return f"calls the Mojo kernel {equation.params['name']!r}"
         types += [v.type for v in equation.outputs]
     return _ON_GPU if any(t.device != CPU for t in types) else None
 
 
-def planned(program: Program) -> Plan:
+def planned(program: Program, exact: bool) -> Plan:
     from .max import prepare
 
-    return prepare(program)
+    return prepare(program, exact=exact)
 
 
-def compiled_plan(program: Program, name: str) -> Plan:
+def compiled_plan(program: Program, name: str, exact: bool = True) -> Plan:
     """MAX's plan for an optimized Program, with whatever it needs compiled now."""
-    return _compile(planned(program), name)
+    return _compile(planned(program, exact), name)
 
 
 def _compile(plan: Plan, name: str) -> Plan:

@@ -93,15 +93,15 @@ judges = {"lgamma": lambda x: np.where(np.isinf(x), np.inf, p.lgamma(x))}
 for dtype in (F32, F64):
     with np.errstate(over="ignore"):
         large = np.array(angles).astype(dtype)
-    names = "sin cos tan sqrt asin acos sinh cosh asinh acosh atanh".split()
-    for name in names + "erfc lgamma".split() * (dtype == F32):
+    names = "sin cos tan sqrt asin acos sinh cosh asinh acosh atanh erf erfc erf_inv".split()
+    for name in names if dtype == F64 else "sin cos tan sqrt asin erf erfc erf_inv lgamma".split():
         f = getattr(p, name)
         values = np.concatenate([edges(dtype), large, normal(200, dtype=dtype) * 3])
         ulps = 8 if (name, dtype) == ("cos", F64) else 4
         add(f"{name}-{dtype}", f, values, judge=exactly(judges.get(name, f)), ulps=ulps)
     add(f"atan2-{dtype}", p.atan2, *pairs(dtype), ulps=4)
     add(f"rem-{dtype}", p.rem, *pairs(dtype))
-add("pow", p.pow, *pairs(F32), ulps=4)
+    add(f"pow-{dtype}", p.pow, *pairs(dtype), ulps=4)
 trigamma = lambda x: p.polygamma(x, n=1)
 add("polygamma", trigamma, full(50) * 9 - 8.5, judge=exactly(trigamma), ulps=4)
 add("narrow-sines", lambda x: [p.sin(x), p.cos(x)], edges(BF16), ulps=1)

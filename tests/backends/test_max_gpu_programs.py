@@ -101,7 +101,7 @@ each = pytest.mark.parametrize(
 def optimized(f, arrays):
     raw = lambda *xs: [*map(handle.unwrap, f(*map(handle.wrap, xs)))]
     program = stage_closed(raw, [type_of(x)._replace(device=GPU) for x in arrays])
-    return passes.for_max(passes.optimize(program))
+    return passes.optimize(program)
 
 
 @pytest.mark.parametrize("f", [training_step, per_example, hessian, cnn, transformer])
@@ -119,7 +119,7 @@ def test_no_pass_makes_a_loop_for_the_host_to_drive(f):
 def test_compiles_for_a_virtual_gpu(f):
     from nabla.backends.max import prepare
 
-    assert b"sm_90" in prepare(optimized(f, ARGUMENTS[f]), SM_90).graphs()
+    assert b"sm_90" in prepare(optimized(f, ARGUMENTS[f]), SM_90, exact=False).graphs()
 
 
 @each

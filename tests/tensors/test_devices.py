@@ -35,7 +35,7 @@ class FakeArray(DeviceArray):
         return cls(np.array(array), ArrayType(array.shape, array.dtype, device))
 
 
-def on_fake_gpu(program):
+def on_fake_gpu(program, exact):
     equations = [
         Equation(stop_gradient, e.inputs, e.outputs, {}) if e.primitive is transfer else e
         for e in program.equations
@@ -158,7 +158,7 @@ def compiling(two_fake_gpus, monkeypatch):
         return bool(state.outcome) or deadline is None
 
     slow = {"lacks_graphs": lambda: True, "start_compiling": lambda: has_ended}
-    plan = lambda program: SimpleNamespace(**vars(on_fake_gpu(program)) | slow)
+    plan = lambda *args: SimpleNamespace(**vars(on_fake_gpu(*args)) | slow)
     monkeypatch.setattr(executable, "planned", plan)
     monkeypatch.setattr(executable, "_noticed", set())
     return state

@@ -140,8 +140,8 @@ def library() -> dict[str, str]:
 
 def maths() -> dict[str, str]:
     """The part of the library that formulas call."""
-    names = ("c_library.mojo", "maths.mojo", "memory.mojo", "special.mojo")
-    return {name: library()[name] for name in names}
+    names = "angles c_library maths memory powers special".split()
+    return {f"{name}.mojo": library()[f"{name}.mojo"] for name in names}
 
 
 @functools.cache

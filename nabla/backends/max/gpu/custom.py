@@ -13,10 +13,12 @@ from max.gpu.host import DeviceContext
 from std.math import ceil, floor
 from std.memory import bitcast
 
+from .angles import acos, acosh, asin, asinh, atan2, atanh, cosh, sine, sinh
 from .c_library import sqrt
 from .elements import *
 from .maths import *
-from .special import erf_inv, polygamma
+from .powers import power
+from .special import erf, erf_inv, erfc, lgamma, polygamma
 """
 _OPERANDS, _SIZES = 4, 8
 

@@ -14,8 +14,6 @@ from nabla.ir import is_float
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "eq": "equal"}
 _ON_FLOATS = {"div": "div", "abs": "abs", "floor": "floor"}
 _ON_BOOLS = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor", "not": "logical_not"}
-# For these, `kernels/c_library.mojo` has too few digits for float64.
-_UP_TO_FLOAT32 = frozenset("pow erf erfc erf_inv lgamma polygamma".split())
 
 
 def builtin(name: str, dtype: np.dtype) -> str | None:
@@ -26,7 +24,8 @@ def builtin(name: str, dtype: np.dtype) -> str | None:
 
 
 def needs_host(name: str, dtype: np.dtype) -> bool:
-    return name in _UP_TO_FLOAT32 and dtype == formulas.FLOAT64
+    """`kernels/c_library.mojo` has too few digits for this one."""
+    return name == "lgamma" and dtype == formulas.FLOAT64
 
 
 def element(name: str, result: np.dtype, dtypes: list[np.dtype], **params: Any) -> str:

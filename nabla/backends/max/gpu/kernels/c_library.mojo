@@ -1,18 +1,14 @@
-"""Stands in for the C library on a GPU.
-
-`pow`, `erfc` and `lgamma` have the digits that float32 needs, and the rest those of float64.
-"""
+"""Stands in for the C library on a GPU, where the formulas need it for their rare arguments."""
 
 from std.math import copysign, floor, fma
 from std.memory import bitcast
 from std.sys import llvm_intrinsic
 from std.utils.numerics import inf, nan
 
-from .maths import PI, exp, expm1, log, log1p, taylor
+from .maths import PI, log, taylor
 
 comptime INF = inf[DType.float64]()
 comptime NAN = nan[DType.float64]()
-comptime LN2 = 0.6931471805599453
 # The bits of 2 / pi, of which the first word is the whole part.
 comptime TWO_OVER_PI = SIMD[DType.uint64, 32](
     0x0000000000000000, 0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041,
@@ -65,24 +61,6 @@ def turned_sine(x: Float64, quarters: Int) -> Float64:
     return y if quarters else y * copysign(Float64(1), x)
 
 
-def atan2(y: Float64, x: Float64) -> Float64:
-    if x != x or y != y:
-        return NAN
-    var (rise, run) = (abs(y), abs(x))
-    var t = rise / run if rise < run else run / rise
-    if rise == run:
-        t = 1 if rise > 0 else 0
-    var angle = Float64(0)
-    if t > 0.41421356237309503:  # tan(pi / 8)
-        (t, angle) = ((t - 1) / (t + 1), Float64(PI / 4))
-    var series = Float64(0)
-    comptime for k in range(43, 1, -2):
-        series = (series + 1 / Float64(k)) * (-t * t)
-    angle += fma(t, series, t)
-    angle = PI / 2 - angle if rise > run else angle
-    return copysign(PI - angle if copysign(Float64(1), x) < 0 else angle, y)
-
-
 def fmod(x: Float64, y: Float64) -> Float64:
     """Long division, in which each subtraction is exact."""
     var (rest, unit) = (abs(x), abs(y))
@@ -97,35 +75,10 @@ def fmod(x: Float64, y: Float64) -> Float64:
     return copysign(rest, x)
 
 
-def pow(x: Float64, y: Float64) -> Float64:
-    if y == 0 or x == 1 or (x == -1 and abs(y) == INF):
-        return 1
-    if -INF < x < 0 and floor(y) != y:
-        return NAN
-    var size = exp(y * log(abs(x)))
-    return copysign(size, x) if y - 2 * floor(y / 2) == 1 else size
-
-
-def erfc(x: Float64) -> Float64:
-    var (size, density) = (abs(x), exp(-x * x) * 0.5641895835477563)
-    if size < 2:
-        var (term, total) = (x, x)
-        for k in range(3, 70, 2):
-            term *= 2 * x * x / Float64(k)
-            total += term
-        return 1 - 2 * density * total
-    var fraction = size  # Laplace's continued one
-    for k in range(40, 0, -1):
-        fraction = size + Float64(k) / (2 * fraction)
-    return 2 - density / fraction if x < 0 else density / fraction
-
-
 def lgamma(x: Float64) -> Float64:
-    """Stirling's series, after a shift to 12 or beyond, and the reflection formula below zero."""
-    if abs(x) == INF or (x <= 0 and floor(x) == x):
-        return INF
-    if x == 1 or x == 2:
-        return 0
+    """For x below zero, to the digits of a float32: a reflection, a shift, and Stirling's series."""
+    if not abs(x) < INF or floor(x) == x:
+        return abs(x) + INF
     var (z, product) = (abs(x), Float64(1))
     while z < 12:
         product *= z
@@ -133,49 +86,21 @@ def lgamma(x: Float64) -> Float64:
     var u = 1 / (z * z)
     var series = 1.0 / 12 + u * (-1.0 / 360 + u * (1.0 / 1260 + u * (-1.0 / 1680 + u / 1188)))
     var y = (z - 0.5) * log(z) - z + 0.9189385332046728 + series / z - log(product)
-    return y if x > 0 else log(PI / abs(x * turned_sine(PI * (x - floor(x + 0.5)), 0))) - y
+    return log(PI / abs(x * turned_sine(PI * (x - floor(x + 0.5)), 0))) - y
 
 
 def call[name: StaticString](x: Float64) -> Float64:
-    var size = abs(x)
     comptime if name == "sin":
         return turned_sine(x, 0)
     elif name == "cos":
         return turned_sine(x, 1)
     elif name == "tan":
         return turned_sine(x, 0) / turned_sine(x, 1)
-    elif name == "asin":
-        return atan2(x, sqrt((1 - x) * (1 + x)))
-    elif name == "acos":
-        return atan2(sqrt((1 - x) * (1 + x)), x)
-    elif name == "sinh":
-        var (e, root) = (expm1(size), exp(size / 2))
-        return copysign(root / 2 * root if size > 700 else (e + e / (e + 1)) / 2, x)
-    elif name == "cosh":
-        var (e, root) = (exp(size), exp(size / 2))
-        return root / 2 * root if size > 700 else (e + 1 / e) / 2
-    elif name == "asinh":
-        var y = log1p(size + x * x / (1 + sqrt(1 + x * x)))
-        return copysign(log(size) + LN2 if size > 1e9 else y, x)
-    elif name == "acosh":
-        var y = log1p(x - 1 + sqrt((x - 1) * (x + 1))) if x >= 1 else NAN
-        return log(x) + LN2 if x > 1e9 else y
-    elif name == "atanh":
-        return copysign(log1p(2 * size / (1 - size)) / 2, x)
-    elif name == "erfc":
-        return erfc(x)
-    elif name == "lgamma":
-        return lgamma(x)
     else:
-        comptime assert name == "tgamma", "a GPU has no such function"
-        return exp(lgamma(x))  # only polygamma asks, for a factorial
+        comptime assert name == "lgamma", "a GPU has no such function"
+        return lgamma(x)
 
 
 def call[name: StaticString](x: Float64, y: Float64) -> Float64:
-    comptime if name == "atan2":
-        return atan2(x, y)
-    elif name == "fmod":
-        return fmod(x, y)
-    else:
-        comptime assert name == "pow", "a GPU has no such function"
-        return pow(x, y)
+    comptime assert name == "fmod", "a GPU has no such function"
+    return fmod(x, y)
