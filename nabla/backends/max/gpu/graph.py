@@ -28,8 +28,8 @@ _REDUCTIONS = {
 _BUSY_THREADS = 1 << 16  # about as many as a large GPU runs at once
 _SHORT_SUM = 64  # a thread adds up so many terms in about the time of a launch
 _TYPICAL_SIZE = 256  # of a dynamic axis
-# MAX's product takes ten times as long to compile as ours, and wins by reusing what it has read:
-# so only with this many multiplications, and with no side shorter than this.
+# MAX's product takes seconds to compile for each shape, and gains by reusing what it has read. So it
+# serves from this many multiplications on, if no side is shorter than this. Both are estimates.
 _LARGE_PRODUCT, _WIDE_PRODUCT = 1 << 26, 16
 
 
@@ -319,10 +319,8 @@ class Graph:
         is_large = _typical(count * m * n * depth) >= _LARGE_PRODUCT
         is_wide = min(map(_typical, (m, n, depth))) >= _WIDE_PRODUCT
         if is_large and is_wide and is_float(dtype := x.type.dtype) and dtype.itemsize <= 4:
-            a, b = (
-                matrices(x, left, batch, rows, summed),
-                matrices(y, right, batch, summed, columns),
-            )
+            a = matrices(x, left, batch, rows, summed)
+            b = matrices(y, right, batch, summed, columns)
             product = self.large_product(a, b)
         else:
             # Ours reads a matrix either way round, which saves most transposes.
