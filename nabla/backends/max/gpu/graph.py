@@ -28,8 +28,8 @@ _REDUCTIONS = {
 _BUSY_THREADS = 1 << 16  # about as many as a large GPU runs at once
 _SHORT_SUM = 64  # a thread adds up so many terms in about the time of a launch
 _TYPICAL_SIZE = 256  # of a dynamic axis
-# MAX's product takes seconds to compile for each shape, and gains by reusing what it has read. So it
-# serves from this many multiplications on, if no side is shorter than this. Both are estimates.
+# MAX's product takes seconds to compile for each shape, and gains by reusing what it has read. So
+# it serves from this many multiplications on, if no side is shorter than this. Both are estimates.
 _LARGE_PRODUCT, _WIDE_PRODUCT = 1 << 26, 16
 
 
