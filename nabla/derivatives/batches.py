@@ -18,9 +18,10 @@ from ..primitives.threefry import fold_in
 from ..pytrees.flat import Flat
 from ..pytrees.roles import unrecorded
 from ..pytrees.tree import tree_leaves, tree_map
-from ..tensors.handle import as_size, is_array, unwrap, wrap
+from ..tensors.handle import as_size, is_array, scalar_kind, unwrap, wrap
 from ..tensors.stream import Stream, next_key
 from ..tracebacks import entry_point
+from ..transforms.boundary import called
 from ..transforms.compile.function import compile
 from .deferred import rewritten
 
@@ -57,6 +58,16 @@ def as_count(name: str, what: str, value: Any) -> int:
     return count
 
 
+def refuse_lists(name: str, args: Sequence[Any]) -> None:
+    """What is no array is shared, so each example would silently get a whole list of labels."""
+    for x in tree_leaves(tuple(args), lambda x: type(x) is list):
+        if type(x) is list and any(scalar_kind(n) and not is_array(n) for n in tree_leaves(x)):
+            raise TypeError(
+                f"{name}: the batch has a list of numbers. Make it an array if it has one for "
+                "each example, or a tuple if they all share it."
+            )
+
+
 def _examples(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments with tensors for their arrays, which must agree on the number of examples."""
     flat = Flat(tuple(args), is_array)
@@ -66,6 +77,7 @@ def _examples(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
             f"{name}: the examples must be arrays, or one nb.Batches(source) in place of them "
             f"all, but got {found}"
         )
+    refuse_lists(name, args)
     if len({x.shape[:1] for x in flat.values}) > 1 or not flat.values[0].shape:
         shapes = ", ".join(str(x.shape) for x in flat.values)
         raise ValueError(
@@ -216,15 +228,13 @@ def untraced(fun: FlatFunction, args: Sequence[Raw], types: Sequence[ArrayType])
 class Work:
     """What is done to each batch, as `step(shared, *batches)`.
 
-    It is compiled for a data set, which repeats it. A single batch just gets the rewrites.
-    Neither is recorded: the history of a module's parameters would keep every batch alive.
+    A single batch just gets the rewrites. For a data set, which repeats it, it is compiled, and
+    not recorded: a history would keep every batch alive.
     """
 
     def __init__(self, name: str, step: Step) -> None:
         self.name, self.step = name, step
-        named = lambda shared, *batches: step(shared, *batches)
-        named.__name__ = name
-        self.compiled = compile(named, fullgraph=True)
+        self.compiled = compile(called(name)(step), fullgraph=True)
 
     def run(self, is_repeated: bool, shared: Any, *batches: Batch) -> Any:
         if is_repeated:
@@ -233,7 +243,7 @@ class Work:
         def step(*args: Any) -> Any:
             return self.step(shared, *(b._replace(args=own) for b, own in zip(batches, args)))
 
-        return unrecorded(rewritten, step, *(b.args for b in batches), name=self.name)
+        return rewritten(step, *(b.args for b in batches), name=self.name)
 
     def each(self, data: Data, shared: Any, key: Raw = None) -> Iterator[Any]:
         return (self.run(bool(data.batches), shared, batch) for batch in data.read(key=key))
