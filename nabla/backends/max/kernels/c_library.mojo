@@ -1,7 +1,7 @@
 """The C library's functions. A GPU has none, and takes `gpu/kernels/c_library.mojo` instead."""
 
 from std.ffi import external_call
-from std.math import sqrt
+from std.math import sqrt  # for the formulas, since a GPU needs another
 
 
 @inline(.always)
