@@ -1,9 +1,10 @@
 """The circular and hyperbolic functions and their inverses. `tanh` is in `maths.mojo`."""
 
-from std.math import copysign, fma, sqrt
+from std.math import copysign, fma
 from std.memory import bitcast
 from std.utils.numerics import nan
 
+from .c_library import sqrt
 from .maths import (
     PI, Signed, libm, log1p, polynomial, rounded, scaled, single, split_exp, taylor,
 )
