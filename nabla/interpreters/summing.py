@@ -16,6 +16,8 @@ from ..ir.types import FLOATS, INEXACT, Axes, accumulator
 
 RUN = 256  # so many terms may go into one running total
 SHORT_PRODUCT = 2048  # and so many into an entry of a product, which BLAS spreads over a few
+# Before 2.3, NumPy adds by pairs only within runs of 8192 terms, and then adds the runs in turn.
+PAIRED = 8192 * RUN if np.lib.NumpyVersion(np.__version__) < "2.3.0" else math.inf
 _BLOCK = 64
 _WIDE_ROW = 512  # elements that repay a turn of NumPy's outer loop
 _CACHED = 1 << 15  # elements
@@ -26,9 +28,8 @@ def total(x: np.ndarray, axes: Axes) -> Any:
     dtype = accumulator(x.dtype)
     if x.size <= RUN or x.dtype not in INEXACT or math.prod([x.shape[a] for a in axes]) <= RUN:
         return np.add.reduce(x, axes, dtype)
-    if x.flags.c_contiguous and math.prod(x.shape[axes[0] :]) == math.prod(
-        [x.shape[a] for a in axes]
-    ):
+    count = math.prod([x.shape[a] for a in axes])
+    if x.flags.c_contiguous and math.prod(x.shape[axes[0] :]) == count <= PAIRED:
         return np.add.reduce(x, axes, dtype)  # innermost, and so by pairs
     for axis in sorted(axes, key=x.shape.__getitem__, reverse=True):
         x = _total_along(x, axis, dtype)
@@ -38,7 +39,7 @@ def total(x: np.ndarray, axes: Axes) -> Any:
 def _total_along(x: np.ndarray, axis: int, dtype: np.dtype) -> np.ndarray:
     """Keeps the axis. With 1000 rows: 15 sums of 64 rows, the last 40 rows, and then those 16."""
     lead, inner = (slice(None),) * axis, abs(x.strides[axis]) // x.itemsize
-    while (n := x.shape[axis]) > RUN and not (inner == 1 and x.flags.forc):
+    while (n := x.shape[axis]) > RUN and not (inner == 1 and x.flags.forc and n <= PAIRED):
         count, left = divmod(n, _BLOCK)
         # Narrow rows are taken from far apart, so that NumPy sees a few long ones.
         split, summed = ((count, _BLOCK), 1) if inner >= _WIDE_ROW else ((_BLOCK, count), 0)

@@ -38,7 +38,8 @@ _NATIVE_FLOATS = _NATIVE & FLOATS
 
 def _host_sum(x: np.ndarray, axis: Any, _: None, __: None, keepdims: bool) -> Raw:
     """As `np.add.reduce` is called."""
-    if x.size <= summing.RUN or x.dtype not in FLOATS or (axis is None and x.flags.forc):
+    by_pairs = axis is None and x.flags.forc and x.size <= summing.PAIRED
+    if by_pairs or x.size <= summing.RUN or x.dtype not in FLOATS:
         return np.add.reduce(x, axis, keepdims=keepdims)  # type: ignore[call-overload]
     axes = tuple(sorted(as_axes("sum", axis, x.ndim)))
     out = summing.total(x, axes)

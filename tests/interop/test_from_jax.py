@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import Primitive
+from jax_reference import converts
 from jax_reference import from_jax as in_jax
 
 import nabla as nb
 from nabla.interop.jax.table import RULES
 
+pytestmark = converts
 X = np.random.default_rng(0).normal(size=(4, 4))
 SINGLE = X.astype("float32")
 
@@ -265,3 +267,9 @@ def test_jax_is_no_dependency():
     code = "import sys; sys.modules['jax'] = None; import nabla as nb; nb.lax.map; nb.from_jax(abs)"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "ImportError: from_jax(abs) needs JAX" in error
+
+
+def test_an_old_jax_is_refused(monkeypatch):
+    monkeypatch.delattr(jax, "enable_x64")
+    with pytest.raises(ImportError, match="too old. Install JAX 0.10"):
+        nb.from_jax(jnp.sin)

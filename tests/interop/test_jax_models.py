@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax_reference import converts
 
 import nabla as nb
 from nabla.passes import optimize
 
 WHY = "it is no dependency of Nabla's; .ci/run says how to install it"
 optax = pytest.importorskip("optax", reason=f"needs Optax: {WHY}")
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, converts]
 BATCH, KEY, RNG = 6, jax.random.key(0), np.random.default_rng(0)
 LABELS = RNG.integers(0, 5, BATCH)
 quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax_reference import converts
 from jax_reference import from_jax as in_jax
 from lax_table import ROUGH, SMOOTH, function, inputs, used
 
@@ -35,6 +36,7 @@ def test_every_function_has_a_case():
 
 
 @pytest.mark.peers
+@converts
 @pytest.mark.parametrize("part", range(4))
 def test_values_are_jaxs_and_so_are_those_of_from_jax(part):
     cases = CASES[part::4]

@@ -19,5 +19,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     for block in BLOCK.finditer(text):
         if "import torch\n" in block[1]:
             pytest.importorskip("torch", reason="the rest of this page needs PyTorch")
+        if "import jax\n" in block[1]:
+            pytest.importorskip("jax", "0.10", reason="the rest of this page needs JAX 0.10")
         padding = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(padding + block[1], str(page), "exec"), namespace)

@@ -20,9 +20,14 @@ def from_jax(fun: Callable[..., Any]) -> Callable[..., Any]:
     """
     name = label("from_jax", fun)
     try:
-        import jax  # noqa: F401
+        import jax
     except ImportError as error:
         raise ImportError(f"{name} needs JAX to trace the function: pip install jax") from error
+    if not hasattr(jax, "enable_x64"):
+        raise ImportError(
+            f"{name} cannot read JAX {jax.__version__}, which is too old. Install JAX 0.10, "
+            "which needs Python 3.11 or later"
+        )
     from .function import Converted
 
     converted = Converted(name, fun)

@@ -92,7 +92,9 @@ class Conversions:
 
     def __dlpack__(self: Any, *, copy: bool | None = None, **options: Any) -> Any:
         """Exports a copy, since not every library honours a read-only flag, unless `copy=False`."""
-        array = self.__array__(copy=copy is not False)
+        array = self.__array__(copy=False if copy is False else None)
+        if copy is not False:
+            array = array.copy()  # in C order: JAX 0.6 misreads 16-bit elements in any other
         return dlpack.exported(array, **options)
 
     def __dlpack_device__(self: Any) -> tuple[int, int]:
