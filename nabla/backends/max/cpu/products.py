@@ -20,6 +20,7 @@ from nabla.backends.max.sizes import Quotient, Size, typical
 
 _DEPTH, MOST_ROWS = 256, 2048  # `DEPTH` and `MOST_ROWS` in the kernel
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 512  # a task's share of the result, which stays in cache
+_PANEL_BYTES = 1 << 15  # of B, which stays in the first level of the cache
 _SMALL_BYTES = 1 << 17  # a matrix that each thread may as well read in full
 _STREAMED_BYTES, _STREAMS = 1 << 21, 16
 _SKINNY = 16
@@ -132,7 +133,7 @@ def _tiles(b: Builder, x: View, y: View, z: View, overlap: int) -> _Plan:
     wanted = min(2 * target.threads(), count * rows * columns * span * cycles // (2 * TASK_WORK))
     shares_b, is_small = packs_a or not packs_b, b_bytes <= _SMALL_BYTES
     blocks = _blocks(count, rows, columns, tile, overlap or 1, wanted, shares_b, is_small)
-    stride = -(-span // -(-span // _DEPTH))
+    stride = -(-span // -(-span // min(_DEPTH, _PANEL_BYTES // (width * size))))
     is_streamed = b_bytes >= _STREAMED_BYTES and span <= _STREAMS * _LONGEST_RUN
     if is_streamed and rows <= 2 * tile.rows and not packs_b and not overlap:
         # A few rows wait for memory, which is quickest when a few rows of B are read end to end.

@@ -49,8 +49,6 @@ def tile[d: DType, w: Int, mr: Int, nv: Int](
         var vectors = Array[SIMD[d, w], nv](fill=0)
         comptime for j in range(nv):
             vectors[j] = load[d, w](row + j * bytes)
-            comptime if nv * bytes > 128:
-                prefetch(row + j * bytes + 1024)
         comptime for i in range(mr):
             var scalar = splat[d, w](starts[i] + offset)
             comptime for j in range(nv):
@@ -309,7 +307,8 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                 if not packs_b or rows <= 4 * mr or (j + nr >= j1 and start + depth >= k1):
                     lines = 0
                 var share = ceildiv(lines * mr, rows) if lines else 0
-                var fetches = j == j0 and not packs_a and a_step == size and a_row >= depth * size
+                # Short rows of A are used up too soon to hide the wait for the next ones.
+                var fetches = j == j0 and a_step == size and a_row == depth * size and depth <= 64
                 for i in range(0, rows, mr):
                     for _ in range(min(share, lines)):
                         for offset in range(0, line_bytes, 64):
@@ -317,10 +316,8 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                         ahead += line_step
                     lines -= share
                     if fetches:
-                        for later in range(i + mr, min(i + 2 * mr, rows)):
-                            var entry = a + word(a_rows, later) + word(steps)
-                            for offset in range(0, depth * size, 64):
-                                prefetch[2](entry + offset)
+                        for offset in range(2 * mr * a_row, 3 * mr * a_row, 64):
+                            prefetch(a + word(a_rows, i) + offset)
                     tile[d, w, mr, nv](
                         strips + i // mr * strip_bytes if packs_a else a,
                         strip_steps + 8 * DEPTH if packs_a else a_rows + 8 * i,
