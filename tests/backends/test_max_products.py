@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from max_cases import F32, F64, whole
+from max_cases import F32, F64, edges, whole
 
 import nabla as nb
 from nabla import passes
@@ -111,6 +111,43 @@ def test_weights_that_a_loop_packs_once(width, turned):
         return nb.scan(step, h, xs)
 
     assert_as_eager(run, whole(40, width), whole(width, width), whole(3, width))
+
+
+TAILS = {
+    "bias": lambda z, row, full, s: z + row,
+    "relu": lambda z, row, full, s: nb.relu(row + z),
+    "update": lambda z, row, full, s: full - 0.3 * z,
+    "rate": lambda z, row, full, s: nb.relu(full + z * s),
+    "reversed": lambda z, row, full, s: z - full,
+    "column": lambda z, row, full, s: z + full[..., :1],
+    "twice": lambda z, row, full, s: z + z,
+    "late": lambda z, row, full, s: z + nb.abs(full),
+    "scales": lambda z, row, full, s: full + row * z,
+}
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("tail", TAILS)
+def test_what_follows_a_product_rounds_as_it_does_alone(tail, dtype):
+    rng = np.random.default_rng(0)
+    for *batch, m, n, k in (70, 130, 600), (3, 9, 20, 7), (30, 1, 5), (8, 8, 2000), (4, 5, 0):
+        x, y = whole(*batch, m, k, dtype=dtype), whole(*batch, k, n, dtype=dtype)
+        x[..., 0, :] = 0  # so that a subnormal addend shows
+        row, full = (rng.choice(edges(dtype), shape) for shape in (n, (*batch, m, n)))
+        with np.errstate(all="ignore"):
+            f = lambda x, y, *rest: TAILS[tail](x @ y, *rest)
+            assert_as_eager(f, x, y, row, full, np.array(1 / 3, dtype))
+
+
+def test_a_layer_and_an_update_take_no_loop():
+    def f(x, w, b, v, u):
+        h = nb.relu(x @ w + b)
+        return u - 0.1 * (h @ v), h @ v[:, ::-1] + x @ w
+
+    x, w = whole(64, 64), whole(64, 64)
+    calls = [s for s in schedule(lambda *xs: f(*xs)[0], x, w, w[0], w, x).steps if type(s) is Call]
+    assert [s.kernel[:8] for s in calls] == ["contract"] * 2
+    assert_as_eager(f, x, w, w[0], w, x)
 
 
 def summed_trips(w, xs, reverse=False):

@@ -67,6 +67,13 @@ class Builder:
         address = dense(Buffer(register=ZERO), formulas.UINT8, (), array.ctypes.data)
         return dense(Buffer(home=address), array.dtype, array.shape)
 
+    def in_memory(self, scalar: Value) -> View:
+        """A constant takes no step to get there."""
+        if isinstance(scalar, Formula) and scalar.bits is not None:
+            bits = np.array([scalar.bits], formulas.unsigned(scalar.dtype))
+            return self.view(self.constant(bits.view(scalar.dtype)))
+        return self.view(scalar)
+
     def latest(self, value: Value) -> Value:
         """A formula that has been stored is read, not computed again."""
         return self.stored.get(value, value) if isinstance(value, Formula) else value

@@ -3,39 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from nabla.backends.max.cpu import arrays, formulas, products
 from nabla.backends.max.cpu.builder import Builder
-from nabla.backends.max.cpu.loops import Loop
+from nabla.backends.max.cpu.tails import Tail
 from nabla.backends.max.cpu.views import Value, View, merged_axes, rearrange
 from nabla.backends.max.sizes import Size, typical
-from nabla.ir import ArrayType, Atom, Equation, Program, is_float
-from nabla.primitives import overlap_add
+from nabla.ir import ArrayType, is_float
 
 Labels = Sequence[int]
 _SPLIT = -1  # the label of the partial sums
-_MOST_CALLS = 64  # for one transposed convolution
 _TINY = 64  # products per matrix
 
 
-def dot(b: Builder, out: ArrayType, x: Value, y: Value, labels: Sequence[Labels]) -> Value:
+def dot(
+    b: Builder,
+    out: ArrayType,
+    x: Value,
+    y: Value,
+    labels: Sequence[Labels],
+    tail: Tail | None = None,
+) -> Value:
+    """A `tail` comes only with float32 and float64."""
+    finish = tail.apply if tail else lambda z: formulas.convert(z, out.dtype)
     left, right, result = labels
     sizes = dict(zip([*left, *right], x.shape + y.shape))
     if 0 in sizes.values():
-        return formulas.constant(0, out.dtype, out.shape)
-    groups = _Groups(sizes, left, right, result)
+        return finish(formulas.constant(0, out.dtype, out.shape))
+    groups = Groups(sizes, left, right, result)
     x, y = formulas.accumulated(x), formulas.accumulated(y)
     if groups.is_thin() or not is_float(out.dtype):
-        return formulas.convert(_fused(b, x, y, groups), out.dtype)
-    return formulas.convert(_tiled(b, b.view(x), b.view(y), groups), out.dtype)
+        return finish(_fused(b, x, y, groups))
+    z = _tiled(b, b.view(x), b.view(y), groups, tail)
+    return z if tail else finish(z)
 
 
-class _Groups:
+class Groups:
     """The labels of a contraction by role, less those of size 1."""
 
     def __init__(self, sizes: dict[int, Size], left: Labels, right: Labels, result: Labels):
@@ -59,9 +64,9 @@ class _Groups:
         """Whether the result's innermost axis is a row."""
         return self.result.index(self.columns[-1]) < self.result.index(self.rows[-1])
 
-    def turned(self) -> _Groups:
+    def turned(self) -> Groups:
         """With the operands exchanged."""
-        return _Groups(self.sizes, self.right, self.left, self.result)
+        return Groups(self.sizes, self.right, self.left, self.result)
 
     def runs(self, view: View, labels: Labels, group: Labels) -> list[tuple[Size, Size]]:
         strides = tuple(view.strides[labels.index(k)] for k in group)
@@ -71,7 +76,7 @@ class _Groups:
         return all(len(self.runs(view, labels, group)) <= 1 for group in groups)
 
 
-def _fused(b: Builder, x: Value, y: Value, groups: _Groups) -> Value:
+def _fused(b: Builder, x: Value, y: Value, groups: Groups) -> Value:
     order = [*groups.result, *(k for k in groups.left if k not in groups.result)]
     shape = tuple(groups.sizes[k] for k in order)
 
@@ -102,7 +107,7 @@ def _arranged(view: View, labels: Labels, *groups: Labels) -> View:
     return replace(view, shape=shape, strides=strides)
 
 
-def _copied(b: Builder, view: View, labels: Labels, free: Labels, groups: _Groups) -> View:
+def _copied(b: Builder, view: View, labels: Labels, free: Labels, groups: Groups) -> View:
     """An operand with one stride for each group of labels."""
 
     def unit_run(group: Labels) -> int:
@@ -114,7 +119,7 @@ def _copied(b: Builder, view: View, labels: Labels, free: Labels, groups: _Group
     return b.dense(view.transpose(there)).transpose(back)
 
 
-def _order(x: View, y: View, groups: _Groups) -> None:
+def _order(x: View, y: View, groups: Groups) -> None:
     """Puts the labels of each group in the order in which the operands hold them."""
     left, right = groups.left, groups.right
     larger = (x, left) if x.footprint >= y.footprint else (y, right)
@@ -126,7 +131,7 @@ def _order(x: View, y: View, groups: _Groups) -> None:
             free[:] = natural
 
 
-def _cycles(y: View, groups: _Groups) -> float:
+def _cycles(y: View, groups: Groups) -> float:
     """About what one product costs with vectors along the columns, which `y` holds."""
     m, n, k = groups.counts()
     tile = products.best_tile(m, n, y.dtype)
@@ -140,7 +145,7 @@ def _cycles(y: View, groups: _Groups) -> float:
     return (tile.cycles * (k + 2) + packing * k * n + is_turned * 6 * m * n) * (1 + is_turned / 4)
 
 
-def _dots_cycles(x: View, y: View, groups: _Groups) -> float:
+def _dots_cycles(x: View, y: View, groups: Groups) -> float:
     """The same with vectors along the sum. A narrow `y` that lies the other way is copied."""
     m, n, k = groups.counts()
     lies = groups.runs(x, groups.left, groups.summed) == [(groups.size(groups.summed), 1)]
@@ -149,12 +154,12 @@ def _dots_cycles(x: View, y: View, groups: _Groups) -> float:
     return products.dots_cycles(m, n, k, x.dtype) + 4 * k * n * (not _runs_along_sum(y, groups))
 
 
-def _runs_along_sum(y: View, groups: _Groups) -> bool:
+def _runs_along_sum(y: View, groups: Groups) -> bool:
     lies = groups.runs(y, groups.right, groups.summed) == [(groups.size(groups.summed), 1)]
     return lies and groups.fits(y, groups.right, groups.batch[1:], groups.columns)
 
 
-def _operands(b: Builder, x: View, y: View, groups: _Groups) -> tuple[View, View]:
+def operands(b: Builder, x: View, y: View, groups: Groups) -> tuple[View, View]:
     """The kernel reads A through any strides, so only B and a scattered batch call for a copy."""
     left, right, batch = groups.left, groups.right, (groups.batch[:1], groups.batch[1:])
     if not groups.fits(x, left, *batch):
@@ -168,13 +173,13 @@ def _operands(b: Builder, x: View, y: View, groups: _Groups) -> tuple[View, View
     )
 
 
-def _result(z: View, groups: _Groups) -> View:
+def shares(z: View, groups: Groups) -> View:
     singly = ([k] for k in groups.rows)
     order = [_SPLIT], groups.batch[:1], groups.batch[1:], *singly, groups.columns
     return _arranged(z, [_SPLIT, *groups.result], *order)
 
 
-def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
+def _tiled(b: Builder, x: View, y: View, groups: Groups, tail: Tail | None) -> Value:
     turned = groups.turned()
     _order(x, y, groups)
     _order(y, x, turned)
@@ -200,79 +205,20 @@ def _tiled(b: Builder, x: View, y: View, groups: _Groups) -> Value:
     if not in_order or z.strides[labels.index(groups.columns[-1])] != 1:
         there, back = _laid_out(labels, [_SPLIT, *groups.batch, *groups.rows, *groups.columns])
         z = b.allocate(z.transpose(there).shape, x.dtype).transpose(back)
-    products.multiply(b, *_operands(b, x, y, groups), _result(z, groups), along_sum=along_sum)
-    return arrays.reduce(b, z, "add", (0,))
+    own = None if along_sum or splits > 1 else tail and _beside(b, tail, z, groups)
+    products.multiply(b, *operands(b, x, y, groups), shares(z, groups), 0, along_sum, own)
+    total = arrays.reduce(b, z, "add", (0,))
+    return tail.apply(total) if tail and not own else total
 
 
-def overlaps(program: Program, uses: Counter[Atom]) -> dict[Atom, list[Equation]]:
-    """For the result of each `dot`, the `overlap_add`s that it goes through and nowhere else."""
-    chains: dict[Atom, list[Equation]] = {}
-    for equation in reversed(program.equations):
-        if equation.primitive is overlap_add and uses[equation.inputs[0]] == 1:
-            chains[equation.inputs[0]] = [equation, *chains.pop(equation.outputs[0], [])]
-    return chains
-
-
-def overlapped_dot(
-    b: Builder, x: Value, y: Value, labels: Sequence[Labels], chain: list[Equation]
-) -> Value | None:
-    """A transposed convolution that adds each patch where it belongs; None if that does not pay.
-
-    For `dx[h + i, w + j, c] += dy[h, w, f] * filter[i, j, c, f]` it makes a call for each `i`, with
-    the pixels for rows and (j, c) for columns. Patches then overlap only within a line of pixels,
-    so threads can share the lines.
-    """
-    left, right, result = labels
-    groups = _Groups(dict(zip([*left, *right], x.shape + y.shape)), left, right, result)
-    out = chain[-1].outputs[0].type
-    if groups.is_thin() or 0 in out.shape or out.dtype not in (np.float32, np.float64):
+def _beside(b: Builder, tail: Tail, z: View, groups: Groups) -> Tail | None:
+    """The tail as the kernel takes it, if its addend is laid out as `z` is, or as one row of it."""
+    if not isinstance(addend := tail.addend, View) or not addend.buffer:
         return None
-    if result[-1] in left:
-        x, y, groups = y, x, groups.turned()
-    total = z = b.allocate(out.shape, out.dtype)
-    for equation in reversed(chain):
-        params = {name: equation.params[name] for name in ("axis", "stride", "dilation")}
-        z = arrays.windowed(z, equation.inputs[0].type.shape, **params)
-    # Follows the labels through the chain. Each link takes an axis of places and then one of taps.
-    kept, places, taps = list(result), [], []
-    for axis in (equation.params["axis"] for equation in chain):
-        places.append(kept[axis])
-        taps.append(kept.pop(axis + 1))
-    if (
-        len({*places, *taps}) < 2 * len(chain)
-        or {*places} & {*groups.right}
-        or {*taps} & {*groups.left}
-    ):
+    row = tuple(s if k in groups.columns else 0 for k, s in zip(groups.result, z.strides[1:]))
+    if addend.strides not in (z.strides[1:], row):
         return None
-    run, stride = groups.runs(z, result, groups.columns)[-1]
-    singly = list(groups.columns)
-    groups.columns = []
-    while singly and groups.fits(z, result, singly[-1:] + groups.columns):
-        groups.columns.insert(0, singly.pop())
-    # Taps that are columns overlap along their own places, which must be the innermost rows.
-    crowded = [k for k, tap in zip(places, taps) if tap in groups.columns and k in groups.rows]
-    overlap, calls = groups.size(crowded), groups.size(singly)
-    if not (isinstance(overlap, int) and isinstance(calls, int) and stride == 1):
-        return None
-    if overlap > products.MOST_ROWS or calls > _MOST_CALLS or typical(run) < 8:
-        return None
-    if not groups.fits(z, result, groups.batch[1:]) or groups.counts()[2] > 1 << 16:
-        return None
-    # A load waits long for a store that it overlaps in part, so small images go column by column.
-    inner = crowded + [k for k in places if k in groups.rows and k not in crowded]
-    if crowded and isinstance(pixels := groups.size(inner), int) and pixels <= 256:
-        crowded, overlap = inner, pixels
-    groups.rows = [k for k in groups.rows if k not in crowded] + crowded
-    x, y = b.view(x), b.view(y)
-    b.run(Loop(out.shape, {total: formulas.constant(0, out.dtype, out.shape)}))
-    for index in np.ndindex(*(groups.sizes[k] for k in singly)):
-        at = dict(zip(singly, index))
-        part, into = (_at(view, names, at) for view, names in ((y, groups.right), (z, result)))
-        into = into.broadcast((1, *into.shape), range(1, len(result) + 1))
-        products.multiply(b, *_operands(b, x, part, groups), _result(into, groups), overlap)
-    return total
-
-
-def _at(view: View, labels: Labels, index: dict[int, int]) -> View:
-    shape = tuple(1 if k in index else n for k, n in zip(labels, view.shape))
-    return view.window(tuple(index.get(k, 0) for k in labels), shape)
+    scale = rearrange(
+        tail.scale, (), lambda view: View(view.buffer, view.dtype, (), (), view.offset)
+    )
+    return tail._replace(scale=b.in_memory(scale))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nabla.backends.max.cpu import arrays, contraction, formulas, linalg, spread
+from nabla.backends.max.cpu import arrays, contraction, formulas, linalg, overlap, spread, tails
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.loops import Loop, Origin
 from nabla.backends.max.cpu.schedule import (
@@ -31,7 +31,19 @@ from nabla.primitives.shape import INDEX
 
 # Gives the function `(bindings, arrays) -> arrays` for an equation that leaves the schedule.
 Outside = Callable[[Equation], Callable[..., Sequence[Any]]]
-RULES: dict[str, Callable[..., Any]] = arrays.RULES | {"dot": contraction.dot}
+
+
+def _dot(b: Builder, out: ArrayType, x: Value, y: Value, *rest: Value, **params: Any) -> Value:
+    """With what `tails.attached` has given it."""
+    if "chain" in params:
+        return overlap.dot(b, x, y, **params)
+    if rest:
+        scale = arrays.broadcast(b, out, rest[1], out.shape, ())
+        params["tail"] = tails.Tail(rest[0], scale, *params["tail"])
+    return contraction.dot(b, out, x, y, **params)
+
+
+RULES: dict[str, Callable[..., Any]] = arrays.RULES | {"dot": _dot}
 _SPECIAL = ("barrier", "check", "cond", "mojo", "scan", "while")
 
 
@@ -96,6 +108,7 @@ class Lowering(Builder):
         self.schedule: Schedule = self.finish()
 
     def walk(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        program = tails.attached(program)
         uses: Counter[Atom] = Counter(program.outputs)
         for equation in program.equations:
             uses.update(set(equation.inputs))
@@ -103,22 +116,12 @@ class Lowering(Builder):
         for equation in filter(is_fallback, program.equations):
             if (kept := equation.inputs[1]) in products and uses[kept] == 1:
                 self.in_place.update(equation.outputs)
-        chains = contraction.overlaps(program, uses)
-        done: set[Var] = set()  # by the product that comes before them
 
         def emit(equation: Equation, operands: list[Value]) -> list[Value]:
-            if not done.isdisjoint(equation.outputs):
-                return operands
             types = [v.type for v in equation.outputs]
             size = sum(typical(t.size) * t.dtype.itemsize for t in types)
             self.origin = Origin(equation.line or self.origin.line, equation.primitive.name, size)
-            xs = [self.latest(x) for x in operands]
-            if equation.primitive.name == "dot" and (chain := chains.get(equation.outputs[0])):
-                labels = equation.params["labels"]
-                if total := contraction.overlapped_dot(self, xs[0], xs[1], labels, chain):
-                    done.update(link.outputs[0] for link in chain)
-                    return [total]
-            results = self.results(equation, xs)
+            results = self.results(equation, [self.latest(x) for x in operands])
             self.origins.update((x, self.origin) for x in results if isinstance(x, Formula))
             return [self.settle(x, uses[v]) for x, v in zip(results, equation.outputs)]
 

@@ -15,6 +15,7 @@ from nabla.backends.max import target
 from nabla.backends.max.cpu import catalogue, formulas
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.schedule import TASK_WORK, Argument, Call
+from nabla.backends.max.cpu.tails import Tail
 from nabla.backends.max.cpu.views import View, merged_axes
 from nabla.backends.max.sizes import Quotient, Size, typical
 
@@ -149,7 +150,13 @@ def _a_axes(x: View, z: View) -> tuple[list[Size], list[Size]]:
 
 
 def multiply(
-    b: Builder, x: View, y: View, z: View, overlap: int = 0, along_sum: bool = False
+    b: Builder,
+    x: View,
+    y: View,
+    z: View,
+    overlap: int = 0,
+    along_sum: bool = False,
+    tail: Tail | None = None,
 ) -> None:
     """Sets `z[s]` to the s-th share of the sum `x @ y`.
 
@@ -172,6 +179,17 @@ def multiply(
     arguments += [splits, z.strides[0] * size, plan.block_rows, plan.block_columns, *blocks]
     arguments += [Quotient(k, splits), plan.stride, *map(int, (plan.packs_a, plan.packs_b))]
     a_rows, steps = _a_axes(x, z)
-    arguments += [int(overlap > 0), *a_rows, *_axes(z, 3, -1), *steps]
+    arguments.append(int(overlap > 0))
+    if tail:
+        assert isinstance(tail.addend, View) and isinstance(tail.scale, View)
+        is_whole = tail.addend.footprint == z.footprint
+        arguments += [
+            tail.addend,
+            tail.scale,
+            *map(int, (is_whole, tail.subtracts, tail.rectifies)),
+        ]
+    else:
+        arguments += [0] * 5
+    arguments += [*a_rows, *_axes(z, 3, -1), *steps]
     counts = [outer * inner, splits, *blocks]
     b.emit(Call(plan.kernel, arguments, counts, outer * inner * m * n * k, plan.cycles))

@@ -13,13 +13,14 @@ from std.collections import Array
 from std.math import ceildiv, fma
 from std.sys import CompilationTarget, llvm_intrinsic, size_of
 
+from .maths import maximum, rounded
 from .memory import (
     Address, load, load_first, prefetch, ramp, splat, store, store_first, word,
 )
 
 comptime DEPTH = 256
 comptime FLUSHES = 0x8040  # takes subnormals as zero, since they are a hundred times slower
-comptime AXES = 8 * 27  # where the arguments of `tabulate` start
+comptime AXES = 8 * 32  # where the arguments of `tabulate` start
 comptime PAGE = 4096
 comptime MOST_ROWS = 2048  # in a block
 # The scratch holds four tables, a panel of B with room for a last square to overhang, and then
@@ -166,7 +167,7 @@ def contract[d: DType, w: Int, mr: Int, nv: Int](
     args: Int, low: Int, high: Int, scratch: Int
 ) abi("C"):
     var old = set_mode(scratch, UInt32.MAX, FLUSHES)
-    multiply[d, w, mr, nv](args, low, high, scratch)
+    multiply[d, w, mr, nv](args, low, high, scratch, old)
     _ = set_mode(scratch, 0, old)
 
 
@@ -252,7 +253,25 @@ def multiply_along[d: DType, w: Int, nc: Int](args: Int, low: Int, high: Int, sc
 
 
 @inline(.never)
-def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int, scratch: Int):
+def finish[d: DType, w: Int](args: Int, c: Int, addend: Int, c_rows: Int, rows: Int, columns: Int):
+    """Applies the `Tail` of cpu/tails.py to a panel of C. The addend is like C, or one row."""
+    comptime size = size_of[d]()
+    var scale = splat[d, w](word(args, 28))
+    var (is_whole, rectifies) = (word(args, 29), word(args, 31) != 0)
+    if word(args, 30):
+        scale = -scale
+    for i in range(rows):
+        var (to, source) = (c + word(c_rows, i), addend + is_whole * word(c_rows, i))
+        for j in range(0, columns, w):
+            var x = rounded(scale * load_first[d, w](to + j * size, columns - j))
+            x += load_first[d, w](source + j * size, columns - j)
+            store_first(to + j * size, maximum(x, SIMD[d, w](0)) if rectifies else x, columns - j)
+
+
+@inline(.never)
+def multiply[d: DType, w: Int, mr: Int, nv: Int](
+    args: Int, low: Int, high: Int, scratch: Int, mode: UInt32
+):
     comptime size = size_of[d]()
     comptime nr = nv * w
     comptime strip_bytes = (DEPTH + 2) * 8 * size
@@ -309,7 +328,13 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                 var share = ceildiv(lines * mr, rows) if lines else 0
                 # Short rows of A are used up too soon to hide the wait for the next ones.
                 var fetches = j == j0 and a_step == size and a_row == depth * size and depth <= 64
+                var finishes = word(args, 27) != 0 and start + depth >= k1
+                var addend = word(args, 27) + word(args, 29) * (c - word(args, 2)) + j * size
                 for i in range(0, rows, mr):
+                    if finishes and word(args, 29):
+                        comptime for row in range(mr):
+                            comptime for offset in range(0, nr * size, 64):
+                                prefetch[2](addend + word(c_rows, i + row) + offset)
                     for _ in range(min(share, lines)):
                         for offset in range(0, line_bytes, 64):
                             prefetch[2](ahead + offset)
@@ -325,4 +350,8 @@ def multiply[d: DType, w: Int, mr: Int, nv: Int](args: Int, low: Int, high: Int,
                         right, right_step, c + j * size, c_rows + 8 * i,
                         min(mr, rows - i), columns, depth, adds or start > k0,
                     )
+                if finishes:  # where subnormals count, as they do in any other sum
+                    _ = set_mode(panel, 0, mode)
+                    finish[d, w](args, c + j * size, addend, c_rows, rows, columns)
+                    _ = set_mode(panel, UInt32.MAX, FLUSHES)
             start += stride
