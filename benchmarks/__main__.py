@@ -1,20 +1,20 @@
 """Runs the workloads on Nabla and its peers, and reports time and memory.
 
-A full run:           python -m benchmarks --publish; python -m benchmarks --jobs --publish
-Beside Opacus:        python -m benchmarks --clipping --publish
-K-FAC and the NTK:    python -m benchmarks --curvature --publish
-One change, quickly:  python -m benchmarks wide tall -c jax numpy --grow
+One change, quickly:  python -m benchmarks wide tall -c jax default
+docs/performance.md has the commands for its figures.
 """
 
 import argparse
+import functools
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import clipping, curvature, jobs, machine, report
+from . import clipping, curvature, jobs, machine, products, report
 from .libraries import CONTENDERS
 from .runner import Results, measure
 from .workloads import WORKLOADS
@@ -23,6 +23,17 @@ FORMAT = 1
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
 GROWTH = 10
+SUITES: dict[str, Any] = {
+    "curvature": functools.partial(curvature.measure, ["default", "numpy"]),
+    "products": products.measure,
+}
+# XLA's own limit does not reach YNNPACK, which does its products; without that, oneDNN does them.
+AVX2 = {
+    "NABLA_CPU": "x86-64-v3",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -32,10 +43,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option, everyone = parser.add_argument, list(CONTENDERS)
     names: dict[str, Any] = {"choices": everyone, "metavar": "NAME"}
     option("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
-    option("-c", "--contenders", nargs="+", default=everyone[:-2], **names,
-           help=f"of {', '.join(everyone)}; by default all but PyTorch's")  # fmt: skip
-    option("--grow", nargs="*", default=["jax", "numpy"], **names,
-           help="who also runs at ten times the size (jax numpy); may be empty")  # fmt: skip
+    option("-c", "--contenders", nargs="+", default=["jax", "default", "numpy"], **names,
+           help=f"of {', '.join(everyone)}; by default jax, default and numpy")  # fmt: skip
+    option("--grow", nargs="*", default=[], **names,
+           help="who also runs at ten times the size")  # fmt: skip
     option("--rounds", type=int, default=5, help="timed rounds for each contender (5)")
     option("--seconds", type=float, default=0.12, help="the length of a round (0.12)")
     option("--scale", type=float, default=1, help="multiplies the size of each workload (1)")
@@ -44,6 +55,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--clipping", nargs="*", choices=clipping.MODELS, metavar="MODEL",
            help=f"time clipping beside Opacus instead: {', '.join(clipping.MODELS)}")  # fmt: skip
     option("--curvature", action="store_true", help="time the tangent kernel and K-FAC instead")
+    option("--products", action="store_true", help="time large products beside OpenBLAS instead")
+    option("--cold", action="store_true", help="with --jobs, also start with no engine")
+    option("--avx2", action="store_true", help="hold Nabla and its peer to AVX2")
     option("--warm", action="store_true", help="only time a build of MAX's engine")
     option("--json", type=Path, help="merge the results into this file")
     option("--publish", action="store_true",
@@ -57,6 +71,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.json is None and (options.publish or options.warm or options.report):
         options.json = RESULTS
     options.contenders = [name for name in everyone if name in options.contenders]
+    if options.avx2:
+        os.environ.update(AVX2)
+        options.contenders = ["jax", "default"]
     return options
 
 
@@ -89,13 +106,15 @@ def run(name: str, options: argparse.Namespace) -> Results:
 
 
 def measure_job(name: str, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    job = jobs.measure(name, options.scale, options.jobs, options.rounds)
+    job = jobs.measure(name, options.scale, options.jobs, options.rounds, options.cold)
     return {"job": job}, f"{jobs.speedup(job, 'default'):.2f} times the speed of jax.jit"
 
 
 def measure_steady(name: str, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     results = run(name, options)
-    entry: dict[str, Any] = {"contenders": results}
+    entry: dict[str, Any] = {
+        "contenders": {"avx2": results["default"]} if options.avx2 else results
+    }
     if any("steady_s" in results.get(c, ()) for c in ("default", "max", "numpy")):
         entry["work"] = machine.work(name, options.scale)
     times = (f"{c} {report.duration(r['steady_s'])}" for c, r in results.items() if "steady_s" in r)
@@ -127,7 +146,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         merge({"engine": jobs.engine_build()})
         return 0
     every = [name for name in WORKLOADS if not options.jobs or WORKLOADS[name].kind == "training"]
-    measured = {} if options.report else {"machine": machine.describe()}
+    is_known = options.report or (options.avx2 and "machine" in data)
+    measured = {} if is_known else {"machine": machine.describe()}
     if options.clipping is not None and not options.report:
         every, sizes = [], (options.scale, options.rounds, options.seconds)
         for name in options.clipping or clipping.MODELS:
@@ -135,15 +155,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             results = entry["contenders"].items()
             failures += [f"{name} on {c}: {r['error']}" for c, r in results if "error" in r]
             merge(measured | {"clipping": data.get("clipping", {}) | {name: entry}})
-    if options.curvature and not options.report:
-        every, ours = (
-            [],
-            [c for c in options.contenders if c in ("default", "numpy")] or ["default"],
-        )
-        cases = curvature.measure(ours, options.scale, options.rounds, options.seconds)
+    for suite in [] if options.report else filter(vars(options).get, SUITES):
+        every, cases = [], SUITES[suite](options.scale, options.rounds, options.seconds)
         for name, results in cases.items():
             failures += [f"{name} on {c}: {r['error']}" for c, r in results.items() if "error" in r]
-        merge(measured | {"curvature": cases})
+        merge(measured | {suite + "-avx2" * options.avx2: cases})
     for name in [] if options.report else options.workloads or every:
         entry, summary = (measure_job if options.jobs else measure_steady)(name, options)
         for contender, result in entry.get("contenders", {}).items():

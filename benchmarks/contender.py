@@ -21,8 +21,6 @@ from .answers import answer
 from .libraries import CONTENDERS
 from .workloads import WORKLOADS, prepared
 
-_SETTLING_SECONDS = 15
-
 
 def _status_mb(field: str) -> float | None:
     with contextlib.suppress(OSError):
@@ -97,17 +95,6 @@ class Contender:
     def job(self, steps: int) -> float:
         """Seconds from the first call to the last result."""
         return steps * self._calls(steps)
-
-    def settling(self) -> float | None:
-        """Seconds from the first call until compiled loops arrive by themselves, if they do."""
-        from nabla.backends import cache
-
-        start = time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < _SETTLING_SECONDS:
-            if any(entry.kind == "note" for entry in cache.entries()):
-                return elapsed
-            self._calls(max(1, int(0.1 / self._calls(1))))
-        return None
 
     def save_answer(self) -> str:
         path = self.folder / f"{self.contender}.npz"

@@ -22,14 +22,14 @@ def _ask(workload: str, scale: float, start: str, *request: Any) -> Any:
             return process.ask(*request)
 
 
-def measure(workload: str, scale: float, seconds: float, rounds: int) -> dict[str, Any]:
+def measure(workload: str, scale: float, seconds: float, rounds: int, cold: bool) -> dict[str, Any]:
     """The seconds of each run of a job with as many steps as take `jax.jit` about `seconds`."""
     steps = max(round(seconds / _ask(workload, scale, "jax", "pace", seconds / 10)), 1)
     runs: dict[str, list[float]] = {start: [] for start in STARTS}
     for turn in range(rounds):
-        for start in [*STARTS][:2] if turn else STARTS:  # a run with no engine can take a minute
+        for start in STARTS if cold and not turn else [*STARTS][:2]:
             runs[start].append(_ask(workload, scale, start, "job", steps))
-    return {"steps": steps, "runs_s": runs, "loops_s": _ask(workload, scale, "default", "settling")}
+    return {"steps": steps, "runs_s": runs}
 
 
 def engine_build() -> dict[str, float]:

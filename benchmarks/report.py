@@ -14,6 +14,7 @@ BEGIN, END = "<!-- benchmarks: begin -->", "<!-- benchmarks: end -->"
 TITLES = {
     "jax": "`jax.jit`",
     "default": "Default",
+    "avx2": "Default, on AVX2",
     "max": "MAX",
     "numpy": "NumPy tier",
     "eager": "Eager",
@@ -21,7 +22,7 @@ TITLES = {
     "torch": "PyTorch",
     "torch-compile": "`torch.compile`",
 }
-COLOURS = {"default": "#0072b2", "max": "#e69f00", "numpy": "#009e73"}
+COLOURS = {"default": "#0072b2", "avx2": "#e69f00", "numpy": "#009e73"}
 
 Json = dict[str, Any]
 Cell = Callable[[Json, Json], str | None]  # (one contender's result, its workload's entry)
@@ -71,7 +72,7 @@ def _entries(data: Json) -> dict[str, Json]:
     return {name: data["workloads"][name] for name in WORKLOADS if name in data["workloads"]}
 
 
-def _by_contender(data: Json, cell: Cell, last: Callable[[str], str] | None = None) -> str:
+def _by_contender(data: Json, cell: Cell) -> str:
     """A row for each workload, and a column for each contender that has a figure."""
 
     def text(entry: Json, contender: str) -> str | None:
@@ -81,8 +82,6 @@ def _by_contender(data: Json, cell: Cell, last: Callable[[str], str] | None = No
     cells = {name: {c: text(e, c) for c in TITLES} for name, e in _entries(data).items()}
     columns = [c for c in TITLES if any(row[c] for row in cells.values())]
     rows = [[f"`{name}`", *(row[c] or "" for c in columns)] for name, row in cells.items()]
-    if last and any(means := [*map(last, columns)]):
-        rows.append(["Training, geometric mean", *means])
     return _table(["Workload", *(TITLES[c] for c in columns)], rows) if columns else ""
 
 
@@ -133,19 +132,58 @@ def _beside_opacus(data: Json) -> str:
 
 def _jobs(data: Json) -> str:
     found = {name: entry["job"] for name, entry in _entries(data).items() if "job" in entry}
-    starts, rows = ("default", "no-engine"), []
+    rows = []
     for name, job in found.items():
         times = (duration(statistics.median(job["runs_s"][start])) for start in ("jax", "default"))
-        ratios = (_number(jobs.speedup(job, start)) for start in starts)
-        loops = "never" if job["loops_s"] is None else duration(job["loops_s"])
-        rows.append([f"`{name}`", f"{job['steps']:,}", *times, *ratios, loops])
+        cold = _number(jobs.speedup(job, "no-engine")) if job["runs_s"]["no-engine"] else ""
+        rows.append(
+            [f"`{name}`", f"{job['steps']:,}", *times, _number(jobs.speedup(job, "default")), cold]
+        )
     if not rows:
         return ""
-    means = (statistics.geometric_mean(jobs.speedup(j, s) for j in found.values()) for s in starts)
-    header = "Workload|Steps|`jax.jit`|Nabla|Times faster|With no engine yet|Loops arrive after"
-    return _table(
-        header.split("|"), [*rows, ["Geometric mean", "", "", "", *map(_number, means), ""]]
-    )
+    mean = statistics.geometric_mean(jobs.speedup(job, "default") for job in found.values())
+    header = "Workload|Steps|`jax.jit`|Nabla|Times faster|With no engine yet"
+    return _table(header.split("|"), [*rows, ["Geometric mean", "", "", "", _number(mean), ""]])
+
+
+def _overview(data: Json) -> str:
+    """Speed, latency and memory beside `jax.jit`'s, with a row for each workload."""
+    ours, rows = ("default", "avx2", "numpy"), []
+    for name, entry in _entries(data).items():
+
+        def pair(
+            key: str, show: Callable[[float], str], results: Json = entry["contenders"]
+        ) -> str:
+            values = [results.get(c, {}).get(key) for c in ("default", "jax")]
+            return " / ".join(map(show, values)) if all(values) else ""
+
+        ratios = (_number(r) if (r := speedup(entry, c)) else "" for c in ours)
+        cells = pair("steady_s", duration), pair("first_s", duration), pair("process_mb", _number)
+        rows.append([f"`{name}`", *ratios, *cells])
+    rows.append(["Training, geometric mean", *(_training_mean(data, c) for c in ours), "", "", ""])
+    header = "Workload|Times faster|Both on AVX2|NumPy tier|A call|First result|Process's peak, MB"
+    return _table(header.split("|"), rows)
+
+
+def _beside_torch(data: Json) -> str:
+    rows = []
+    for name, entry in _entries(data).items():
+        times = [
+            entry["contenders"].get(c, {}).get("steady_s") for c in ("torch-compile", "default")
+        ]
+        if all(times):
+            rows.append([f"`{name}`", *map(duration, times), _number(times[0] / times[1])])
+    return _table(["Workload", "`torch.compile`", "Nabla", "Times faster"], rows) if rows else ""
+
+
+def _products(data: Json) -> str:
+    def ratio(results: Json) -> str:
+        blas, ours = (results.get(c, {}).get("steady_s") for c in ("eager", "max"))
+        return _number(blas / ours) if blas and ours else ""
+
+    own, narrow = data.get("products", {}), data.get("products-avx2", {})
+    rows = [[k, ratio(own.get(k, {})), ratio(narrow.get(k, {}))] for k in own | narrow]
+    return _table(["Rows, columns and depth", "Times faster", "Both on AVX2"], rows) if rows else ""
 
 
 def _compiles(data: Json) -> str:
@@ -157,32 +195,32 @@ def _compiles(data: Json) -> str:
     return _table(["What", "Time", "Peak memory, MB"], rows) if rows else ""
 
 
-def tables(data: Json) -> str:
+def _published(data: Json) -> dict[str, str]:
+    return {
+        "Whole jobs, from the first call to the last result": _jobs(data),
+        "The steady state beside `jax.jit`; a pair of figures is Nabla's and JAX's": _overview(
+            data
+        ),
+        "Beside `torch.compile`": _beside_torch(data),
+        "Clipping, beside Opacus's ghost clipping and an ordinary gradient": _beside_opacus(data),
+        "Curvature of a 784-256-256-10 MLP on 128 examples": _curvature(data),
+        "Matrix products, beside OpenBLAS": _products(data),
+    }
+
+
+def _details(data: Json) -> dict[str, str]:
     def optional(key: str, show: Callable[[float], str]) -> Cell:
         return lambda result, _: None if result.get(key) is None else show(result[key])
 
-    def faster(result: Json, _: Json) -> str | None:
-        return _number(result["jax_s"] / result["steady_s"]) if "jax_s" in result else None
-
     machine = data["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in sorted(data["versions"].items()))
-    sections = {
-        "Whole jobs, from the first call to the last result": _jobs(data),
-        "Times faster than `jax.jit`, in the steady state": _by_contender(
-            data, faster, lambda contender: _training_mean(data, contender)
-        ),
+    return {
         "Steady state: the median round, ± half the range": _by_contender(data, _steady),
         "Clipping, as a multiple of an ordinary gradient's time": _clipping(data),
-        "Curvature of a 784-256-256-10 MLP on 128 examples": _curvature(data),
-        "Clipping, beside Opacus's ghost clipping and an ordinary gradient": _beside_opacus(data),
         "First result, with the engine built and nothing else cached": _by_contender(
             data, optional("first_s", duration)
         ),
         "Peak memory in MB: the growth of the resident set from before the first call": (
             _by_contender(data, optional("peak_mb", lambda mb: f"{mb:.0f}"))
-        ),
-        "Peak memory in MB: the whole process": (
-            _by_contender(data, optional("process_mb", lambda mb: f"{mb:.0f}"))
         ),
         "The compilers: building the engine, and `wait()` for a workload's loops": _compiles(data),
         "Time at ten times the size, as a multiple": _by_contender(
@@ -192,6 +230,11 @@ def tables(data: Json) -> str:
             _by_contender(data, _share(machine))
         ),
     }
+
+
+def tables(data: Json, details: bool = True) -> str:
+    machine, sections = data["machine"], _published(data) | (_details(data) if details else {})
+    versions = ", ".join(f"{name} {version}" for name, version in sorted(data["versions"].items()))
     heading = (
         f"Measured on {machine['cores']} cores of {machine['processor']} ({versions}). Its peaks: "
         f"{machine['flops_per_s']['float32'] / 1e9:.0f} GFLOP/s for a float32 matmul, and "
@@ -225,7 +268,7 @@ def chart(data: Json) -> str:
     parts = [box(0, 0, width, bottom + 28, "white")]
     parts.append(text(12, 22, "Times faster than jax.jit, in the steady state", size=15))
     for i, (contender, colour) in enumerate(COLOURS.items()):
-        x = left + 110 * i
+        x = left + 130 * i
         parts += [box(x, 34, bar, bar, colour), text(x + 15, 43, TITLES[contender])]
     for power in range(low, high + 1):
         parts.append(box(place(power), top - 4, 1, bottom - top, "#ddd" if power else "#333"))
@@ -251,5 +294,6 @@ def publish(data: Json, page: Path) -> None:
         raise ValueError(f"{page} must have {BEGIN} once, and then {END} once")
     picture = page.with_suffix(".svg")
     picture.write_text(chart(data), "utf-8")
-    middle = f"{BEGIN}\n\n![Times faster than jax.jit]({picture.name})\n\n{tables(data)}\n\n"
+    figures = tables(data, details=False)
+    middle = f"{BEGIN}\n\n![Times faster than jax.jit]({picture.name})\n\n{figures}\n\n"
     page.write_text(old[: old.index(BEGIN)] + middle + old[old.index(END) :], "utf-8")

@@ -58,7 +58,7 @@ def test_a_partial_run_merges_and_keeps_the_prose(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "PAGE", page)
     monkeypatch.setattr(command.machine, "describe", lambda: before["machine"])
     quick = ["--rounds", "1", "--seconds", "0.001", "--json", str(stored), "--publish"]
-    assert command.main(["adam", "-c", "numpy", *quick]) == 0
+    assert command.main(["adam", "-c", "numpy", "--grow", "numpy", *quick]) == 0
 
     after = json.loads(stored.read_text())["workloads"]
     assert after["five"] == before["workloads"]["five"]
@@ -67,7 +67,7 @@ def test_a_partial_run_merges_and_keeps_the_prose(tmp_path, monkeypatch):
     text = page.read_text()
     assert text.startswith("Above.\n") and text.endswith("\nBelow.\n") and "old figures" not in text
     five = before["workloads"]["five"]["contenders"]
-    assert f"| `five` | 1.00 | {five['jax']['steady_s'] / five['numpy']['steady_s']:.2f} |" in text
+    assert f"|  | {five['jax']['steady_s'] / five['numpy']['steady_s']:.2f} |" in text
     assert "five" in ElementTree.parse(page.with_suffix(".svg")).getroot().itertext()
     with pytest.raises(SystemExit, match="at scale 1, not 2"):
         command.main(["--scale", "2", *quick])
@@ -78,9 +78,16 @@ def test_a_job_is_reported_beside_the_run_of_jax_in_its_round():
     runs = {"jax": [10, 20, 12], "default": [5, 5, 4], "no-engine": [20, 40, 24]}
     data["workloads"]["tall"] = {
         "contenders": {},
-        "job": {"steps": 1200, "runs_s": runs, "loops_s": None},
+        "job": {"steps": 1200, "runs_s": runs},
     }
-    assert "| `tall` | 1,200 | 12 s | 5.0 s | 3.0 | 0.50 | never |" in report.tables(data)
+    assert "| `tall` | 1,200 | 12 s | 5.0 s | 3.0 | 0.50 |" in report.tables(data)
+
+
+def test_openblas_and_nabla_are_given_the_same_product():
+    name, xp = [*command.products.SHAPES][3], libraries.nabla("numpy")
+    cases = (command.products.case(name, is_blas, xp, workloads.Data(0.1)) for is_blas in (0, 1))
+    found, expected = ([np.asarray(f(*map(xp.array, args)))] for f, args in cases)
+    assert expected[0].shape == (32, 320) and answers.difference(found, expected) < 1e-5
 
 
 @pytest.mark.peers
