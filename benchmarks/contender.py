@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 import os
 import resource
@@ -21,8 +20,6 @@ import numpy as np
 from .answers import answer
 from .libraries import CONTENDERS
 from .workloads import WORKLOADS, prepared
-
-_SETTLING_SECONDS = 15
 
 
 def _status_mb(field: str) -> float | None:
@@ -55,8 +52,6 @@ class Contender:
 
     def __init__(self, contender: str, workload: str, scale: float, folder: str) -> None:
         self.contender, self.workload, self.folder = contender, workload, Path(folder)
-        if ":" in workload:  # "curvature:kernel" belongs to a command of its own
-            importlib.import_module(f"benchmarks.{workload.split(':')[0]}").register()
         self.training = WORKLOADS[workload].kind == "training"
         self.xp = CONTENDERS[contender]()
         self.function, self.args = prepared(workload, self.xp, scale)
@@ -100,17 +95,6 @@ class Contender:
     def job(self, steps: int) -> float:
         """Seconds from the first call to the last result."""
         return steps * self._calls(steps)
-
-    def settling(self) -> float | None:
-        """Seconds from the first call until compiled loops arrive by themselves, if they do."""
-        from nabla.backends import cache
-
-        start = time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < _SETTLING_SECONDS:
-            if any(entry.kind == "note" for entry in cache.entries()):
-                return elapsed
-            self._calls(max(1, int(0.1 / self._calls(1))))
-        return None
 
     def save_answer(self) -> str:
         path = self.folder / f"{self.contender}.npz"

@@ -44,7 +44,7 @@ class FakeMax:
         self.built = deadline is None and not self.failure
         return self.built or bool(self.failure)
 
-    def prepare(self, program):
+    def prepare(self, program, exact):
         self.run = numpy_backend.lower(program)
         return self
 
@@ -126,8 +126,8 @@ def test_numpy_comes_back_if_it_is_clearly_faster(fake, cost, winner):
 
 
 def test_a_slow_first_call_does_not_count_against_numpy(fake):
-    """As when it imports SciPy. MAX's `tan` goes element by element, so it is not sure to win."""
-    fake.cost, f, clock = 3, auto(nb.tan), fake.perf_counter
+    """As when it imports SciPy. MAX sorts an element at a time, so it is not sure to win."""
+    fake.cost, f, clock = 3, auto(nb.sort), fake.perf_counter
     fake.perf_counter = lambda: 1000 * clock()
     f(X)
     del fake.perf_counter
@@ -140,7 +140,7 @@ def long_loop(step):
 
 
 def test_a_call_that_will_be_long_starts_on_max_unless_numpy_may_be_faster(fake):
-    for step, backend in [(nb.sin, "max"), (nb.tan, "numpy")]:
+    for step, backend in [(nb.sin, "max"), (nb.sort, "numpy")]:
         (f := auto(long_loop(step)))(X)
         assert f.backend == backend
     fake.built = False

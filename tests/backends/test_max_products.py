@@ -144,7 +144,7 @@ def test_a_layer_and_an_update_take_no_loop():
         h = nb.relu(x @ w + b)
         return u - 0.1 * (h @ v), h @ v[:, ::-1] + x @ w
 
-    x, w = whole(64, 64), whole(64, 64)
+    x, w = whole(128, 128), whole(128, 128)
     calls = [s for s in schedule(lambda *xs: f(*xs)[0], x, w, w[0], w, x).steps if type(s) is Call]
     assert [s.kernel[:8] for s in calls] == ["contract"] * 2
     assert_as_eager(f, x, w, w[0], w, x)

@@ -15,6 +15,7 @@ from nabla.ir import ArrayType, is_float
 
 Labels = Sequence[int]
 _SPLIT = -1  # the label of the partial sums
+_START = 400  # the cycles that `contract` takes to plan a product
 _TINY = 64  # products per matrix
 
 
@@ -36,8 +37,8 @@ def dot(
     x, y = formulas.accumulated(x), formulas.accumulated(y)
     if groups.is_thin() or not is_float(out.dtype):
         return finish(_fused(b, x, y, groups))
-    z = _tiled(b, b.view(x), b.view(y), groups, tail)
-    return z if tail else finish(z)
+    z, is_finished = _tiled(b, b.view(x), b.view(y), groups, tail)
+    return z if is_finished else finish(z)
 
 
 class Groups:
@@ -179,13 +180,40 @@ def shares(z: View, groups: Groups) -> View:
     return _arranged(z, [_SPLIT, *groups.result], *order)
 
 
-def _tiled(b: Builder, x: View, y: View, groups: Groups, tail: Tail | None) -> Value:
+def _small(b: Builder, x: View, y: View, groups: Groups, rival: float) -> View | None:
+    """The product by the kernel that starts at once, unless another's `rival` cycles are fewer."""
+    (m, n, k), batch, columns = groups.counts(), groups.batch, groups.columns
+    tile, left, right = products.small_tile(m, n, k, x.dtype), groups.left, groups.right
+    if not (tile and isinstance(groups.size(columns), int)):
+        return None
+    there, back = _laid_out(right, [*batch, *groups.summed, *columns])
+    lies = groups.fits(y, right, batch, groups.summed, columns)
+    lies = lies and y.strides[right.index(columns[-1])] == 1
+    cycles = tile.cycles * (k + 2) + (0 if lies or b.can_hoist(y) else 2 * k * n)
+    if cycles > 1.2 * rival + _START or not groups.fits(x, left, batch, groups.rows, groups.summed):
+        return None
+    if not lies:
+        y = (b.hoisted if b.can_hoist(y) else b.dense)(y.transpose(there)).transpose(back)
+    there, back = _laid_out(groups.result, [*batch, *groups.rows, *columns])
+    z = b.allocate(tuple(groups.sizes[groups.result[i]] for i in there), x.dtype).transpose(back)
+    x, y = (
+        _arranged(x, left, batch, groups.rows, groups.summed),
+        _arranged(y, right, batch, groups.summed, columns),
+    )
+    products.multiply_small(b, x, y, z, tile)
+    return z
+
+
+def _tiled(b: Builder, x: View, y: View, groups: Groups, tail: Tail | None) -> tuple[Value, bool]:
+    """The product, and whether the kernel has applied the tail to it."""
     turned = groups.turned()
     _order(x, y, groups)
     _order(y, x, turned)
     if groups.is_turned():
         x, y, groups, turned = y, x, turned, groups
     cycles = _cycles(y, groups), _cycles(x, turned)
+    if small := _small(b, x, y, groups, min(*cycles, _dots_cycles(x, y, groups))):
+        return small, False
     if along_sum := _dots_cycles(x, y, groups) < min(cycles):
         if not _runs_along_sum(y, groups):
             there, back = _laid_out(groups.right, [*groups.batch, *groups.columns, *groups.summed])
@@ -207,8 +235,7 @@ def _tiled(b: Builder, x: View, y: View, groups: Groups, tail: Tail | None) -> V
         z = b.allocate(z.transpose(there).shape, x.dtype).transpose(back)
     own = None if along_sum or splits > 1 else tail and _beside(b, tail, z, groups)
     products.multiply(b, *operands(b, x, y, groups), shares(z, groups), 0, along_sum, own)
-    total = arrays.reduce(b, z, "add", (0,))
-    return tail.apply(total) if tail and not own else total
+    return arrays.reduce(b, z, "add", (0,)), own is not None
 
 
 def _beside(b: Builder, tail: Tail, z: View, groups: Groups) -> Tail | None:
