@@ -12,6 +12,7 @@ from mesh_checks import assert_same, example
 
 import nabla as nb
 from nabla import P, passes
+from nabla.primitives import mpi
 
 STEPS, LAST_STEP = 9, 6
 
@@ -86,6 +87,46 @@ def mistakes_are_caught(line, folder):
             nb.load_checkpoint(folder / "block", x)
 
 
+class SmallCounts:
+    """A communicator that refuses a long buffer, as Open MPI 4 does one of over 2 GiB."""
+
+    LIMIT = 100
+
+    def __init__(self, comm):
+        self.comm, self.rank = comm, comm.rank
+
+    def __getattr__(self, name):
+        def call(*args):
+            assert all(x.nbytes <= self.LIMIT for x in args if type(x) is np.ndarray), name
+            return getattr(self.comm, name)(*args)
+
+        return call
+
+
+def long_messages_go_in_pieces(line):
+    n, me, group, connect = line.size, nb.process_index(), line._group(["i"]), mpi.connect
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mpi, "_MOST_BYTES", SmallCounts.LIMIT)
+        patch.setattr(mpi, "connect", lambda group: SmallCounts(connect(group)))
+        for shape, dtype in [
+            ((7, 11), "f8"),
+            ((67,), "f2"),
+            ((9,), "c16"),
+            ((), "i4"),
+            ((0,), "f4"),
+        ]:
+            held = np.random.default_rng(0).integers(99, size=(n, n, *shape)).astype(dtype)
+            mine, ring = held[me], [(i, (i + 1) % n) for i in range(n)]
+            for found, expected in [
+                (mpi.all_reduce([mine, mine.T], group)[1], held.sum(0, dtype).T),
+                (mpi.all_gather(mine.T, group), np.stack([x.T for x in held])),
+                (mpi.reduce_scatter(mine, group), held.sum(0, dtype)[me]),
+                (mpi.all_to_all(mine, group), held[:, me]),
+                (mpi.permute(mine, group, ring), held[me - 1]),
+            ]:
+                np.testing.assert_array_equal(found, expected, strict=True)
+
+
 def everything(folder):
     line, grid = mesh_checks.meshes(nb.process_count(), simulate=False)
     assert line.is_distributed and "MPI ranks" in repr(line)
@@ -93,6 +134,7 @@ def everything(folder):
     for check in mesh_checks.CHECKS:
         check(line, grid)
     gradients_travel_together(line)
+    long_messages_go_in_pieces(line)
     mistakes_are_caught(line, folder)
 
 

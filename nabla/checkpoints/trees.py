@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import FormatError
 from ..ir import ArrayType
 from ..ir.serial.files import replacing
-from ..ir.types import accumulator
+from ..ir.types import DTYPES, accumulator
 from ..pytrees.roles import BUFFER, leaf_roles
 from ..pytrees.tree import PyTreeDef, tree_flatten
 from ..tensors.devices import place
@@ -50,7 +50,14 @@ def _is_stored_as_array(name: str, path: str, leaf: Any) -> bool:
     )
 
 
+def _is_plain(leaf: Any) -> bool:
+    """Whether it can be read where it lies. A tensor of it would be a copy."""
+    return type(leaf) is np.ndarray and leaf.dtype in DTYPES
+
+
 def _host(name: str, path: str, leaf: Any) -> np.ndarray:
+    if _is_plain(leaf):
+        return np.require(leaf, requirements=["C", "A"])
     try:
         tensor = tensor_of(leaf)
     except TypeError as error:
@@ -164,7 +171,7 @@ def _describe(x: Any) -> str:
 def _restored(path: Any, key: str, stored: Any, like: Any) -> Any:
     name = "load_checkpoint"
     if _is_stored_as_array(name, key, like):
-        expected = like if is_tensor(like) else _host(name, key, like)
+        expected = like if is_tensor(like) or _is_plain(like) else _host(name, key, like)
         fits = type(stored) is np.ndarray and _describe(stored) == _describe(expected)
     else:
         expected = like

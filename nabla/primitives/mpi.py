@@ -16,7 +16,7 @@ import stat
 import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ Group = tuple[tuple[int, ...], tuple[int, ...]]
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _FAREWELL = -1  # the signature that a rank announces when its program ends
 _SPIN_SECONDS = 0.02  # a rank that has waited this long for the others starts to sleep
+# Before MPI 4 a count is a 32-bit int, which some libraries also multiply by the number of ranks.
+_MOST_BYTES = 1 << 28  # in a buffer of one call
 _communicators: dict[tuple[int, ...], Any] = {}
 
 
@@ -52,10 +54,14 @@ def _library() -> Any:
         return None
     try:
         from mpi4py import MPI
-    except ImportError as error:
-        raise BackendError(
-            "this process was started by an MPI launcher, but mpi4py is missing; install nabla[mpi]"
-        ) from error
+    except (ImportError, OSError, RuntimeError) as error:
+        problem = "mpi4py is missing; install nabla[mpi]"
+        if not (type(error) is ModuleNotFoundError and error.name == "mpi4py"):
+            problem = (
+                "mpi4py cannot load an MPI library. Install nabla[mpi], which brings MPICH; or "
+                f"load the site's own, or name its libmpi in MPI4PY_LIBMPI. It says: {error}"
+            )
+        raise BackendError(f"this process was started by an MPI launcher, but {problem}") from error
     if MPI.COMM_WORLD.size < launched:
         raise BackendError(
             f"the launcher started {launched} ranks, but MPI sees {MPI.COMM_WORLD.size}. Use the "
@@ -177,6 +183,24 @@ def _bytes(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 
+def _pieces(count: int, bytes_each: int) -> Iterator[slice]:
+    step = max(_MOST_BYTES // bytes_each, 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _exchange(start: Callable[..., Any], sent: np.ndarray, received: np.ndarray) -> None:
+    """Runs a collective on two matrices of one width, some columns at a time.
+
+    Each has one row, or one for each rank. A single piece is sent and received in place.
+    """
+    for piece in _pieces(sent.shape[1], sent.itemsize * max(len(sent), len(received))):
+        source, target = np.ascontiguousarray(sent[:, piece]), received[:, piece]
+        landing = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+        _wait(start(source, landing))
+        if landing is not target:
+            target[...] = landing
+
+
 def all_reduce(xs: Sequence[np.ndarray], group: Group) -> list[np.ndarray]:
     """The sums over the group. Arrays of one dtype travel in one buffer."""
     sums = list(xs)
@@ -188,14 +212,16 @@ def all_reduce(xs: Sequence[np.ndarray], group: Group) -> list[np.ndarray]:
             sums[i] = buffer[end - xs[i].size : end].reshape(xs[i].shape)
             sums[i][...] = xs[i]
         comm = _meet(group, "psum", buffer, [xs[i].shape for i in chosen])
-        _wait(comm.Iallreduce(_library().IN_PLACE, buffer))
+        for piece in _pieces(buffer.size, buffer.itemsize):
+            _wait(comm.Iallreduce(_library().IN_PLACE, buffer[piece]))
     return [total.astype(x.dtype, copy=False) for total, x in zip(sums, xs)]
 
 
 def all_gather(x: np.ndarray, group: Group) -> np.ndarray:
     """Every rank's array, along a new first axis."""
     rows = np.empty((size(group), *x.shape), x.dtype)
-    _wait(_meet(group, "all_gather", x).Iallgather(_bytes(x), _bytes(rows)))
+    start = _meet(group, "all_gather", x).Iallgather
+    _exchange(start, _bytes(x)[None], _bytes(rows).reshape(len(rows), -1))
     return rows
 
 
@@ -203,24 +229,28 @@ def reduce_scatter(rows: np.ndarray, group: Group) -> np.ndarray:
     """The sum of the rows that the ranks hold for this one."""
     sent = np.ascontiguousarray(rows, accumulator(rows.dtype))
     total = np.empty(rows.shape[1:], sent.dtype)
-    _wait(_meet(group, "reduce_scatter", rows).Ireduce_scatter_block(sent, total))
+    start = _meet(group, "reduce_scatter", rows).Ireduce_scatter_block
+    _exchange(start, sent.reshape(len(rows), -1), total.reshape(1, -1))
     return total.astype(rows.dtype, copy=False)
 
 
 def all_to_all(rows: np.ndarray, group: Group) -> np.ndarray:
     """Sends row i to rank i; row i of the result came from rank i."""
     received = np.empty(rows.shape, rows.dtype)
-    _wait(_meet(group, "all_to_all", rows).Ialltoall(_bytes(rows), _bytes(received)))
+    start = _meet(group, "all_to_all", rows).Ialltoall
+    _exchange(start, *(_bytes(x).reshape(len(rows), -1) for x in (rows, received)))
     return received
 
 
 def permute(x: np.ndarray, group: Group, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     """Sends along (source, destination) pairs; a rank that is sent nothing gets zeros."""
     comm, received = _meet(group, "ppermute", x, pairs), np.zeros(x.shape, x.dtype)
-    requests = [comm.Irecv(_bytes(received), s) for s, d in pairs if d == comm.rank]
-    requests += [comm.Isend(_bytes(x), d) for s, d in pairs if s == comm.rank]
-    for request in requests:
-        _wait(request)
+    source, target = _bytes(x), _bytes(received)
+    for piece in _pieces(x.nbytes, 1):
+        requests = [comm.Irecv(target[piece], s) for s, d in pairs if d == comm.rank]
+        requests += [comm.Isend(source[piece], d) for s, d in pairs if s == comm.rank]
+        for request in requests:
+            _wait(request)
     return received
 
 

@@ -60,6 +60,24 @@ def test_a_rank_that_raises_before_mpi_starts_ends_the_job(tmp_path):
     assert status != 0 and "no data here" in output and "timed out" not in output.lower()
 
 
+@pytest.mark.parametrize(
+    "setup, message",
+    [
+        ("os.environ['MPI4PY_LIBMPI'] = 'absent.so'", "mpi4py cannot load an MPI library"),
+        ("sys.modules['mpi4py'] = None", "mpi4py is missing"),
+    ],
+)
+def test_a_missing_library_is_named(setup, message, tmp_path):
+    code = f"import os, sys, nabla; {setup}; nabla.process_count()"
+    variables = os.environ | {"PMIX_RANK": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=variables, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (
+        f"BackendError: this process was started by an MPI launcher, but {message}" in done.stderr
+    )
+
+
 @pytest.mark.max
 def test_ranks_compile_once_and_may_use_different_backends(tmp_path):
     succeed(2, "on_max", tmp_path, seconds=900, NABLA_CACHE_DIR=str(tmp_path / "cache"))

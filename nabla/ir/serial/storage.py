@@ -24,6 +24,9 @@ MAX_NESTING = 64
 _MAX_DEGREE = 16
 _ALIGNMENT = 64
 
+# The arrays' bytes: in one block as a file has them, or each where it lies, which spares a copy.
+Data = np.ndarray | list[np.ndarray]
+
 
 class Unstorable(TypeError):
     """The format has no way to write this."""
@@ -49,15 +52,15 @@ class Encoder:
         self._types: dict[ArrayType, int] = {}
         self._arrays: dict[int, tuple[int, Raw]] = {}
 
-    def tables(self) -> tuple[dict[str, Any], list[Any]]:
-        """The header's entries for the types and arrays so far, and the arrays' bytes."""
-        kinds, chunks = [], []
+    def tables(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """The header's entries for the types and arrays so far, and each array's bytes."""
+        kinds, pieces = [], []
         for _, x in self._arrays.values():
             array = np.asarray(x.to_host() if isinstance(x, DeviceArray) else x, order="C")
             kinds.append(self.type_number(ArrayType(array.shape, array.dtype)))
-            chunks += [array.reshape(-1).view(np.uint8).data, bytes(-array.nbytes % _ALIGNMENT)]
+            pieces.append(array.reshape(-1).view(np.uint8))
         types = [self.value((t.shape, t.dtype.name, *t.device)) for t in self._types]
-        return {"types": types, "arrays": kinds}, chunks
+        return {"types": types, "arrays": kinds}, pieces
 
     def type_number(self, type: ArrayType) -> int:
         return self._types.setdefault(type, len(self._types))
@@ -104,10 +107,17 @@ class Encoder:
         return [inputs, equations, use(program.outputs)]
 
 
+def chunks_of(data: Data) -> list[Any]:
+    """The bytes as a file holds them."""
+    if isinstance(data, np.ndarray):
+        return [data.data]
+    return [chunk for x in data for chunk in (x.data, bytes(-len(x) % _ALIGNMENT))]
+
+
 class Decoder:
     """Each symbol is read as its entry in `sizes`. The Programs still need `check_program`."""
 
-    def __init__(self, header: Any, data: np.ndarray, sizes: Mapping[str, Size]) -> None:
+    def __init__(self, header: Any, data: Data, sizes: Mapping[str, Size]) -> None:
         self.sizes = sizes
         self._monomials: set[tuple[str, ...]] = set()
         self.types: list[ArrayType] = []
@@ -117,16 +127,14 @@ class Decoder:
             expect(is_shape(shape), f"an impossible shape, {shape!r:.80}")
             self.types.append(ArrayType(shape, BY_NAME[dtype], _device(*device)))
         start = 0
-        for number in listed(header["arrays"]):
+        for i, number in enumerate(listed(header["arrays"])):
             shape, dtype, _ = kind = pick(self.types, number)
             expect(Dim not in map(type, shape), "an array of no fixed size")
             end = start + kind.size * dtype.itemsize
-            expect(end <= len(data), "an array that runs past its end")
-            self.arrays.append(array := data[start:end].view(dtype).reshape(shape))
-            expect(
-                dtype.kind != "b" or data[start:end].max(initial=0) <= 1,
-                "a bool that is not 0 or 1",
-            )
+            piece = data[start:end] if isinstance(data, np.ndarray) else data[i]
+            expect(len(piece) == end - start, "an array that runs past its end")
+            self.arrays.append(array := piece.view(dtype).reshape(shape))
+            expect(dtype.kind != "b" or piece.max(initial=0) <= 1, "a bool that is not 0 or 1")
             array.flags.writeable = False
             start = end + -end % _ALIGNMENT
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import FormatError
 from ...ir import ArrayType, Dim, Size, Specialize, type_of
-from ...ir.serial.storage import expect, listed, pick
+from ...ir.serial.storage import Data, expect, listed, pick
 from ...ir.specialize import symbol_places
 from ...tensors.handle import scalar_kind
 from .rules import RuleDecoder
@@ -42,7 +42,7 @@ class Contents:
     """The header that `writing.py` describes, read with these values for its dynamic sizes."""
 
     def __init__(
-        self, header: Any, data: np.ndarray, sizes: Mapping[str, Size], classes: Collection[type]
+        self, header: Any, data: Data, sizes: Mapping[str, Size], classes: Collection[type]
     ) -> None:
         try:
             self._read(header, RuleDecoder(header, data, sizes), classes)

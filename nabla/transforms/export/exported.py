@@ -15,7 +15,7 @@ from ...errors import FormatError, warn
 from ...interpreters.eval import eval_program
 from ...ir import ArrayType, Dim, Program, Raw, Size, symbol, type_of
 from ...ir.serial import container
-from ...ir.serial.storage import expect
+from ...ir.serial.storage import Data, chunks_of, expect
 from ...ir.types import INTEGERS, is_float
 from ...pytrees.tree import same_static
 from ...tensors.handle import is_array, is_tensor, scalar_kind, tensor_of, unwrap, wrap
@@ -33,7 +33,7 @@ class Exported:
     """Call it like the function that it came from, under any transform. It runs compiled."""
 
     def __init__(
-        self, header: Any, data: np.ndarray, classes: Collection[type], backend: str | None = None
+        self, header: Any, data: Data, classes: Collection[type], backend: str | None = None
     ) -> None:
         self._header, self._data, self._classes = header, data, classes
         self._examples = example_sizes(header)
@@ -189,7 +189,7 @@ class Exported:
     @entry_point
     def save(self, path: Path, *, artifact: bool = False) -> None:
         """Writes one file, atomically. `artifact` waits for MAX, and adds its machine code."""
-        header, chunks = self._header | {"artifact": None}, [self._data.data]
+        header, chunks = self._header | {"artifact": None}, chunks_of(self._data)
         if artifact:
             plan = executable.compiled_plan(self._optimized(), self.__name__)
             chunks.append(memoryview(plan.bundle(self._examples)))

@@ -11,8 +11,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ...errors import FormatError
 from ...interpreters.core import concrete
 from ...interpreters.flags import merge, others
@@ -67,9 +65,8 @@ def export(
     header["name"] = getattr(fun, "__name__", type(fun).__name__)
     header["exact"] = traced.exact
     header["parameters"] = parameter_names(fun, len(args))
-    tables, chunks = encoder.tables()
+    tables, data = encoder.tables()
     classes = classes_of(traced.arguments) | classes_of(traced.results.treedef)
-    data = np.frombuffer(bytearray().join(chunks), np.uint8)
     try:
         return Exported(header | tables, data, classes)
     except FormatError as error:
