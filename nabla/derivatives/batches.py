@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,14 +10,14 @@ from typing import Any, NamedTuple
 from .. import primitives as p
 from ..interpreters.core import EVAL, Tracer, concrete, state
 from ..interpreters.flags import chosen, merge, others
-from ..interpreters.record import mode, recording
 from ..interpreters.stage import FlatFunction
 from ..ir import ArrayType, Raw, Size
 from ..ops.elementwise import add
 from ..primitives.callback import callback
 from ..primitives.threefry import fold_in
 from ..pytrees.flat import Flat
-from ..pytrees.tree import tree_map
+from ..pytrees.roles import unrecorded
+from ..pytrees.tree import tree_leaves, tree_map
 from ..tensors.handle import as_size, is_array, unwrap, wrap
 from ..tensors.stream import Stream, next_key
 from ..tracebacks import entry_point
@@ -50,6 +49,12 @@ class Numbered(Stream):
 
     def key(self) -> Raw:
         return fold_in(self.words, self.number)
+
+
+def as_count(name: str, what: str, value: Any) -> int:
+    if (count := int(as_size(name, value))) < 1:
+        raise ValueError(f"{name}: {what} must be at least 1, but is {count}")
+    return count
 
 
 def _examples(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -97,10 +102,8 @@ class Batches:
     @entry_point
     def split(cls, *arrays: Any, size: int, progress: bool = True) -> Batches:
         """Arrays, or pytrees of them, `size` rows at a time. A memory map is read as it is used."""
-        if (size := int(as_size("Batches.split", size))) < 1:
-            raise ValueError(f"Batches.split: size must be at least 1, but is {size}")
-        shapes: list[Any] = []
-        tree_map(lambda x: shapes.append(x.shape if is_array(x) else ()), arrays)
+        size = as_count("Batches.split", "size", size)
+        shapes = [x.shape if is_array(x) else () for x in tree_leaves(arrays)]
         if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
             raise ValueError(
                 f"Batches.split needs arrays of one length, but their shapes are {shapes}"
@@ -197,12 +200,6 @@ class Data:
         self.count, self.checksum = count, checksum
 
 
-def unrecorded(fun: Step, *args: Any) -> Any:
-    """A module's parameters require gradients, and their history would keep every batch alive."""
-    with recording(mode.enabled and mode.tapes > 0):
-        return fun(*args)
-
-
 def untraced(fun: FlatFunction, args: Sequence[Raw], types: Sequence[ArrayType]) -> Sequence[Raw]:
     """`fun(*args)`, as a callback if a Program is being staged, which must not hold the batches."""
     if state.dynamic is EVAL:
@@ -220,6 +217,7 @@ class Work:
     """What is done to each batch, as `step(shared, *batches)`.
 
     It is compiled for a data set, which repeats it. A single batch just gets the rewrites.
+    Neither is recorded: the history of a module's parameters would keep every batch alive.
     """
 
     def __init__(self, name: str, step: Step) -> None:
@@ -235,9 +233,7 @@ class Work:
         def step(*args: Any) -> Any:
             return self.step(shared, *(b._replace(args=own) for b, own in zip(batches, args)))
 
-        return unrecorded(
-            functools.partial(rewritten, name=self.name), step, *(b.args for b in batches)
-        )
+        return unrecorded(rewritten, step, *(b.args for b in batches), name=self.name)
 
     def each(self, data: Data, shared: Any, key: Raw = None) -> Iterator[Any]:
         return (self.run(bool(data.batches), shared, batch) for batch in data.read(key=key))
