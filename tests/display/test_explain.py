@@ -91,7 +91,7 @@ def test_a_recurrent_weight():
     clipped, w = nb.clipped_grad(recurrent, 1.0), normal(128, 128)
     short, long = (nb.explain(clipped, w, nb.zeros((B, steps, 128))) for steps in (8, 1000))
     assert "never built" in about(short.rewrites, "of w") and not short.still_built
-    assert "stays in its loop" in about(long.still_built, "of w")
+    assert "no larger than the factors" in about(long.still_built, "of w")
 
 
 def test_an_ordinary_gradient_is_no_finding():
