@@ -64,7 +64,8 @@ def _flops(program: Program) -> int:
             left, right, _ = params["labels"]
             sizes = dict(zip(left + right, inputs[0].type.shape + inputs[1].type.shape))
             total += 2 * math.prod(sizes.values())
-        total += sum(params.get("length", 1) * _flops(inner) for inner in sub_programs(params))
+        inner = [*map(_flops, sub_programs(params))]
+        total += params.get("length", 1) * (min if "branches" in params else sum)(inner)
     return total
 
 
