@@ -1,24 +1,25 @@
 """The manual's count of JAX's names. `python tests/project/test_coverage.py` prints its rows."""
 
 import importlib
+import typing
 from pathlib import Path
 
 import jax
 import pytest
 
 PAGES = {
-    "": "control-flow",
-    ".numpy": "arrays",
-    ".numpy.linalg": "linalg",
-    ".numpy.fft": "complex",
-    ".lax": "lax",
-    ".nn": "layers",
-    ".nn.initializers": "layers",
-    ".random": "random",
-    ".tree": "pytrees",
-    ".tree_util": "pytrees",
-    **{f".scipy.{name}": "scipy" for name in "special linalg signal sparse.linalg".split()},
-    ".scipy.stats": "scipy",
+    "": "[Control flow](control-flow.md)",
+    ".numpy": "[Arrays](arrays.md)",
+    ".numpy.linalg": "[Linear algebra](linalg.md)",
+    ".numpy.fft": "[Arrays](arrays.md#fourier-transforms)",
+    ".lax": "[below](#lax)",
+    **dict.fromkeys([".nn", ".nn.initializers"], "[Layers](layers.md)"),
+    ".random": "[Random numbers](random.md)",
+    **dict.fromkeys([".tree", ".tree_util"], "[Pytrees](pytrees.md)"),
+    **dict.fromkeys(
+        [f".scipy.{name}" for name in "special linalg signal sparse.linalg stats".split()],
+        "[SciPy](linalg.md#nablascipy)",
+    ),
 }
 
 
@@ -26,10 +27,11 @@ def rows():
     for path, page in PAGES.items():
         theirs, ours = (importlib.import_module(root + path) for root in ("jax", "nabla"))
         public = {name: x for name, x in vars(theirs).items() if not name.startswith("_")}
-        names = [name for name, x in public.items() if callable(x) or path == ".scipy.stats"]
+        is_counted = lambda x: callable(x) and not typing.get_origin(x)  # no alias of a type
+        names = [name for name, x in public.items() if is_counted(x) or path == ".scipy.stats"]
         count = sum(hasattr(ours, name) for name in names)
         share = f"{count} of {len(names)} ({count / len(names):.0%})"
-        yield f"| `jax{path}` | {share} | [{page}]({page}.md) |"
+        yield f"| `jax{path}` | {share} | {page} |"
 
 
 @pytest.mark.skipif(jax.__version__ != "0.10.2", reason="the manual counts the names of JAX 0.10.2")

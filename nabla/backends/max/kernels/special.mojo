@@ -1,9 +1,10 @@
 """The error function, the gamma function and their kin, with SciPy's answers."""
 
-from std.math import copysign, floor, fma, sqrt
+from std.math import copysign, floor, fma
 from std.math import erf as rough_erf
 from std.utils.numerics import inf, nan
 
+from .c_library import sqrt
 from .maths import PI, exp, factorial, is_nan, libm, log, minimum, polynomial, rounded, single
 
 comptime F64 = DType.float64
