@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from ... import primitives as p
 from ...errors import NotDifferentiableError, warn
 from ...interpreters.lower import lower
 from ...interpreters.stage import stage_closed
 from ...ir import Equation, Program, Raw, Size, Specialize, check_program
-from ...ir.serial.storage import Decoder, Encoder, Unstorable, expect, listed, pick
+from ...ir.serial.storage import Data, Decoder, Encoder, Unstorable, expect, listed, pick
 from ...primitives.custom import LazyRule
 
 MAX_ORDER = 6  # to which rules are followed, if they keep leading to new ones
@@ -96,7 +94,7 @@ class RuleEncoder(Encoder):
 class RuleDecoder(Decoder):
     """Gives only Programs that have passed every check."""
 
-    def __init__(self, header: Any, data: np.ndarray, sizes: Mapping[str, Size]) -> None:
+    def __init__(self, header: Any, data: Data, sizes: Mapping[str, Size]) -> None:
         self._rules: list[LazyRule] = []
         self._programs: dict[LazyRule, Program] = {}
         super().__init__(header, data, sizes)

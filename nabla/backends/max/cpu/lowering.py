@@ -154,7 +154,7 @@ class Lowering(Builder):
         if all(0 in t.shape for t in types) and not equation.effects:
             return self.allocate_all(types)
         if name == "special":
-            return [formulas.special(*xs, **params)]
+            return [formulas.special(xs[0], **params)]
         if name in linalg.RULES:
             return linalg.results(self, equation, xs)
         if name in formulas.NAMES:
