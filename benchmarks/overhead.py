@@ -1,6 +1,6 @@
 """What Nabla itself costs: import, eager ops, eager gradients, compiled calls and long Programs.
 
-Run `python -m benchmarks.overhead`. It prints the table in docs/performance.md.
+Run `python -m benchmarks.overhead`.
 """
 
 import subprocess

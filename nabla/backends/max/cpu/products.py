@@ -15,11 +15,13 @@ from nabla.backends.max import target
 from nabla.backends.max.cpu import catalogue, formulas
 from nabla.backends.max.cpu.builder import Builder
 from nabla.backends.max.cpu.schedule import TASK_WORK, Argument, Call
+from nabla.backends.max.cpu.tails import Tail
 from nabla.backends.max.cpu.views import View, merged_axes
 from nabla.backends.max.sizes import Quotient, Size, typical
 
 _DEPTH, MOST_ROWS = 256, 2048  # `DEPTH` and `MOST_ROWS` in the kernel
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 512  # a task's share of the result, which stays in cache
+_PANEL_BYTES = 1 << 15  # of B, which stays in the first level of the cache
 _SMALL_BYTES = 1 << 17  # a matrix that each thread may as well read in full
 _STREAMED_BYTES, _STREAMS = 1 << 21, 16
 _FIRST_CACHE_BYTES = 1 << 15
@@ -151,7 +153,7 @@ def _tiles(b: Builder, x: View, y: View, z: View, overlap: int) -> _Plan:
     wanted = min(2 * target.threads(), count * rows * columns * span * cycles // (2 * TASK_WORK))
     shares_b, is_small = packs_a or not packs_b, b_bytes <= _SMALL_BYTES
     blocks = _blocks(count, rows, columns, tile, overlap or 1, wanted, shares_b, is_small)
-    stride = -(-span // -(-span // _DEPTH))
+    stride = -(-span // -(-span // min(_DEPTH, _PANEL_BYTES // (width * size))))
     is_streamed = b_bytes >= _STREAMED_BYTES and span <= _STREAMS * _LONGEST_RUN
     if is_streamed and rows <= 2 * tile.rows and not packs_b and not overlap:
         # A few rows wait for memory, which is quickest when a few rows of B are read end to end.
@@ -167,7 +169,13 @@ def _a_axes(x: View, z: View) -> tuple[list[Size], list[Size]]:
 
 
 def multiply(
-    b: Builder, x: View, y: View, z: View, overlap: int = 0, along_sum: bool = False
+    b: Builder,
+    x: View,
+    y: View,
+    z: View,
+    overlap: int = 0,
+    along_sum: bool = False,
+    tail: Tail | None = None,
 ) -> None:
     """Sets `z[s]` to the s-th share of the sum `x @ y`.
 
@@ -190,6 +198,14 @@ def multiply(
     arguments += [splits, z.strides[0] * size, plan.block_rows, plan.block_columns, *blocks]
     arguments += [Quotient(k, splits), plan.stride, *map(int, (plan.packs_a, plan.packs_b))]
     a_rows, steps = _a_axes(x, z)
-    arguments += [int(overlap > 0), *a_rows, *_axes(z, 3, -1), *steps]
+    arguments.append(int(overlap > 0))
+    if tail:
+        assert isinstance(tail.addend, View) and isinstance(tail.scale, View)
+        is_whole = tail.addend.footprint == z.footprint
+        flags = is_whole, tail.subtracts, tail.rectifies
+        arguments += [tail.addend, tail.scale, *map(int, flags)]
+    else:
+        arguments += [0] * 5
+    arguments += [*a_rows, *_axes(z, 3, -1), *steps]
     counts = [outer * inner, splits, *blocks]
     b.emit(Call(plan.kernel, arguments, counts, outer * inner * m * n * k, plan.cycles))
