@@ -17,7 +17,7 @@ from typing import Any
 # ("constant", key), a variable that holds the key, or one of the two below. () is unknown.
 Path = tuple[tuple[str, Any], ...]
 LENGTH, IF_DICT = ("length", None), ("if it is a dict", None)
-_SILENT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES")
+_SILENT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOT_TAKEN")
 _CALLS = ("CALL", "CALL_FUNCTION", "CALL_METHOD")
 _OPERATORS = ("BINARY_OP", "COMPARE_OP", "BINARY_ADD", "BINARY_SUBTRACT", "BINARY_MULTIPLY")
 
@@ -78,12 +78,12 @@ class Mentions:
                     stack.append((("global" if op.opcode in dis.hasname else "local", variable),))
                 else:
                     self._take_all()
-        elif name == "LOAD_CONST":
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append((("constant", op.argval),))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             self._asked.append((op.argval, name == "LOAD_METHOD" or "NULL|self" in op.argrepr))
             stack.append((holder := self._pop()) and (*holder, (".", op.argval)))
-        elif name == "BINARY_SUBSCR":
+        elif name == "BINARY_SUBSCR" or (name, op.argrepr) == ("BINARY_OP", "[]"):
             key = self._pop()
             stack.append(self._item(self._pop(), key))
         elif name == "CONTAINS_OP":
