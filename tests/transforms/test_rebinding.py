@@ -457,6 +457,23 @@ def test_a_check_that_takes_milliseconds_is_reported():
     assert f(ONE).item() == 1
 
 
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_function():
+    clock = Settings()
+    clock.scale = 0.0
+
+    def tick(phase, info):
+        clock.scale = clock.scale + 1
+
+    f = nb.compile(lambda x: x + 0 * gc.collect(0))
+    gc.callbacks.append(tick)
+    try:
+        for _ in range(3):
+            f(ONE), gc.collect(0)
+    finally:
+        gc.callbacks.remove(tick)
+    assert f.stats.misses == 1
+
+
 def guarded_division(x, n):
     try:
         return x * (1 / n)

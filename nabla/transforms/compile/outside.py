@@ -103,8 +103,10 @@ class Outside:
             self._ignored[id(code)] = code
         if id(code) in self._ignored or self._running[-1][1] is None:
             return False
-        if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
-            self._running.append((frame, None))  # an import runs much code, and only once
+        # An import runs much code, and only once. The garbage collector calls back at any time.
+        is_import = caller and caller.f_code.co_filename.startswith("<frozen importlib")
+        if is_import or any(getattr(f, "__code__", None) is code for f in gc.callbacks):
+            self._running.append((frame, None))
             return True
         self._find_cells()
         self._running.append((frame, variables := dict(frame.f_locals)))
