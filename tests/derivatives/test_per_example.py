@@ -405,3 +405,9 @@ def test_the_dp_sgd_example_learns_within_its_budget():
     accuracy, spent, _ = example["train"](epsilon=3.0, steps=25, seed=0)
     assert accuracy > 0.6 and 2.99 < spent <= 3.0
     assert example["step"].stats.misses == 1
+
+
+@pytest.mark.parametrize("tool", [nb.ntk, nb.fisher_diagonal, lambda f: nb.clipped_grad(f, 1.0)])
+def test_examples_may_look_nothing_up(tool):
+    (table,), loss = arrays((200, D)), lambda table, t: nb.sin(table[t]).sum()
+    assert not nb.compile(tool(loss), backend="numpy")(table, tokens(B, 0)).any()

@@ -45,7 +45,7 @@ def _carried(equation: Equation, broadcasts: Broadcasts) -> Sequence[Atom]:
     if not (operands := factored_operands(equation)):
         return ()
     (out,), first = equation.outputs, equation.inputs[0]
-    if not is_float(out.type.dtype) or any(0 in a.type.shape for a in (out, *operands)):
+    if not is_float(out.type.dtype) or any(0 in a.type.shape for a in (out, *equation.inputs)):
         return ()
     if equation.primitive is p.select and broadcasts.core(first)[0] is first:
         return ()  # a mask of the full size has no factors
