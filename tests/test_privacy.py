@@ -246,6 +246,11 @@ def test_a_derivative_never_draws_the_noise_again():
         nb.grad(nb.checkpoint(lambda x: nb.exp(noisy(x))))(0.0)
     value, slope = nb.value_and_grad(nb.checkpoint(lambda x: nb.exp(noisy(x, KEY))))(0.0)
     assert value == slope and nb.grad(nb.checkpoint(noisy))(0.0) == 1
+    x, f = nb.zeros((), requires_grad=True), nb.compile(lambda x, key: nb.exp(noisy(x, key)))
+    with pytest.raises(nb.errors.NotDifferentiableError, match="noise that has no key"):
+        f(x, None).backward()
+    (value := f(x, KEY)).backward()
+    assert value == x.grad
 
 
 def test_a_file_does_not_keep_one_seed_from_the_system():

@@ -15,7 +15,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ..errors import NotDifferentiableError
-from ..ir import ArrayType, Program, Raw, is_inexact, type_of
+from ..ir import ArrayType, Program, Raw, is_inexact, sub_programs, type_of
+from ..ir.effects import Local
 from .core import Op, Trace, Tracer, state, user_line
 from .partial_eval import Linearized, PartialTrace
 from .transpose import pull_back
@@ -190,6 +191,12 @@ def _push_forward(step: Any, tangents: dict[Any, Any], keep_history: bool) -> li
         )
     primals = list(step.args) if keep_history else [plain(x) for x in step.args]
     if primitive.multiple_results:  # such a rule computes the results again
+        inner = (e for program in sub_programs(step.params) for e in program.walk())
+        if any(e.primitive.host and e.outputs and Local.PRINT in e.effects for e in inner):
+            raise NotDifferentiableError(
+                f"backward would run the code at {step.line} again, and with it an io_callback or "
+                "noise that has no key. Pass that in as an argument, or use nb.grad."
+            )
         return primitive.jvp(primals, given, **step.params)[1]
     out = Recorded(step.out, step) if keep_history else step.out
     return [primitive.jvp(out, primals, given, **step.params)]
