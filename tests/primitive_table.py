@@ -244,7 +244,7 @@ SWAP = program(lambda x, y: [y, p.like(x, 2)], U, V)
 row("call", both, U, V, callee=Executable(BOTH, "numpy", "both"))
 row("checkpoint", both, U, V, body=BOTH, again=False)
 row("random_word", lambda *_: [0xC4923A9C ^ 0x483DF7A0], *WORDS)
-row("barrier", lambda x, y: (x, y), U, V)
+row("barrier", lambda x, y: (x, y), U, V, rare=False)
 row("cond", lambda _, x, y: both(x, y), np.array(0), U, V, branches=(BOTH, SWAP))
 row("cond", lambda _, x, y: (y, [2, 2]), np.array(1), U, V, branches=(BOTH, SWAP))
 

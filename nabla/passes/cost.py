@@ -50,11 +50,13 @@ def equation_cost(equation: Equation) -> int:
 
 
 def is_fallback(equation: Equation) -> bool:
-    """Whether it is a `cond` that keeps a result, but for the rare case that recomputes it."""
+    """Whether it is a `cond` that keeps its first operand, but for the rare case that recomputes it."""
     if equation.primitive is not p.cond:
         return False
-    again, *rest = (branch.equations for branch in equation.params["branches"])
-    return rest == [[]] and any(e.primitive is p.barrier for e in again)
+    again, *rest = equation.params["branches"]
+    keeps = [not branch.equations and branch.outputs == branch.inputs[:1] for branch in rest]
+    is_rare = (e.primitive is p.barrier and e.params["rare"] for e in again.equations)
+    return keeps == [True] and any(is_rare)
 
 
 def _total(equations: Iterable[Equation], price: Callable[[Equation], int], open_trips: int) -> int:

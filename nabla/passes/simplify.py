@@ -49,7 +49,7 @@ class Simplifier(Builder):
             if primitive.inlines:
                 (body,), sizes = sub_programs(params), dict(params.get("sizes", ()))
                 if params.get("again"):  # or a recomputation would merge with the first
-                    operands = list(self.write(p.barrier, operands, {}))
+                    operands = list(self.write(p.barrier, operands, {"rare": False}))
                 results = self.replay(substitute(body, sizes) if sizes else body, operands)
             elif primitive is p.custom_linear:
                 results = self.replay(expansion(equation), operands)

@@ -183,22 +183,23 @@ checkpoint: Op = Op(
     partial_eval=_checkpoint_partial_eval,
     transpose=_checkpoint_transpose,
     batch=_checkpoint_batch,
-    expand=lambda *args, body, again: eval_program(body, barrier(*args) if again else args),
+    expand=lambda *args, body, again: eval_program(body, barrier(*args, rare=False) if again else args),
     multiple_results=True,
     masking="own",
     params={"body": kinds.PROGRAM, "again": kinds.FLAG},
     inlines=True,
 )
 
-# The identity, which passes do not see through. It appears only on the way to a backend.
+# The identity, which passes do not see through. It appears only on the way to a backend. A `rare`
+# one starts the branch of a fallback that recomputes its result.
 barrier: Op = Op(
     "barrier",
-    lambda *types: types,
-    lambda *args: list(args),
-    jvp=lambda primals, tangents: (barrier(*primals), tangents),
-    batch=lambda axis, args, batched: (barrier(*args), batched),
-    expand=lambda *args: list(args),
+    lambda *types, rare: types,
+    lambda *args, rare: list(args),
+    jvp=lambda primals, tangents, rare: (barrier(*primals, rare=rare), tangents),
+    batch=lambda axis, args, batched, rare: (barrier(*args, rare=rare), batched),
+    expand=lambda *args, rare: list(args),
     multiple_results=True,
-    params={},
+    params={"rare": kinds.FLAG},
     separable=True,
 )

@@ -168,6 +168,10 @@ def test_a_mask_that_is_an_argument_saves_what_its_values_allow():
     assert work(np.tri(T, dtype=bool).T.copy()) == 1
 
 
+def test_scores_that_choose_from_a_table_are_not_masked_by_it():
+    compare(lambda q, k, v: nb.where(scores(q, k) > 0, ahead(q) / T, 0.0) @ v, *heads())
+
+
 def test_a_fill_that_counts_is_not_skipped():
     compare(lambda q, k, v: nb.where(causal(q), scores(q, k), 0.5) @ v, *heads())
     compare(lambda q, k, v: nb.where(causal(q), scores(q, k), 0.0).max(-1), *heads())

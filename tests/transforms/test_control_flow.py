@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from runners import everywhere
 
 import nabla as nb
 from nabla.errors import NotDifferentiableError
@@ -273,3 +274,28 @@ def test_rnn_and_ode_match_jax(long_loops, backend):
     )
     got = (nb.compile(f, backend=backend) if backend else f)(*args)
     nb.tree_map(lambda a, b: assert_allclose(a, b, rtol=1e-9, atol=1e-12), got, expected)
+
+
+def _recomputing(x):
+    return nb.grad(lambda x: nb.checkpoint(lambda x: nb.sin(nb.sin(x[::-1])))(x) @ XS[0])(x)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "idle, busy",
+    [
+        (lambda a, b: b, lambda a, b: _recomputing(a)),
+        (lambda a, b: a, lambda a, b: _recomputing(a)[::-1]),
+        (lambda a, b: (a, b), lambda a, b: (_recomputing(b), a)),
+        (lambda a, b: np.float64(0), lambda a, b: _recomputing(a).sum()),
+    ],
+)
+def test_a_branch_that_does_nothing_beside_one_that_recomputes(run, idle, busy):
+    def f(cond, is_idle, x):
+        out = cond(is_idle, idle, busy, x @ W, nb.exp(x))
+        return nb.cos(x) + 1, nb.tree_map(lambda y: y * 2, out)
+
+    x = nb.asarray(XS[1])
+    for is_idle in (True, False):
+        found = run(lambda *args: f(nb.cond, *args))(nb.asarray(is_idle), x)
+        nb.tree_map(assert_allclose, found, f(Python.cond, is_idle, x))

@@ -65,7 +65,8 @@ class _Block:
                 return
             columns = [axis for axis, size in enumerate(out.type.shape) if size == n]
             if len(scores) == 1 and primitive in _MASKING and columns and is_float(out.type.dtype):
-                core, axes = self.graph.core(inputs[inputs[0] is scores[0]])
+                is_second = primitive is not p.select and inputs[0] is scores[0]
+                core, axes = self.graph.core(inputs[is_second])
                 if core in self.by_step and core not in self.computed and columns[-1] in axes:
                     yield _Mask(equation, columns[-1], core, axes.index(columns[-1]))
                     if primitive is not p.add:

@@ -104,7 +104,7 @@ def _results(equation: Equation, xs: list[Any]) -> Sequence[Any] | None:
     if primitive in (p.cond, p.scan, p.while_):
         return _paired(_control_flow(equation, xs), types)
     if primitive is p.barrier:
-        return _paired(p.barrier(*_parts(xs)), types)
+        return _paired(p.barrier(*_parts(xs), **params), types)
     if not holds_complex(Program([], [equation], [])):
         return _applied(primitive, xs, params)
     if primitive.user_kernel:
