@@ -180,6 +180,17 @@ def test_trips_that_threads_share_give_the_same_bits_on_any_number(reverse, monk
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
 
 
+def test_trips_whose_symbolic_size_makes_them_long_can_be_interrupted():
+    def program(w, xs):
+        run = lambda h: nb.scan(lambda h, x: (nb.tanh(h @ w + x), None), h, xs)[0]
+        return nb.scan(lambda _, h: (None, run(h)), None, w)[1]
+
+    traced = nb.export(program, whole(32, 32), whole(5), dynamic_dims={1: {0: "n"}}).program
+    runner = prepare(passes.optimize(traced))._runner
+    is_spread = lambda n: Spread in map(type, runner.lowered(("n", n)).steps)
+    assert is_spread(64) and not is_spread(1 << 24)
+
+
 def test_a_carry_that_is_read_keeps_its_trips_in_order():
     def running(xs):
         return nb.scan(lambda total, x: (total + (x @ x).sum(), total), nb.zeros(()), xs)

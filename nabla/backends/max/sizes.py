@@ -39,8 +39,12 @@ def assuming(classes: Bindings, lower: Callable[[], T]) -> T:
     return context.run(lower)
 
 
+def assumed() -> Bindings:
+    return _assumed.get()
+
+
 def typical(size: Size) -> int:
-    return max(abs(size.evaluate(_assumed.get())), 1) if type(size) is Dim else int(size)
+    return max(abs(size.evaluate(assumed())), 1) if type(size) is Dim else int(size)
 
 
 def binder(types: Sequence[ArrayType]) -> Callable[[Sequence[Raw]], Bindings]:

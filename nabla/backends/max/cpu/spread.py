@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import Counter
 
 from nabla import primitives as p
-from nabla.backends.max.sizes import typical
+from nabla.backends.max.sizes import assumed, typical
 from nabla.ir import Atom, Program, Size, Var
 from nabla.passes.cost import PER_SECOND, program_cost
 
@@ -31,7 +31,7 @@ def _bytes(atom: Atom) -> int:
 
 def _pays(body: Program, shares: list[Atom], trips: int) -> bool:
     equations = list(body.walk())
-    if body.effects or any(e.primitive.host or e.primitive is p.mojo.mojo for e in equations):
+    if body.effects or any(e.primitive.host or e.primitive.user_kernel for e in equations):
         return False
     sizes = [_bytes(v) for e in equations if not e.primitive.view for v in e.outputs] or [0]
     fewest = 4 if max(sizes) <= _CACHED_BYTES else 16
@@ -41,7 +41,7 @@ def _pays(body: Program, shares: list[Atom], trips: int) -> bool:
     kept = sum(map(_bytes, shares))
     if trips * kept > _MOST_BYTES or 8 * kept >= sum(sizes):
         return False
-    return trips * program_cost(body, {}) < _MOST_SECONDS * PER_SECOND
+    return trips * program_cost(body, assumed()) < _MOST_SECONDS * PER_SECOND
 
 
 def split(body: Program, consts: int, carries: int, length: Size) -> tuple[Program, Program] | None:
