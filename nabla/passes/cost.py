@@ -50,7 +50,7 @@ def equation_cost(equation: Equation) -> int:
 
 
 def is_fallback(equation: Equation) -> bool:
-    """Whether it is a `cond` that keeps its first operand, but for the rare case that recomputes it."""
+    """Whether it is a `cond` that keeps its first operand, unless, rarely, it recomputes it."""
     if equation.primitive is not p.cond:
         return False
     again, *rest = equation.params["branches"]

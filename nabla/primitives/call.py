@@ -183,7 +183,9 @@ checkpoint: Op = Op(
     partial_eval=_checkpoint_partial_eval,
     transpose=_checkpoint_transpose,
     batch=_checkpoint_batch,
-    expand=lambda *args, body, again: eval_program(body, barrier(*args, rare=False) if again else args),
+    expand=lambda *args, body, again: eval_program(
+        body, barrier(*args, rare=False) if again else args
+    ),
     multiple_results=True,
     masking="own",
     params={"body": kinds.PROGRAM, "again": kinds.FLAG},

@@ -42,7 +42,9 @@ def branches(old: Program, sound: ArrayType) -> tuple[Program, Program]:
     """From the new result, which of its rows are sound and the inputs of `old`, to the result."""
 
     def again(result: Raw, sound: Raw, *args: Raw) -> list[Raw]:
-        return [_in_blocks(old, p.barrier(*args, rare=True), (result, sound) if sound.shape else ())]
+        return [
+            _in_blocks(old, p.barrier(*args, rare=True), (result, sound) if sound.shape else ())
+        ]
 
     types = [*old.out_types, sound, *old.in_types]
     return _at(stage_closed(again, types), old.equations[-1].line), stage_closed(_keep, types)
