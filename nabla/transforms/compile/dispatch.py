@@ -29,7 +29,7 @@ from .bindings import Binding, condensed, is_unchanged
 from .tracing import Argument, Traced
 
 MISS = object()
-Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Serve = Callable[..., Any]  # (args, kwargs), and on the call that traced it, `is_first`
 
 _SHARED = {
     "MISS": MISS, "is_unchanged": is_unchanged, "EVAL": EVAL, "HOST": HOST,
@@ -57,7 +57,7 @@ def _settings() -> tuple[Any, ...]:
 
 class Writer:
     def __init__(self) -> None:
-        self.lines = ["def serve(args, kwargs):", " traced = False"]
+        self.lines = ["def serve(args, kwargs, is_first=False):", " traced = False"]
         self.space: dict[str, Any] = dict(_SHARED)
         self.numbers: dict[int, str] = {}
         self.sizes: dict[Dim, str] = {}
@@ -175,7 +175,8 @@ class Writer:
     def check_bindings(self, bindings: Sequence[Binding]) -> None:
         for binding in condensed(bindings):
             read, value = self.constant(binding.read), self.constant(binding.value)
-            self.miss_if(f"(x := {read}()) is not {value} and not is_unchanged(x, {value})")
+            differs = f"(x := {read}()) is not {value} and not is_unchanged(x, {value})"
+            self.miss_if(f"{differs} and not is_first")  # another thread may just have changed it
 
     def finish(self, result: str) -> Serve:
         return define("serve", "\n".join([*self.lines, f" return {result}"]), self.space)

@@ -251,7 +251,7 @@ class CompiledFunction(Generic[P, R]):
         while True:
             entry = self._make_entry(args, kwargs)
             try:
-                result = entry.serve(args, kwargs)
+                result = entry.serve(args, kwargs, True)
             except Specialize as request:
                 self._forget(entry, request)
                 continue
