@@ -366,6 +366,14 @@ def test_a_profiler_outside_goes_on_and_one_inside_is_reported():
         nb.compile(lambda x: sys.setprofile(None) or x)(ONE)
 
 
+def test_a_change_just_after_the_trace_is_left_to_the_next_call(monkeypatch):
+    s, module = Settings(), sys.modules["nabla.transforms.compile.function"]
+    serve = module.serve_traced
+    monkeypatch.setattr(module, "serve_traced", lambda *a: setattr(s, "scale", 2.0) or serve(*a))
+    f = nb.compile(lambda x: x * s.scale)
+    assert [f(ONE).item(), f(ONE).item()] == [1, 2]
+
+
 def test_a_profilers_hook_is_left_alone():
     f = nb.compile(lambda x: x * (sys.getprofile() is profiler))
     sys.setprofile(profiler := lambda *event: None)
