@@ -41,6 +41,7 @@ broadcast: Op = linear(
     _broadcast_eval,
     lambda ct, _, shape, axes: reduce_sum(ct, axes=without(range(len(shape)), axes)),
     shift=lambda n, shape, axes: {"shape": (n, *shape), "axes": (0, *(a + 1 for a in axes))},
+    labels=lambda *_, shape, axes: (axes, range(len(shape))),
     params={"shape": kinds.SHAPE, "axes": kinds.COUNTS},
     view=True,
 )
@@ -61,7 +62,7 @@ def unreduce(x: Raw, shape: Shape, axes: Axes) -> Raw:
 
 
 REDUCTION: dict[str, Any] = {"params": {"axes": kinds.COUNTS}, "along": "axes", "reduces": True}
-reduce_sum: Op = linear("reduce_sum", reduced_type, _sum_eval, unreduce, **REDUCTION)
+reduce_sum: Op = linear("reduce_sum", reduced_type, _sum_eval, unreduce, sums=True, **REDUCTION)
 
 
 def full(shape: Shape, value: Any, dtype: np.dtype) -> Raw:

@@ -73,6 +73,7 @@ add: Op = elementwise(
     dtypes=ARITHMETIC,
     transpose=lambda ct, x, y: [ct, ct],
     masking="keep",
+    linear=True,
 )
 
 
@@ -106,6 +107,7 @@ def linear(name: str, type_rule: Rule, eval: Rule, transpose: Rule, **rules: Any
         jvp=lambda out, xs, dxs, **params: op(dxs[0], **params),
         transpose=lambda ct, x, **params: [transpose(ct, x.shape, **params)],
         masking="move",
+        linear=True,
         **rules,
     )
     return op

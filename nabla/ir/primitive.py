@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from .effects import Effect
-from .types import CPU, ArrayType, Axes
+from .types import CPU, ArrayType, Axes, Shape
 
 Rule = Callable[..., Any]
 Kind = Callable[[Any], bool]
+Labels = Sequence[Sequence[Hashable]]
 
 
 @dataclass(eq=False, repr=False)
@@ -30,6 +31,7 @@ class Primitive:
     transpose: Any = None  # (cotangent, *operands) -> cotangents; a linear operand is a `Linear`
     partial_eval: Any = None  # (trace, operands) -> results; splits a sub-Program
     expand: Any = None  # (*operands) -> result in other primitives, for backends that lack it
+    labels: Any = None  # (*shapes, the result's last) -> names for their axes: see `label`
     masking: str | None = None  # how a cotangent's mask crosses it: see `interpreters.transpose`
 
     params: Mapping[str, Kind] | None = None  # see `kinds`; with None, no file may hold it
@@ -43,6 +45,8 @@ class Primitive:
     picks: bool = False  # it may leave out elements of its first operand, as indexing does
     along: str | None = None  # the parameter with the axes it works along; the rest are a batch
     reduces: bool = False  # those axes are gone from the result
+    sums: bool = False  # it adds up over the labels that its result lacks
+    linear: bool = False  # in all of its operands at once: f(a + b, c + d) = f(a, c) + f(b, d)
     separable: bool = False  # result i depends on operand i alone
     inlines: bool = False  # it runs its one sub-Program once, on its operands
     allocates: bool = False  # `eval` gives a new array, and never a view
@@ -65,6 +69,22 @@ class Primitive:
         """The axes that it works `along`."""
         value = params[self.along] if self.along else ()
         return value if type(value) is tuple else (value,)
+
+    def label(self, shapes: Sequence[Shape], params: dict[str, Any]) -> Labels:
+        """Names the axes of the operands and of the one result, as einsum does.
+
+        Cut every axis of one name into as many parts, and each part is computed without the
+        others. None is an axis that stays whole, so a sort along axis 1 is [0, None], [0, None].
+        """
+        if self.labels:
+            return self.labels(*shapes, **params)
+        axes, along = range(len(shapes[0])), self.axes(params)
+        if self.reduces:
+            return axes, [a for a in axes if a not in along]
+        free = len(axes) if self.along or self.elementwise else 0
+        if len(shapes[-1]) != len(axes):  # the later axes have moved
+            free = min(along, default=0)
+        return [[None if a in along or a >= free else a for a in range(len(s))] for s in shapes]
 
     def infer(self, types: Sequence[ArrayType], params: dict[str, Any]) -> list[ArrayType]:
         """The result types. Results live on the operands' accelerator, if they have one."""

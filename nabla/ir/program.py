@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .effects import Effect, Local
-from .primitive import Primitive
+from .primitive import Labels, Primitive
 from .printer import format_program
 from .types import ArrayType, Raw, type_of
 
@@ -56,6 +56,11 @@ class Equation(NamedTuple):
         if not self.primitive.multiple_results:
             return frozenset()
         return frozenset().union(*(program.effects for program in sub_programs(self.params)))
+
+    @property
+    def labels(self) -> Labels:
+        shapes = [atom.type.shape for atom in (*self.inputs, *self.outputs)]
+        return self.primitive.label(shapes, self.params)
 
     def map_programs(self, change: Callable[[Program], Program]) -> Equation:
         """With `change` applied to each sub-Program; the same object if that changes none.

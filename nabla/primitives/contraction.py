@@ -133,6 +133,8 @@ dot: Op = Op(
     ),
     transpose=_dot_transpose,
     batch=_dot_batch,
+    labels=lambda *_, labels: labels,
     masking="mix",
     params={"labels": kinds.tuple_of(kinds.COUNTS, 3)},
+    sums=True,
 )

@@ -41,6 +41,7 @@ sub: Op = elementwise(
     jvp=_sub_jvp,
     transpose=lambda ct, x, y: [ct, neg(ct) if is_linear(y) else None],
     masking="keep",
+    linear=True,
 )
 neg: Op = elementwise(
     "neg",
@@ -49,6 +50,7 @@ neg: Op = elementwise(
     dtypes=ARITHMETIC,
     transpose=lambda ct, x: [neg(ct)],
     masking="keep",
+    linear=True,
 )
 mul: Op = elementwise(
     "mul",

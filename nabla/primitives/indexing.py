@@ -15,7 +15,8 @@ from ..interpreters.batch import Axis
 from ..interpreters.core import Op
 from ..interpreters.cotangents import is_linear, not_linear
 from ..interpreters.summing import add_at
-from ..ir import ArrayType, Raw, kinds
+from ..ir import ArrayType, Raw, Shape, kinds
+from ..ir.primitive import Labels
 from . import shape as s
 from .elementwise import as_dtype, div, eq, mul, select
 from .reduction import argsort
@@ -64,6 +65,11 @@ def _gather_batch(over: Axis, args: Sequence[Raw], batched: Sequence[bool]) -> R
     return s.move_axis(out, axis, 0)
 
 
+def _gather_labels(x: Shape, index: Shape, out: Shape) -> Labels:
+    axes = range(len(x))
+    return replaced(axes, len(index) - 1, None), axes[: len(index)], axes
+
+
 gather: Op = Op(
     "gather",
     _gather_type,
@@ -71,6 +77,7 @@ gather: Op = Op(
     jvp=partials(lambda dx, out, x, index: gather(dx, index), None),
     transpose=lambda ct, x, index: [scatter(like(x, 0), index, ct, op="add"), None],
     batch=_gather_batch,
+    labels=_gather_labels,
     picks=True,
     masking="move",
     params={},
@@ -137,6 +144,11 @@ def _scatter_transpose(ct: Raw, x: Any, index: Raw, updates: Any, op: str) -> li
     return [scatter(ct, index, like(updates, 0), op="set") if is_linear(x) else None, None, du]
 
 
+def _scatter_labels(x: Shape, index: Shape, updates: Shape, out: Shape, op: str) -> Labels:
+    table = replaced(range(len(x)), len(index) - 1, None)
+    return table, table[: len(index)], table, table
+
+
 # `op` is "set", where the last write wins, or "add", "mul", "min" or "max".
 scatter: Op = Op(
     "scatter",
@@ -145,6 +157,7 @@ scatter: Op = Op(
     jvp=_scatter_jvp,
     transpose=_scatter_transpose,
     batch=lambda over, args, batched, op: scatter(*over.spread(args, batched), op=op),
+    labels=_scatter_labels,
     masking="move",
     params={"op": kinds.TEXT},
     allocates=True,

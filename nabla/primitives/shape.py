@@ -14,6 +14,7 @@ import numpy as np
 from ..interpreters.basics import broadcast, full, like, reduce_sum, repeat, unreduce  # noqa: F401
 from ..interpreters.core import Op
 from ..ir import ArrayType, Device, DeviceArray, Dim, Raw, Shape, Size, kinds
+from ..ir.primitive import Labels
 from ..ir.types import Axes, accumulator
 from .rules import are_axes, filled, linear, replaced, require, without
 
@@ -25,12 +26,22 @@ def _reshape_type(x: ArrayType, shape: Shape) -> ArrayType:
     return ArrayType(shape, x.dtype)
 
 
+def _reshape_labels(before: Shape, after: Shape, **_: Any) -> Labels:
+    """Two axes are cut alike if as many elements lie before each, as 6 and 2 in (6, 5), (2, 15)."""
+    starts = [
+        [None if n == 1 else math.prod(s[:a]) for a, n in enumerate(s)] for s in (before, after)
+    ]
+    shared = set(starts[0]) & set(starts[1])
+    return [[k if k in shared else None for k in names] for names in starts]
+
+
 reshape: Op = linear(
     "reshape",
     _reshape_type,
     lambda x, shape: x.reshape(shape),
     lambda ct, before, shape: reshape(ct, shape=before),
     shift=lambda n, shape: {"shape": (n, *shape)},
+    labels=_reshape_labels,
     params={"shape": kinds.SHAPE},
     view=True,
 )
@@ -47,6 +58,7 @@ transpose: Op = linear(
     lambda x, axes: x.transpose(axes),
     lambda ct, _, axes: transpose(ct, axes=tuple(map(axes.index, range(len(axes))))),
     shift=lambda _, axes: {"axes": (0, *(a + 1 for a in axes))},
+    labels=lambda *_, axes: (range(len(axes)), axes),
     params={"axes": kinds.COUNTS},
     view=True,
 )
@@ -90,6 +102,10 @@ def _shift_region(n: Size, start: Shape, shape: Shape, step: Axes) -> dict[str, 
     return {"start": (0, *start), "shape": (n, *shape), "step": (1, *step)}
 
 
+def _region_labels(before: Shape, after: Shape, **_: Any) -> Labels:
+    return [[a if n == m else None for a, (n, m) in enumerate(zip(before, after))]] * 2
+
+
 _REGION = {"start": kinds.SIZES, "shape": kinds.SHAPE, "step": kinds.COUNTS}
 # `slice` reads the elements at start + i * step, and `pad` writes them there among zeros.
 # In both, `shape` is the result's.
@@ -99,6 +115,7 @@ slice: Op = linear(
     lambda x, start, shape, step: x[_region(start, shape, step)],
     lambda ct, before, start, shape, step: pad(ct, start=start, shape=before, step=step),
     shift=_shift_region,
+    labels=_region_labels,
     params=_REGION,
     view=True,
     picks=True,
@@ -109,6 +126,7 @@ pad: Op = linear(
     _pad_eval,
     lambda ct, before, start, shape, step: slice(ct, start=start, shape=before, step=step),
     shift=_shift_region,
+    labels=_region_labels,
     params=_REGION,
     moves=True,
     allocates=True,
@@ -152,6 +170,7 @@ concatenate: Op = Op(
     masking="move",
     params={"axis": kinds.COUNT},
     along="axis",
+    linear=True,
     moves=True,
     allocates=True,
 )

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 import pathlib
 import pkgutil
 
@@ -122,6 +123,35 @@ def test_what_a_primitive_declares_is_true(row):
         assert outs[0].shape == without(x.shape, primitive.axes(params))
     if primitive.along and x.ndim and 0 not in primitive.axes(params):
         assert_same(function(*(y[1:] for y in row.operands)), [outs[0][1:]])
+    if primitive.linear and all(is_inexact(y.dtype) for y in row.operands):
+        others = [np.cos(y) for y in row.operands]
+        both = function(*map(np.add, row.operands, others))
+        assert_same(both, [outs[0] + function(*others)[0]])
+
+
+@every_row
+def test_parts_cut_along_a_label_give_the_parts_of_the_result(row):
+    primitive, params = row.primitive, row.params
+    if primitive.multiple_results or not row.operands:
+        return
+    (whole,) = function_of(row)(*row.operands)
+    arrays = [*row.operands, whole]
+    labels = [list(names) for names in primitive.label([x.shape for x in arrays], params)]
+    assert [len(names) for names in labels] == [x.ndim for x in arrays]
+    for label in set().union(*labels) - {None}:
+        axes = [names.index(label) if label in names else None for names in labels]
+        count = math.gcd(*(x.shape[a] for x, a in zip(arrays, axes) if a is not None))
+        if count < 2 or (axes[-1] is None and not primitive.sums):
+            continue
+        parts = [[x] * count if a is None else np.split(x, count, a) for x, a in zip(arrays, axes)]
+        found = []
+        for *operands, part in zip(*parts):
+            changed = {"shape": part.shape} if "shape" in params else {}
+            found.append(primitive(*operands, **params | changed))
+        joined = (
+            np.sum(found, 0, whole.dtype) if axes[-1] is None else np.concatenate(found, axes[-1])
+        )
+        assert_same([joined], [whole])
 
 
 def forward(function, count):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ... import primitives as p
 from ...interpreters.core import state
-from ...ir import ArrayType, Atom, Dim, Equation, Literal, Program, Raw, Shape, Size, Var
-from ...primitives.rules import replaced, without
+from ...ir import ArrayType, Atom, Dim, Equation, Literal, Program, Raw, Size, Var
+from ...primitives.rules import replaced
 
 Part = tuple[Atom, int | None]  # an array, and the axis that it is cut along, if it is
 RESULT = -1  # the position after an equation's operands
@@ -37,53 +37,22 @@ class Cut(NamedTuple):
         return [a.type.shape[axis] for a, axis in parts if axis is not None]
 
 
-def _labels(equation: Equation) -> Sequence[Sequence[Hashable]] | None:
-    """Names the axes of the operands and the result, as einsum does. None is an axis kept whole."""
-    primitive, inputs, outputs, params, _ = equation
-    if primitive.multiple_results or equation.effects or not inputs:
-        return None
-    shapes: list[Shape] = [a.type.shape for a in (*inputs, *outputs)]
-    axes, out_axes = range(len(shapes[0])), range(len(shapes[RESULT]))
-    if primitive is p.dot:
-        return params["labels"]
-    if primitive is p.broadcast:
-        return params["axes"], out_axes
-    if primitive is p.transpose:
-        return axes, params["axes"]
-    if primitive is p.reshape:  # two axes with as many elements before them are cut alike
-        return [[math.prod(s[:i]) if n != 1 else None for i, n in enumerate(s)] for s in shapes]
-    if primitive in (p.gather, p.scatter):
-        indexed = len(shapes[1]) - 1
-        table = replaced(axes, indexed, None)
-        if primitive is p.gather:
-            return table, axes[: indexed + 1], axes
-        return table, table[: indexed + 1], table, table
-    if primitive in (p.slice, p.pad):
-        return [[i if shapes[0][i] == shapes[RESULT][i] else None for i in axes]] * 2
-    if primitive.reduces:
-        return axes, without(axes, primitive.axes(params))
-    if primitive.along:
-        along = primitive.axes(params)
-        end = len(axes) if axes == out_axes else min(along)
-        return [[None if i in along or i >= end else i for i in range(len(s))] for s in shapes]
-    return [axes] * len(shapes) if primitive.elementwise and not primitive.host else None
-
-
 def cut_along(equation: Equation, position: int, axis: int) -> Cut | None:
     """The cut that follows from one axis of an operand, or of the result, if there is one."""
-    labels = _labels(equation)
-    if labels is None or (label := labels[position][axis]) is None:
+    primitive = equation.primitive
+    if primitive.multiple_results or equation.effects or (primitive.elementwise and primitive.host):
+        return None
+    labels = equation.labels
+    if (label := labels[position][axis]) is None:
         return None
     *operands, result = (names.index(label) if label in names else None for names in labels)
-    if equation.primitive is p.reshape and None in (*operands, result):
-        return None
     cut = Cut(equation, tuple(operands), result)
     return cut if all(type(size) is int for size in cut.sizes) else None
 
 
 def is_sum(cut: Cut) -> bool:
     """Whether the result is the sum of those of the parts."""
-    return cut.result is None and cut.equation.primitive in (p.dot, p.reduce_sum)
+    return cut.result is None and cut.equation.primitive.sums
 
 
 def on_part(cut: Cut, xs: Sequence[Raw], n: int, size: int) -> Raw:

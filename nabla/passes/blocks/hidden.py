@@ -24,7 +24,7 @@ from ...ir import Atom, Equation, Primitive, Program, Raw, Var, is_float
 from ...primitives.rules import without
 from ...primitives.shape import INDEX
 from .bounds import Bounds, anything, extremes, rule_for
-from .cuts import Cut, Graph, Values, count, is_cheap, least, on_part
+from .cuts import Cut, Graph, Values, count, is_cheap, is_sum, least, on_part
 from .loop import staged
 
 _MOST_WIDTHS = 8  # each is lowered and compiled on its own
@@ -101,7 +101,7 @@ class _Skipping:
         reads = [(a, axis) for cut in self.cuts.values() for a, axis in cut.reads]
         return (
             all(size == self.n for cut in self.cuts.values() for size in cut.sizes)
-            and all(cut.equation.primitive in (p.dot, p.reduce_sum, *_LIMITS) for cut in self.ends)
+            and all(is_sum(cut) or cut.equation.primitive in _LIMITS for cut in self.ends)
             and all(axis == self.axis(a) for a, axis in reads if a in self.computed)
             and all(a.type.dtype.kind != "c" for e in self.program.equations for a in e.outputs)
         )

@@ -101,7 +101,7 @@ def _results(equation: Equation, xs: list[Any]) -> Sequence[Any] | None:
         [v.type for v in equation.outputs],
     )
     state.line = equation.line
-    if primitive in (p.cond, p.scan, p.while_):
+    if primitive.control_flow:
         return _paired(_control_flow(equation, xs), types)
     if primitive is p.barrier:
         return _paired(p.barrier(*_parts(xs), **params), types)

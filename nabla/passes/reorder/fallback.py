@@ -9,7 +9,7 @@ It does not build the large arrays whole either. A loop takes a block of them at
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ...interpreters.flags import cut
 from ...interpreters.stage import stage_closed
 from ...ir import ArrayType, Atom, Equation, Line, Literal, Program, Raw, Size, Var, type_of
 from ...ir.types import accumulator
-from ...primitives.rules import replaced, without
+from ...primitives.rules import replaced
 from ..cost import elements
 from .guard import all_of
 from .terms import quotient
@@ -59,31 +59,6 @@ def _at(program: Program, line: Line | None) -> Program:
     return program.map_equations(move)
 
 
-def _labels(equation: Equation) -> tuple[Sequence[Sequence[Any]], Sequence[Any]]:
-    """Names for the axes of the operands and the result, as in einsum. None cannot be cut."""
-    primitive, inputs, (out,), params, _ = equation
-    old, new = inputs[0].type.shape, out.type.shape
-    before, after = tuple(range(len(old))), tuple(range(len(new)))
-    but = lambda axes: [None if a in axes else a for a in after]
-    if primitive is p.dot:
-        return params["labels"][:2], params["labels"][2]
-    if primitive is p.reduce_sum:
-        return [before], without(before, params["axes"])
-    if primitive is p.broadcast:
-        return [params["axes"]], after
-    if primitive is p.transpose:
-        return [before], params["axes"]
-    if primitive is p.reshape:  # two axes are cut alike if as many elements lie before each
-        starts = {math.prod(old[:a]): a for a in before}
-        return [before], [starts.get(math.prod(new[:a])) for a in after]
-    if primitive is p.scatter:
-        axis = len(inputs[1].type.shape) - 1
-        return [after, after[:axis], after], but([axis])
-    if primitive in (p.slice, p.pad):
-        return [before], but([a for a in after if old[a] != new[a]])
-    return [after] * len(inputs), but(() if primitive.elementwise else primitive.axes(params))
-
-
 class BlockPlan(NamedTuple):
     """The equations for one block, each with the parts that it reads and the axis of its own."""
 
@@ -102,13 +77,13 @@ class BlockPlan(NamedTuple):
         return max(whole, default=0), next((axis for _, axis in made if axis is not None), 0)
 
 
-def _plan(program: Program, label: int) -> BlockPlan | None:
+def _plan(program: Program, label: Hashable) -> BlockPlan | None:
     """Follows a cut along one label of the last equation back to the inputs."""
     wanted: dict[Atom, dict[int | None, None]] = {}
     steps: list[tuple[Equation, list[Part], int | None]] = []
     place = lambda k, labels: labels.index(k) if k is not None and k in labels else None
     for equation in reversed(program.equations):
-        operands, result = _labels(equation)
+        *operands, result = equation.labels
         axes = wanted[equation.outputs[0]] if steps else [place(label, result)]
         for axis in axes:
             k = label if not steps else None if axis is None else result[axis]
@@ -171,7 +146,7 @@ def _widened(program: Program) -> Program:
 
 def _in_blocks(program: Program, args: Sequence[Raw], known: Sequence[Raw], depth: int = 1) -> Raw:
     """Runs the program in a loop. `known` is empty, or a result and which of its rows to keep."""
-    labels = dict.fromkeys(k for names in _labels(program.equations[-1])[0] for k in names)
+    labels = dict.fromkeys(k for names in program.equations[-1].labels[:-1] for k in names)
     if not (plans := [plan for k in labels if (plan := _plan(program, k))]):
         return eval_program(program, args)[0]
     plan, (out,), largest = min(plans, key=BlockPlan.rank), program.out_types, _largest(program)

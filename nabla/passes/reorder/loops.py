@@ -38,7 +38,6 @@ CALL_ROOM = 256  # elements that can be stacked in the time that a step takes to
 ROOM = 1 / 2
 SUM_ROOM = 3.0  # a running sum of products held the old total, the step's term and the new total
 MOST_STEPS = 200  # in one tail
-_LINEAR = p.add, p.sub, p.neg, p.transpose, p.reshape, p.pad, p.slice, p.flip, p.concatenate
 # These are linear if no step changes one of the listed operands.
 _SCALES: dict[Primitive, tuple[int, ...]] = {p.mul: (0, 1), p.div: (1,)}
 
@@ -63,7 +62,7 @@ class _Loop:
     def summands(self, equation: Equation) -> list[Atom] | None:
         """The operands whose sums over the steps give that of the result. The rest are factors."""
         primitive, inputs, outputs, params, _ = equation
-        if primitive in (p.dot, p.reduce_sum):
+        if primitive.sums:
             return []
         if primitive is p.scatter and params["op"] == "add":
             return [inputs[0]]
@@ -71,7 +70,9 @@ class _Loop:
             if self.is_steady(inputs[scale]):
                 return [*inputs[:scale], *inputs[scale + 1 :]]
         widens = primitive is p.convert and _is_narrower(inputs[0], outputs[0].type.dtype)
-        return list(inputs) if widens or primitive in _LINEAR else None
+        # One that sums overlapping parts would need its larger operand built for all steps.
+        passes = primitive.linear and (primitive.moves or primitive.elementwise)
+        return list(inputs) if widens or passes else None
 
     def tail(self, result: Atom, carry: Var | None) -> list[Equation] | None:
         """Last equation first. A carry must be in it just once, and only be added to."""

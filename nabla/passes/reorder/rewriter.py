@@ -152,7 +152,7 @@ class Rewriter(StageTrace):
             return None
         # What has shrunk is built here, once, and not again inside each reduction that follows.
         largest = max(elements(atom.type) for atom in equation.inputs)
-        shrinks = RULES[equation.primitive].sums and 2 * elements(out.type) <= largest
+        shrinks = equation.primitive.sums and 2 * elements(out.type) <= largest
         try:
             form = self.form_of(equation)
             if out in self.avoidable and not shrinks:

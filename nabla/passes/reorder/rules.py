@@ -17,7 +17,6 @@ Carry = Callable[[Forms, Equation], Factored]
 class Rule(NamedTuple):
     carry: Carry  # gives the form of the result
     operands: Callable[[Equation], Sequence[Atom]] = lambda e: e.inputs  # those it takes factored
-    sums: bool = False  # its result may be small enough to build from the factors
     growth: int | None = None  # it is a source if its result is over this many times its operands
 
 
@@ -116,14 +115,14 @@ RULES: dict[Primitive, Rule] = {
     p.sub: Rule(_sub),
     p.neg: Rule(_neg),
     p.mul: Rule(_product, growth=1),  # of two broadcasts, it is an outer product
-    p.dot: Rule(_product, sums=True, growth=1),
+    p.dot: Rule(_product, growth=1),
     p.div: Rule(_div, _first_only),
     p.select: Rule(_select, lambda e: e.inputs[1:]),
     p.scatter: Rule(
         _scatter, lambda e: _first_only(e) if e.params["op"] == "add" else (), growth=1
     ),
     p.convert: Rule(lambda forms, e: forms.of(e.inputs[0]), _if_widening),
-    p.reduce_sum: Rule(_layout(f.reduce_sum), sums=True),
+    p.reduce_sum: Rule(_layout(f.reduce_sum)),
     p.broadcast: Rule(_layout(f.broadcast)),
     p.concatenate: Rule(_layout(f.concatenate)),
     p.flip: Rule(_layout(f.flip)),

@@ -30,7 +30,7 @@ def find_sources(program: Program, opaque: set[Var]) -> tuple[set[Var], set[Var]
                 if _is_source(equation, broadcasts):
                     sources.add(out)
                     spared = ()  # they are its factors
-            elif not RULES[equation.primitive].sums:
+            elif not equation.primitive.sums:
                 spared, reader = (), needed[out]
         if listener.on and _carried(equation, broadcasts) and equation.outputs[0] in needed:
             if _is_source(equation, broadcasts):
