@@ -146,9 +146,13 @@ class Module(Rebuildable):
     def _register(self, name: str, value: Any, role: str | None) -> None:
         """Without a `role`, a tensor takes that of the one it replaces."""
         roles = {at: kept for at, kept in self._roles.items() if at[0] != name}
+        before = dict(self._roles)
+        for at, _, old in members(vars(self).get(name), (name,), name):
+            if before.get(at) == FROZEN:  # it may have been thawed since
+                before[at] = role_of(old, before[at])
         for at, _, item in members(value, (name,), name):
             if is_tensor(item):
-                roles[at] = role_of(item, role or self._roles.get(at))
+                roles[at] = role_of(item, role or before.get(at))
                 if roles[at] == PARAMETER and not scopes.capture:
                     adopt(item)
             elif callable(item) and not issubclass(type(item), Module) and _hides(self, item):

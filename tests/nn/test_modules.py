@@ -379,3 +379,10 @@ def test_a_parameter_that_is_thawed_alone_gives_an_average_no_history():
     average = copy.deepcopy(model)
     model.weight.requires_grad_(False).requires_grad_(True)
     assert nb.tree_map(lambda a, p: 0.9 * a + 0.1 * p, average, model).weight.is_leaf
+
+
+def test_a_tensor_assigned_over_a_thawed_parameter_is_trained():
+    model = nb.tree_map(lambda x: x * 1, nn.Linear(2, 2).freeze()).unfreeze()
+    model.weight = nb.ones((2, 2))
+    slopes = nb.grad(lambda m: m(nb.ones((1, 2))).sum())(model)
+    assert (slopes.weight == 1).all()
