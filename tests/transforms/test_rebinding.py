@@ -444,6 +444,65 @@ def test_a_change_is_noticed_and_an_unrelated_one_is_not(setup, body, unrelated,
     assert f(ONE).item() == 2
 
 
+FIELDS = """
+import copy, dataclasses as dc
+__name__ = "__main__"
+@dc.dataclass{}
+class C:
+    w: int = 1
+    v: int = 0
+"""
+
+
+@pytest.mark.parametrize("options", ["", "(slots=True)"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return look(x, copy.copy(c))",
+        "return look(x, copy.deepcopy([c])[0])",
+        "return look(x, dc.replace(c, v=1))",
+        "return x * sum(dc.astuple(c))",
+        "return x * sum(nb.tree_leaves(c))",
+        "match c:\n  case C(w=found): return x * found",
+        "match c:\n  case C(found): return x * found",
+    ],
+)
+def test_a_field_that_python_or_a_pytree_reads(options, body):
+    setup = "c = nb.tree_util.register_dataclass(C)()\ndef look(x, c): return x * c.w"
+    f, names = run(FIELDS.format(options) + setup, body)
+    assert (f(ONE).item(), f(ONE).item(), f.stats.misses) == (1, 1, 1)
+    names["c"].w = 2
+    assert f(ONE).item() == 2
+
+
+@pytest.mark.parametrize("change", ["g.__kwdefaults__['k'] = 2", "g.__kwdefaults__ = {'k': 2}"])
+def test_the_default_of_a_keyword(change):
+    f, names = run("def g(x, *, k=1): return x * k", "return g(x)")
+    assert f(ONE).item() == 1
+    exec(change, names)
+    assert f(ONE).item() == 2
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda m: m.forward,
+        lambda m: nb.vmap(m.forward),
+        lambda m: functools.partial(m.forward),
+        lambda m: lambda x, apply=m.apply: apply(x)[0],
+    ],
+)
+def test_a_method_of_a_built_in_layer(method):
+    x, linear, dropout = nb.ones((4, 2)), nn.Linear(2, 2), nn.Dropout(0.5)
+    f, g = nb.compile(method(linear)), nb.compile(method(dropout))
+    f(x), f(x), g(x), g(x)
+    assert (f.stats.misses, g.stats.misses) == (1, 1)
+    linear.weight, linear.bias = nb.ones((2, 2)), nb.ones((2,))
+    dropout.eval()
+    assert (f(x) == 3).all()
+    assert (g(x) == 1).all()
+
+
 def test_traces_that_assign_one_variable_do_not_spoil_each_other():
     f, names = run("b = Box(last=0)", "b.last = 2 * x; return b.last")
     g = nb.compile(names["f"])

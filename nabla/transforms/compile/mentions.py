@@ -30,6 +30,7 @@ class Mentions:
         self.uses: dict[tuple[Path, Path | None], None] = {}
         self.attributes: dict[str, bool] = {}  # all that it may ask for, and if only to call it
         self.uses_is = False  # on something other than None
+        self.matches_by_position = False  # as in `case Point(x, y)`
         self._stack: list[Path] = []
         ops = [*dis.get_instructions(code)]
         self.modules = [op.argval for op in ops if op.opname == "IMPORT_NAME"]
@@ -113,6 +114,9 @@ class Mentions:
         elif name not in _SILENT:
             if name in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
                 self._asked.append((op.argval, False))
+            if name == "MATCH_CLASS":
+                self._asked += [(key, False) for _, keys in self._pop() for key in keys]
+                self.matches_by_position |= bool(op.arg)
             if name == "STORE_SUBSCR":
                 self._take(self._pop())
             if name in ("STORE_ATTR", "STORE_SUBSCR") or name.endswith("_NONE"):

@@ -36,7 +36,14 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _CONTAINERS = list, tuple, dict
 _CELL = vars(CellType)["cell_contents"]
 _PARTS = vars(FunctionType)["__code__"], vars(FunctionType)["__defaults__"]
+_KEYWORDS = vars(FunctionType)["__kwdefaults__"]
 _CACHED = type(cache(len))
+# Libraries' functions, by module, that read every field of an object.
+_COPIERS: dict[Any, tuple[str, ...]] = {
+    "copy": ("copy", "deepcopy", "replace"),
+    "dataclasses": ("replace", "_asdict_inner", "_astuple_inner"),
+    "nabla.tree_util": ("flatten_fields",),
+}
 _mentions = lru_cache(maxsize=4096)(Mentions)
 _observed: set[int] = set()  # the ids of Nabla's own code that counts as the user's
 
@@ -100,8 +107,9 @@ class Outside:
         """Returns whether it is to be told of this frame's end."""
         code, caller = frame.f_code, frame.f_back
         if _is_library(frame.f_globals.get("__name__")) and id(code) not in _observed:
-            self._ignored[id(code)] = code
-        if id(code) in self._ignored or self._running[-1][1] is None:
+            self._on_library_call(frame)
+            return False
+        if self._running[-1][1] is None:
             return False
         # An import runs much code, and only once. The garbage collector calls back at any time.
         is_import = caller and caller.f_code.co_filename.startswith("<frozen importlib")
@@ -119,6 +127,31 @@ class Outside:
         if is_a(owner, AnyModule):  # a subclass may come to override a built-in layer's
             self._attribute(f"{type(owner).__name__}.forward", type(owner), "forward")
         return True
+
+    def _on_library_call(self, frame: FrameType) -> None:
+        """Such code is not followed, but it may read all of its first argument."""
+        code = frame.f_code
+        first = code.co_varnames[0] if code.co_argcount else None
+        is_copier = code.co_name in _COPIERS.get(frame.f_globals.get("__name__"), ())
+        x = frame.f_locals.get(first) if is_copier or first == "self" else None
+        if not (is_copier or is_a(x, AnyModule)):
+            self._ignored[id(code)] = code
+        elif self._running[-1][1] is not None:
+            # `compile(layer.forward)` reaches the layer through no code of the user's.
+            if is_a(x, AnyModule):
+                self._meet(type(x).__name__, x)
+            elif not is_a(x, type):
+                self._note_fields(x)
+
+    def _note_fields(self, x: Any) -> None:
+        cls = type(x)
+        if cls in (list, dict):
+            self._note(f"an item of a copied {cls.__name__}", x, WHOLE)
+        elif not _is_library(cls.__module__) or cls.__module__ in ("types", "argparse"):
+            members = [item for base in cls.__mro__ for item in vars(base).items()]
+            slots = [key for key, member in members if type(member) is MemberDescriptorType]
+            for key in (*(_attributes(x) or ()), *slots):
+                self._attribute(f"{cls.__name__}.{key}", x, key)
 
     def _find_cells(self) -> None:
         """A frame shows the cells of its closure, which come last, only once it has ended."""
@@ -204,6 +237,9 @@ class Outside:
                 items = x if is_a(x, tuple) else self._note(f"an item of {name}", x, WHOLE)
                 if any(map(_can_change, set(map(type, items)))):
                     pending += [(name, item) for item in items]
+            if mentions.matches_by_position:
+                for key in getattr(type(x), "__match_args__", ()):
+                    pending.append((at := f"{name}.{key}", self._attribute(at, x, key)))
             for key in () if type(x) in _CONTAINERS else mentions.attributes:
                 if _may_be_read(x, key, mentions):
                     pending.append((at := f"{name}.{key}", self._attribute(at, x, key)))
@@ -218,6 +254,8 @@ class Outside:
         elif _is_users(function := x.__wrapped__ if type(x) is _CACHED else x):
             for part in _PARTS if function.__defaults__ else _PARTS[:1]:
                 self._note(name, function, part)  # which a notebook's autoreload replaces
+            if function.__kwdefaults__:
+                self._note(f"a default of {name}", self._note(name, function, _KEYWORDS), WHOLE)
             # A cache may answer for its function, and a generator's frame may never end.
             if function is not x or x.__code__.co_flags & inspect.CO_GENERATOR:
                 cells = zip(function.__code__.co_freevars, function.__closure__ or ())
