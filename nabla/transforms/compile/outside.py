@@ -131,7 +131,7 @@ class Outside:
     def _on_library_call(self, frame: FrameType) -> None:
         """Such code is not followed, but it may read all of its first argument."""
         code = frame.f_code
-        first = code.co_varnames[0] if code.co_argcount else None
+        first = code.co_varnames[0] if code.co_argcount else ""
         is_copier = code.co_name in _COPIERS.get(frame.f_globals.get("__name__"), ())
         x = frame.f_locals.get(first) if is_copier or first == "self" else None
         if not (is_copier or is_a(x, AnyModule)):
