@@ -43,7 +43,7 @@ def case(name: str, is_blas: bool, xp: Library, data: Data) -> Case:
 def measure(*sizes: Any) -> dict[str, runner.Results]:
     """`sizes` are the scale, the rounds and their seconds. The contender `eager` is OpenBLAS."""
     if target.vector_bytes() == 64:  # which OpenBLAS fails to see on some virtual machines
-        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
     return {name: runner.measure(name, ["eager", "max"], *sizes, __name__) for name in SHAPES}
 
 
