@@ -42,7 +42,7 @@ def case(name: str, is_blas: bool, xp: Library, data: Data) -> Case:
 
 def measure(*sizes: Any) -> dict[str, runner.Results]:
     """`sizes` are the scale, the rounds and their seconds. The contender `eager` is OpenBLAS."""
-    if target.vector_bytes() == 64:  # which OpenBLAS fails to see on some virtual machines
+    if target.vector_bytes() == 64:  # some machines hold OpenBLAS to AVX2, which would flatter us
         os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
     return {name: runner.measure(name, ["eager", "max"], *sizes, __name__) for name in SHAPES}
 
