@@ -146,10 +146,11 @@ class Module(Rebuildable):
     def _register(self, name: str, value: Any, role: str | None) -> None:
         """Without a `role`, a tensor takes that of the one it replaces."""
         roles = {at: kept for at, kept in self._roles.items() if at[0] != name}
-        before = dict(self._roles)
-        for at, _, old in members(vars(self).get(name), (name,), name):
-            if before.get(at) == FROZEN:  # it may have been thawed since
-                before[at] = role_of(old, before[at])
+        before = {at: kept for at, kept in self._roles.items() if at[0] == name}
+        if FROZEN in before.values():  # it may have been thawed since
+            for at, _, old in members(vars(self).get(name), (name,), name):
+                if before.get(at) == FROZEN:
+                    before[at] = role_of(old, FROZEN)
         for at, _, item in members(value, (name,), name):
             if is_tensor(item):
                 roles[at] = role_of(item, role or before.get(at))
