@@ -213,13 +213,9 @@ def register_dataclass(
     elif data_fields is None:
         raise TypeError(f"register_dataclass: {nodetype!r} is no dataclass, so list its fields")
     data, meta = list(data_fields), list(meta_fields or ())
-
-    def flatten_fields(x: Any) -> tuple[list[Any], tuple[Any, ...]]:  # `compile` knows this name
-        return [getattr(x, name) for name in data], tuple(getattr(x, name) for name in meta)
-
     _tree.register_pytree_node(
         nodetype,
-        flatten_fields,
+        lambda x: _tree.flatten_fields(x, data, meta),
         lambda static, children: nodetype(**dict(zip(data + meta, (*children, *static)))),
         lambda _: [f".{name}" for name in data],
     )

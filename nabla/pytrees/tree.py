@@ -38,6 +38,10 @@ def _mapping(cls: type) -> Kind:
     return Kind(lambda d: (d.values(), tuple(d)), lambda keys, xs: cls(zip(keys, xs)), _key_names)
 
 
+def flatten_fields(x: Any, fields: Sequence[str], static: Sequence[str]) -> tuple[list[Any], Any]:
+    return [getattr(x, name) for name in fields], tuple([getattr(x, name) for name in static])
+
+
 def _dataclass(cls: type) -> Kind:
     static = [f.name for f in dataclasses.fields(cls) if f.metadata.get("static")]
     fields = [f.name for f in dataclasses.fields(cls) if f.name not in static]
@@ -49,7 +53,7 @@ def _dataclass(cls: type) -> Kind:
         return obj
 
     return Kind(
-        lambda x: ([getattr(x, n) for n in fields], tuple([getattr(x, n) for n in static])),
+        lambda x: flatten_fields(x, fields, static),
         unflatten,
         lambda _: [f".{name}" for name in fields],
     )

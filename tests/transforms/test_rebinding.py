@@ -12,6 +12,7 @@ import time
 import types
 import weakref
 
+import numpy as np
 import pytest
 
 import nabla as nb
@@ -385,7 +386,8 @@ def test_a_profilers_hook_is_left_alone():
 
 def run(setup, body):
     """The compiled function of x with this body, and its globals."""
-    exec(f"{setup}\ndef f(x):\n {body}", names := {"Box": types.SimpleNamespace, "nb": nb})
+    names = {"Box": types.SimpleNamespace, "__name__": "__main__", "nb": nb, "np": np}
+    exec(f"import collections, functools\n{setup}\ndef f(x):\n {body}", names)
     return nb.compile(names["f"]), names
 
 
@@ -400,6 +402,38 @@ LOOKS = "def look(x, d): return x * d['w']"
         ("G, k = 1, 'G'", "return x * globals().get(k)", "H = 0", "G = 2"),
         ("G = 1", "return x * globals()['g'.upper()]", "", "G = 2"),
         ("G = 1", "return x * eval('G')", "H = 0", "G = 2"),
+        ("A = np.ones(3)", "return x * A.max()", "A *= 1", "A[1] = 2"),
+        ("A = np.ones((3, 4))[::-1, ::2].T", "return nb.max(x * A)", "", "A[1, 2] = 2"),
+        ("B = np.eye(2); A = np.broadcast_to(B, (2, 2))", "return x * A[0, 0]", "", "B *= 2"),
+        ("A = np.ones(2, nb.bfloat16)", "return nb.max(x * A)", "", "A[0] = 2"),
+        ("A = np.array([1], object)", "return x * A[0]", "", "A[0] = 2"),
+        ("A = np.array([1], 'm8[s]')", "return x * A.astype(int)[0]", "", "A[0] = 2"),
+        ("A = np.array([0, 1])", "return (x * nb.arange(3))[A].sum()", "", "A[0] = 1"),
+        ("A, G = np.ones(1), 1", "return x * G * len(A) * A.shape[0]", "A[0] = 5", "G = 2"),
+        ("b = [Box(a={'k': np.ones(())})]", "return x * b[0].a['k']", "", "b[0].a['k'][()] = 2"),
+        ("s = set()", "return x * (1 + ('w' in s))", "s.discard(0)", "s.add('w')"),
+        ("q = collections.deque([1], 1)", "return x * q[-1]", "", "q.append(2)"),
+        ("G, s = 1, set()", "s.add(1); return x * G", "s.clear()", "G = 2"),
+        ("b, k = Box(w=1), 'w'", "return x * getattr(b, k)", "b.n = 0", "b.w = 2"),
+        ("b, k = Box(), 'w'", "return x * getattr(b, k, 1)", "b.n = 0", "b.w = 2"),
+        ("b, k = Box(), 'w'", "return x * (1 + hasattr(b, k))", "b.n = 0", "b.w = 0"),
+        ("b = Box(w0=1)", "return x * getattr(b, f'w{0}')", "", "b.w0 = 2"),
+        ("b = Box()", "return x * getattr(b, 'W'.lower(), 1)", "", "b.w = 2"),
+        ("b = Box(u=1, v=0)", "return x * sum(getattr(b, k) for k in 'uv')", "", "b.v = 1"),
+        ("b = Box(u=Box(v=1))", "return x * functools.reduce(getattr, 'uv', b)", "", "b.u.v = 2"),
+        ("class C: w = 1", "return x * getattr(C, 'W'.lower())", "", "C.w = 2"),
+        ("d = {'w': 1}; get = d.get", "return x * get('w')", "", "d['w'] = 2"),
+        ("d = {'w': 1}; v = d.values()", "return x * sum(v)", "", "d['w'] = 2"),
+        ("d = {'w': 1}; m = type(vars(int))(d)", "return x * m['w']", "", "d['w'] = 2"),
+        ("d = {'w': 1}; m = type(vars(int))(d)", "return x * m.get('w')", "", "d['w'] = 2"),
+        ("g = functools.partial(lambda k: k, k=1)", "return x * g()", "", "g.keywords['k'] = 2"),
+        ("A = np.ones(()); g = functools.partial(nb.mul, A)", "return g(x)", "", "A += 1"),
+        (
+            "ws = [nb.ones((), requires_grad=True), nb.ones(())]",
+            "return x * sum([w for w in ws if w.requires_grad])",
+            "",
+            "ws[1].requires_grad = True",
+        ),
         ("d = {'w': 1}", "return x * eval('w', d)", "", "d['w'] = 2"),
         ("b, k = Box(w=1), 'w'", "return x * vars(b)[k]", "b.n = 0", "b.w = 2"),
         ("b = Box(w=1)", "return x * sum(b.__dict__.values())", "", "b.w = 2"),
@@ -446,7 +480,6 @@ def test_a_change_is_noticed_and_an_unrelated_one_is_not(setup, body, unrelated,
 
 FIELDS = """
 import copy, dataclasses as dc
-__name__ = "__main__"
 @dc.dataclass{}
 class C:
     w: int = 1
@@ -454,6 +487,7 @@ class C:
 """
 
 
+@pytest.mark.parametrize("register", ["", "nb.tree_util.register_dataclass"])
 @pytest.mark.parametrize("options", ["", "(slots=True)"])
 @pytest.mark.parametrize(
     "body",
@@ -467,8 +501,8 @@ class C:
         "match c:\n  case C(found): return x * found",
     ],
 )
-def test_a_field_that_python_or_a_pytree_reads(options, body):
-    setup = "c = nb.tree_util.register_dataclass(C)()\ndef look(x, c): return x * c.w"
+def test_a_field_that_python_or_a_pytree_reads(register, options, body):
+    setup = f"c = {register}(C)()\ndef look(x, c): return x * c.w"
     f, names = run(FIELDS.format(options) + setup, body)
     assert (f(ONE).item(), f(ONE).item(), f.stats.misses) == (1, 1, 1)
     names["c"].w = 2
@@ -478,9 +512,27 @@ def test_a_field_that_python_or_a_pytree_reads(options, body):
 @pytest.mark.parametrize("change", ["g.__kwdefaults__['k'] = 2", "g.__kwdefaults__ = {'k': 2}"])
 def test_the_default_of_a_keyword(change):
     f, names = run("def g(x, *, k=1): return x * k", "return g(x)")
-    assert f(ONE).item() == 1
+    g = nb.compile(names["g"])
+    assert f(ONE).item() == g(ONE).item() == 1
     exec(change, names)
-    assert f(ONE).item() == 2
+    assert f(ONE).item() == g(ONE).item() == 2
+
+
+def test_an_array_that_is_too_large_to_compare_is_reported():
+    setup = "A = np.ones(3 << 20)"
+    with pytest.warns(nb.errors.NablaWarning, match="would not notice a write to A,"):
+        assert run(setup, "return x * A[7]")[0](ONE).item() == 1
+    assert run(f"{setup}; A.flags.writeable = False", "return x * A[7]")[0](ONE).item() == 1
+    assert run("", f"{setup}; return x * A[7]")[0](ONE).item() == 1
+
+
+@pytest.mark.peers
+def test_a_write_to_a_tensor_of_pytorchs():
+    w = pytest.importorskip("torch").ones(2)
+    f = nb.compile(lambda x: nb.sum(x * w))
+    assert (f(ONE).item(), f(ONE).item(), f.stats.misses) == (2, 2, 1)
+    w *= 3
+    assert f(ONE).item() == 6
 
 
 @pytest.mark.parametrize(

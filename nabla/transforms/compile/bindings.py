@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from ...errors import warn
 from ...pytrees.tree import same_static
+from ...tensors.foreign import viewed
 
-UNBOUND, WHOLE = object(), object()
+UNBOUND, WHOLE, BYTES = object(), object(), object()
+_MAX_BYTES = 16 << 20  # of an array, which then takes about a millisecond to compare
 _FEW, _MANY = 16, 200_000  # values to check one by one; those that take milliseconds at once
 
 
@@ -21,7 +23,7 @@ def is_a(x: Any, cls: Any) -> bool:
 
 
 class _Contents(tuple):
-    """The items of a list, or the keys and values of a dict."""
+    """The items of a list or a set, or the keys and values of a dict."""
 
 
 def is_unchanged(now: Any, then: Any) -> bool:
@@ -45,7 +47,9 @@ class Binding(NamedTuple):
 
 
 def reader(holder: Any, key: Any) -> Callable[[], Any]:
-    """`key` is one of a container or a class, the descriptor of a slot, `len` or WHOLE."""
+    """`key` is one of a container or a class, a descriptor, `len`, WHOLE or BYTES."""
+    if key is BYTES:
+        return _bytes_reader(viewed(holder))
     if key is WHOLE:
         values = holder.values if is_a(holder, dict) else tuple
         return lambda: _Contents((*holder, *values()))
@@ -66,6 +70,14 @@ def reader(holder: Any, key: Any) -> Callable[[], Any]:
     return read
 
 
+def _bytes_reader(array: Any) -> Callable[[], Any]:
+    """It gives the very same object until the array is written to, and copies nothing till then."""
+    if array.nbytes > _MAX_BYTES:
+        return lambda: UNBOUND
+    last = array.ravel("K").tobytes()
+    return lambda: last if last.startswith(now := array.ravel("K")) else now.tobytes()
+
+
 class _Left:
     """What the last trace left in a place that it changed, as in `step = step + 1`.
 
@@ -81,6 +93,11 @@ _left: weakref.WeakValueDictionary[tuple[int, Any], _Left] = weakref.WeakValueDi
 def bind(name: str, holder: Any, key: Any, first: Any) -> Binding:
     """For a place that held `first` when the function that has just been traced met it."""
     now = (read := reader(holder, key))()
+    if key is BYTES and now is UNBOUND:
+        warn(
+            f"a compiled function would not notice a write to {name}, which is too large to "
+            "compare on each call. Convert it once with nb.asarray, or pass it as an argument."
+        )
     # What the function only sets up, as on its first call, is watched like any other value.
     if first is None or first is UNBOUND or is_unchanged(now, first):
         return Binding(name, read, now, (holder, key))
@@ -98,7 +115,7 @@ def condensed(bindings: Sequence[Binding]) -> Sequence[Binding]:
     if count > _MANY:
         warn(
             f"a compiled function checks {count:,} values on each call, such as "
-            f"{max(bindings, key=_size).name}. Make an array of them outside it, or a tuple."
+            f"{max(bindings, key=_size).name}. Make a tensor of them outside it, or a tuple."
         )
     holders, keys, reads = [], [], []
     views: list[Any] = []
@@ -126,4 +143,6 @@ def condensed(bindings: Sequence[Binding]) -> Sequence[Binding]:
 
 
 def _size(binding: Binding) -> int:
+    if binding.place[1] is BYTES and binding.value is not UNBOUND:
+        return 16 + len(binding.value) // 200  # as so many items of a list would cost
     return len(binding.value) if type(binding.value) is _Contents else 1

@@ -270,7 +270,7 @@ class CompiledFunction(Generic[P, R]):
 
     def _make_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
         values, arguments = tree_flatten((args, kwargs))
-        with Outside() as outside:
+        with Outside(self.__wrapped__) as outside:
             traced, leaves = self._static.trace(arguments, values, self._exact)
         bindings = outside.bindings()
         if isinstance(traced, Exception):

@@ -14,9 +14,11 @@ from types import CodeType
 from typing import Any
 
 # It starts at ("local", name), ("global", name) or ("globals", None), and goes on by (".", name),
-# ("constant", key), a variable that holds the key, or one of the two below. () is unknown.
+# by an item's key, which is ("constant", key) or a variable, by ("named by", such a key) for
+# `getattr`, or by one of the two below. () is unknown.
 Path = tuple[tuple[str, Any], ...]
 LENGTH, IF_DICT = ("length", None), ("if it is a dict", None)
+_GETTERS = [(("global", "getattr"),), (("global", "hasattr"),)]
 _SILENT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOT_TAKEN")
 _CALLS = ("CALL", "CALL_FUNCTION", "CALL_METHOD")
 _OPERATORS = ("BINARY_OP", "COMPARE_OP", "BINARY_ADD", "BINARY_SUBTRACT", "BINARY_MULTIPLY")
@@ -30,7 +32,8 @@ class Mentions:
         self.uses: dict[tuple[Path, Path | None], None] = {}
         self.attributes: dict[str, bool] = {}  # all that it may ask for, and if only to call it
         self.uses_is = False  # on something other than None
-        self.matches_by_position = False  # as in `case Point(x, y)`
+        self.asks_any = False  # for attributes that it does not name, as `case Point(x, y)` does
+        self.optional: list[str] = []  # those that `getattr` or `hasattr` may not find
         self._stack: list[Path] = []
         ops = [*dis.get_instructions(code)]
         self.modules = [op.argval for op in ops if op.opname == "IMPORT_NAME"]
@@ -43,11 +46,13 @@ class Mentions:
         self.names = {path[0][1] for path, _ in self.uses}
         for inner in code.co_consts:  # a comprehension may be a function of its own
             if type(inner) is CodeType and inner.co_name.endswith(("comp>", "genexpr>")):
-                self._asked += Mentions(inner)._asked
+                self._asked += (mentions := Mentions(inner))._asked
+                self.optional += mentions.optional
+                self.asks_any |= mentions.asks_any
         texts = [x for x in code.co_consts if type(x) is str and x.isidentifier()]
-        self.optional = texts if self.names & {"getattr", "hasattr"} else []
         for name, is_called in self._asked + [(text, False) for text in texts]:
             self.attributes[name] = self.attributes.get(name, True) and is_called
+        self.asks_any |= any(path in _GETTERS for path, _ in self.uses)
 
     def _pop(self) -> Path:
         return self._stack.pop() if self._stack else ()
@@ -64,9 +69,12 @@ class Mentions:
         """Whether it starts from the same value all through the code."""
         return bool(path) and (path[0][0] == "constant" or path[0][1] not in self._assigned)
 
+    def _is_key(self, path: Path) -> bool:
+        return len(path) == 1 and self._is_steady(path)
+
     def _item(self, holder: Path, key: Path) -> Path:
         self._take(key)
-        if holder and len(key) == 1 and self._is_steady(key):
+        if holder and self._is_key(key):
             return holder + key
         self._take(holder)
         return ()
@@ -116,7 +124,7 @@ class Mentions:
                 self._asked.append((op.argval, False))
             if name == "MATCH_CLASS":
                 self._asked += [(key, False) for _, keys in self._pop() for key in keys]
-                self.matches_by_position |= bool(op.arg)
+                self.asks_any |= bool(op.arg)
             if name == "STORE_SUBSCR":
                 self._take(self._pop())
             if name in ("STORE_ATTR", "STORE_SUBSCR") or name.endswith("_NONE"):
@@ -132,6 +140,14 @@ class Mentions:
             for default in args[1:]:
                 self._take(default)
             return self._item((*function[:-1], IF_DICT), args[0])
+        if function in _GETTERS and len(args) > 1 and self._is_key(args[1]):
+            kind, key = args[1][0]
+            if kind == "constant":
+                self.optional.append(key)
+            if kind == "constant" or self._is_key(args[0]):
+                for other in args[1:]:
+                    self._take(other)
+                return args[0] and (*args[0], ("named by", args[1][0]))
         if function == (("global", "vars"),) and args and args[0]:
             return (*args[0], (".", "__dict__"))
         self._take(function)

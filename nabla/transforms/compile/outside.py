@@ -12,39 +12,47 @@ import inspect
 import os
 import sys
 import threading
-from functools import cache, lru_cache
+from collections import deque
+from functools import cache, lru_cache, partial
 from types import (
+    BuiltinMethodType,
     CellType,
     CodeType,
     FrameType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ...errors import warn
 from ...pytrees.roles import AnyModule
+from ...pytrees.tree import flatten_fields
 from ...tensors.number import Number
 from ...tensors.scope import Clock, scopes
-from .bindings import UNBOUND, WHOLE, Binding, bind, is_a, reader
+from ...tensors.tensor import Tensor
+from .bindings import BYTES, UNBOUND, WHOLE, Binding, bind, is_a, reader
 from .mentions import IF_DICT, LENGTH, Mentions, Path
 
 T = TypeVar("T")
 _LIBRARIES = frozenset(["nabla", "numpy", "scipy", "ml_dtypes", "opt_einsum"])
 _STANDARD = os.path.dirname(os.__file__) + os.sep
-_CONTAINERS = list, tuple, dict
+_CONTAINERS = list, tuple, dict, set, frozenset, deque
+# Through these, such as a `d.get` or a `d.values()` that was kept, C code reads another object.
+_VIEWS = MappingProxyType, BuiltinMethodType, MethodWrapperType, partial
+_VIEWS += type({}.keys()), type({}.values()), type({}.items())  # type: ignore[assignment]
+_REQUIRES_GRAD = vars(Tensor)["requires_grad"]
 _CELL = vars(CellType)["cell_contents"]
 _PARTS = vars(FunctionType)["__code__"], vars(FunctionType)["__defaults__"]
 _KEYWORDS = vars(FunctionType)["__kwdefaults__"]
 _CACHED = type(cache(len))
-# Libraries' functions, by module, that read every field of an object.
-_COPIERS: dict[Any, tuple[str, ...]] = {
-    "copy": ("copy", "deepcopy", "replace"),
-    "dataclasses": ("replace", "_asdict_inner", "_astuple_inner"),
-    "nabla.tree_util": ("flatten_fields",),
-}
+_COPIERS = "copy", "dataclasses"  # modules whose functions read every field of their first argument
 _mentions = lru_cache(maxsize=4096)(Mentions)
+_NOTHING = _mentions((lambda: None).__code__)
 _observed: set[int] = set()  # the ids of Nabla's own code that counts as the user's
 
 
@@ -59,7 +67,7 @@ def observed(thing: T) -> T:
 class Outside:
     """Observes this thread within its `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, fun: Any) -> None:
         self._start = Clock.now
         self._modules: dict[int, tuple[str, Any]] = {}  # which watch their own attributes
         # For each holder, by id: itself, and for each key a name and the value first met.
@@ -68,6 +76,7 @@ class Outside:
         self._ignored: dict[int, CodeType] = {}
         self._running: list[tuple[Any, Any]] = [(None, {})]  # each frame, with its variables
         self._ended: list[tuple[FrameType, Any]] = []
+        self._open(_NOTHING, getattr(fun, "__name__", "the function"), fun)
 
     def __enter__(self) -> Outside:
         # A profiler that is written in C cannot be put back, so it keeps its hook.
@@ -132,26 +141,21 @@ class Outside:
         """Such code is not followed, but it may read all of its first argument."""
         code = frame.f_code
         first = code.co_varnames[0] if code.co_argcount else ""
-        is_copier = code.co_name in _COPIERS.get(frame.f_globals.get("__name__"), ())
+        is_copier = frame.f_globals.get("__name__") in _COPIERS or code is flatten_fields.__code__
         x = frame.f_locals.get(first) if is_copier or first == "self" else None
-        if not (is_copier or is_a(x, AnyModule)):
+        if code is _REQUIRES_GRAD.fget.__code__:
+            if frame.f_back is self._running[-1][0]:
+                self._note("a tensor's requires_grad", x, _REQUIRES_GRAD)
+        elif not (is_copier or is_a(x, AnyModule)):
             self._ignored[id(code)] = code
         elif self._running[-1][1] is not None:
             # `compile(layer.forward)` reaches the layer through no code of the user's.
             if is_a(x, AnyModule):
                 self._meet(type(x).__name__, x)
             elif not is_a(x, type):
-                self._note_fields(x)
-
-    def _note_fields(self, x: Any) -> None:
-        cls = type(x)
-        if cls in (list, dict):
-            self._note(f"an item of a copied {cls.__name__}", x, WHOLE)
-        elif not _is_library(cls.__module__) or cls.__module__ in ("types", "argparse"):
-            members = [item for base in cls.__mro__ for item in vars(base).items()]
-            slots = [key for key, member in members if type(member) is MemberDescriptorType]
-            for key in (*(_attributes(x) or ()), *slots):
-                self._attribute(f"{cls.__name__}.{key}", x, key)
+                self._open(_NOTHING, name := f"a copied {type(x).__name__}", x)
+                for key in _fields(x):
+                    self._attribute(f"{name}.{key}", x, key)
 
     def _find_cells(self) -> None:
         """A frame shows the cells of its closure, which come last, only once it has ended."""
@@ -207,17 +211,25 @@ class Outside:
 
     def _step(self, mentions: Mentions, name: str, x: Any, step: Any, value: Any) -> Any:
         """The name and the value one step further. If that is not known, all of x is noted."""
+        if step[0] == "named by":
+            if type(key := value(*step[1])) is not str:  # such as a member of a `StrEnum`
+                key = str.__str__(key) if is_a(key, str) else ""
+            step = ".", key
         if step[0] == ".":
-            if is_a(x, _CONTAINERS) and step[1] not in ("append", "extend"):
+            if is_a(x, _CONTAINERS + _VIEWS) and step[1] not in ("append", "extend", "add"):
+                self._open(mentions, name, x)
+            elif _is_array(x) and step[1] not in ("shape", "ndim", "size", "dtype"):
                 self._open(mentions, name, x)
             return (name := f"{name}.{step[1]}"), self._attribute(name, x, step[1])
         if step == IF_DICT and is_a(x, dict):
             return name, x
+        if step == LENGTH and _is_array(x):
+            return name, UNBOUND
         if step == LENGTH and is_a(x, _CONTAINERS):
             return name, self._note(f"len({name})", x, len)
         key = None if step in (IF_DICT, LENGTH) else value(*step)
         key = key.example if type(key) is Number else key
-        kinds = (str, int) if is_a(x, dict) else (int,) if type(x) in _CONTAINERS else ()
+        kinds = (str, int) if is_a(x, dict) else (int,) if type(x) in (list, tuple) else ()
         if type(key) in kinds:
             return (name := f"{name}[{key!r}]"), self._note(name, x, key)
         self._open(mentions, name, x)
@@ -226,7 +238,7 @@ class Outside:
     def _open(self, mentions: Mentions, name: str, x: Any) -> None:
         """For a value that may go anywhere: notes its items, each of its attributes that the code
         asks of any object, and the same of what these lead to."""
-        pending = [(name, x)]
+        pending, start = [(name, x)], x
         while pending:
             name, x = pending.pop()
             if not _can_change(type(x)) or (visit := (mentions, id(x))) in self._seen:
@@ -234,15 +246,27 @@ class Outside:
             self._seen[visit] = x
             self._meet(name, x)
             if is_a(x, _CONTAINERS):
-                items = x if is_a(x, tuple) else self._note(f"an item of {name}", x, WHOLE)
+                is_fixed = is_a(x, (tuple, frozenset))
+                items = x if is_fixed else self._note(f"an item of {name}", x, WHOLE)
                 if any(map(_can_change, set(map(type, items)))):
                     pending += [(name, item) for item in items]
-            if mentions.matches_by_position:
-                for key in getattr(type(x), "__match_args__", ()):
-                    pending.append((at := f"{name}.{key}", self._attribute(at, x, key)))
-            for key in () if type(x) in _CONTAINERS else mentions.attributes:
-                if _may_be_read(x, key, mentions):
-                    pending.append((at := f"{name}.{key}", self._attribute(at, x, key)))
+            elif _is_array(x):
+                self._note(name, x, BYTES)
+                continue
+            elif type(x) is partial and _is_users(x.func):  # whose use of its arguments is seen
+                self._note(f"a keyword of {name}", x.keywords, WHOLE)
+                pending.append((name, x.func))
+            elif is_a(x, _VIEWS):
+                pending += [(name, held) for held in gc.get_referents(x)]
+            keys = () if type(x) in _CONTAINERS else mentions.attributes
+            keys = [key for key in keys if _may_be_read(x, key, mentions)]
+            # An imported package or a class among the fields would lead to all of Python.
+            if mentions.asks_any and (x is start or not is_a(x, (ModuleType, type))):
+                if (own := _attributes(x)) is not None and not is_a(x, (AnyModule, FunctionType)):
+                    self._note(f"an attribute of {name}", own, len)  # one may be added
+                keys += _fields(x)
+            for key in keys:
+                pending.append((at := f"{name}.{key}", self._attribute(at, x, key)))
 
     def _meet(self, name: str, x: Any) -> None:
         """Notes what matters of a module or a function, whatever is done with it."""
@@ -328,9 +352,26 @@ def _is_users(x: Any) -> bool:
 def _can_change(cls: type) -> bool:
     return (
         bool(cls.__dictoffset__)
-        or issubclass(cls, (*_CONTAINERS, threading.local))
+        or issubclass(cls, (*_CONTAINERS, *_VIEWS, threading.local, np.ndarray))
         or not _is_library(cls.__module__)
     )
+
+
+def _is_array(x: Any) -> bool:
+    """Whether it is an array that can be written to: NumPy's, or PyTorch's in this memory."""
+    if (torch := sys.modules.get("torch")) and type(x) in (torch.Tensor, torch.nn.Parameter):
+        return x.is_cpu and x.layout == torch.strided
+    if not is_a(x, np.ndarray) or hasattr(x, "mask"):
+        return False
+    return x.flags.writeable or _is_array(x.base)
+
+
+def _fields(x: Any) -> list[str]:
+    """The names of all the data that a user's object, class or Python module holds."""
+    spaces: list[Any] = [vars(cls) for cls in _classes(x) if not _is_library(cls.__module__)]
+    if spaces or is_a(x, ModuleType) or type(x).__module__ in ("types", "argparse"):
+        spaces.append(_attributes(x) or ())
+    return [key for space in spaces for key in [*space] if type(key) is str and key[:2] != "__"]
 
 
 def _attributes(x: Any) -> dict[str, Any] | None:
