@@ -1,6 +1,6 @@
 """A compiled training step of a model from `from_torch`, beside the same model written in Nabla.
 
-Run `python -m benchmarks.converted [MODEL ...]`, with PyTorch installed. It prints the table in
+Run `python -m benchmarks.converted [MODEL ...]`, with PyTorch installed. It is quoted in
 docs/from-torch.md. The two take turns, and each figure is the median of its rounds.
 """
 

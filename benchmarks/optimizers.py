@@ -1,6 +1,6 @@
 """Optimizers built from `nabla.optax`, beside the same ones written by hand, both compiled.
 
-Run `python -m benchmarks.optimizers`. It prints the table in docs/optimizers.md. Only the update is
+Run `python -m benchmarks.optimizers`. docs/optimizers.md quotes it. Only the update is
 timed, so no forward or backward pass hides a difference.
 """
 

@@ -15,7 +15,7 @@ PAGES = {
     ".lax": "[below](#lax)",
     **dict.fromkeys([".nn", ".nn.initializers"], "[Layers](layers.md)"),
     ".random": "[Random numbers](random.md)",
-    **dict.fromkeys([".tree", ".tree_util"], "[Pytrees](pytrees.md)"),
+    **dict.fromkeys([".tree", ".tree_util"], "[Pytrees](training.md#pytrees)"),
     **dict.fromkeys(
         [f".scipy.{name}" for name in "special linalg signal sparse.linalg stats".split()],
         "[SciPy](linalg.md#nablascipy)",
