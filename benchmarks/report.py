@@ -115,7 +115,7 @@ def _curvature(data: Json) -> str:
     title = "The tangent kernel, times faster than contracting Jacobians under `jax.jit`"
     rows = [[title, *(ratio(kernel["jax"], kernel[c]) for c in gradient)]]
     for case, own in times.items():
-        rows.append([f"{case}, in gradients", *(ratio(own[c], gradient[c]) for c in gradient)])
+        rows.append([f"{case}, time over a gradient's", *(ratio(own[c], gradient[c]) for c in gradient)])
     return _table(["", *(TITLES[c] for c in gradient)], rows)
 
 
@@ -141,9 +141,14 @@ def _jobs(data: Json) -> str:
         )
     if not rows:
         return ""
-    mean = statistics.geometric_mean(jobs.speedup(job, "default") for job in found.values())
+    means = [
+        _number(statistics.geometric_mean(jobs.speedup(job, start) for job in found.values()))
+        if all(job["runs_s"][start] for job in found.values())
+        else ""
+        for start in ("default", "no-engine")
+    ]
     header = "Workload|Steps|`jax.jit`|Nabla|Times faster|With no engine yet"
-    return _table(header.split("|"), [*rows, ["Geometric mean", "", "", "", _number(mean), ""]])
+    return _table(header.split("|"), [*rows, ["Geometric mean", "", "", "", *means]])
 
 
 def _overview(data: Json) -> str:

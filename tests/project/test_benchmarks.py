@@ -99,7 +99,7 @@ def test_the_curvature_table_is_measured_and_agrees_with_jax(monkeypatch):
         results["numpy"]["steady_s"] = seconds
     cases["kernel"]["jax"]["steady_s"] = 60
     text = report.tables(json.loads(STORED.read_text()) | {"curvature": cases})
-    assert "`jax.jit` | 30 |" in text and "Fisher, in gradients | 2.50 |" in text
+    assert "`jax.jit` | 30 |" in text and "Fisher, time over a gradient's | 2.50 |" in text
 
 
 @pytest.mark.peers
