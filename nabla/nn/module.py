@@ -15,7 +15,7 @@ from ..errors import warn
 from ..interpreters.record import leaf_of, mode, plain
 from ..ir import is_float
 from ..ir.types import accumulator
-from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, role_of
+from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, enrolled, role_of
 from ..pytrees.tree import register_pytree_node, tree_map
 from ..tensors.devices import as_device, is_device, place
 from ..tensors.dtypes import as_dtype
@@ -24,7 +24,7 @@ from ..tensors.scope import scopes
 from ..tensors.tape import make_leaf, own_leaf
 from ..tensors.tensor import Tensor
 from ..transforms.compile.outside import observed
-from .layout import RESERVED, Layout, Rebuildable, flatten, flattened, members
+from .layout import RESERVED, Layout, Place, Rebuildable, flatten, flattened, members
 from .ties import under_own_names
 
 M = TypeVar("M", bound="Module")
@@ -143,19 +143,25 @@ class Module(Rebuildable):
                 return assign(old, unwrap(value))  # type: ignore[arg-type]  # so that it is written back
         self._register(name, value, None)
 
+    def _roles_in(self, name: str) -> Iterator[tuple[Place, Any, str]]:
+        """Each place in an attribute that has a role, with what it holds and that role today."""
+        for at, _, x in members(vars(self).get(name), (name,), name):
+            if (declared := self._roles.get(at)) or is_tensor(x):
+                yield at, x, role_of(x, declared)
+
     def _register(self, name: str, value: Any, role: str | None) -> None:
-        """Without a `role`, a tensor takes that of the one it replaces."""
+        """Without a `role`, a tensor takes that of the one it replaces, frozen or not."""
         roles = {at: kept for at, kept in self._roles.items() if at[0] != name}
-        before = {at: kept for at, kept in self._roles.items() if at[0] == name}
-        if FROZEN in before.values():  # it may have been thawed since
-            for at, _, old in members(vars(self).get(name), (name,), name):
-                if before.get(at) == FROZEN:
-                    before[at] = role_of(old, FROZEN)
-        for at, _, item in members(value, (name,), name):
+        items = [*members(value, (name,), name)]
+        before: dict[Place | int, str] = {}
+        if name in vars(self) and any(is_tensor(item) for _, _, item in items):
+            for at, old, kept in self._roles_in(name):
+                if kept != BUFFER:  # by its id too, since it may only be moving in a list
+                    before[at] = before[id(old)] = kept
+        for at, _, item in items:
             if is_tensor(item):
-                roles[at] = role_of(item, role or before.get(at))
-                if roles[at] == PARAMETER and not scopes.capture:
-                    adopt(item)
+                inherited = before.get(id(item)) or before.get(at) or self._roles.get(at)
+                roles[at] = enrolled(item, role or inherited)
             elif callable(item) and not issubclass(type(item), Module) and _hides(self, item):
                 warn(
                     f"{type(self).__name__}.{name} is a function that uses a module's parameters. "
@@ -342,14 +348,15 @@ class Module(Rebuildable):
         return Unmatched(missing, extra)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[Any, str]]:
-        found = ((at, x, self._roles.get(at)) for at, _, x in self._members())
-        return vars(self), {at: role_of(x, role) for at, x, role in found if role or is_tensor(x)}
+        return vars(self), {at: role for name in vars(self) for at, _, role in self._roles_in(name)}
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[Any, str]]) -> None:
         vars(self).update(state[0])
         object.__setattr__(self, "_roles", state[1])
         for at, _, x in self._members():
-            if is_tensor(x) and role_of(x, state[1].get(at, BUFFER)) == PARAMETER:
+            if is_tensor(x) and state[1].get(at) == FROZEN and x.is_leaf:
+                x.requires_grad = False  # so that it stays frozen in any module that it is tied to
+            elif is_tensor(x) and role_of(x, state[1].get(at, BUFFER)) == PARAMETER:
                 make_leaf(x, parameter=True)
 
     def extra_repr(self) -> str:

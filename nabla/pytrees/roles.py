@@ -1,8 +1,14 @@
 """The role of each of a module's tensors, and how transforms treat it.
 
-A module keeps the role of each of its places, since a rebuilt one may hold anything there, even
-None. Setting a tensor's `requires_grad` overrides that: see `role_of`. A tree's structure carries a
-snapshot, which is all that transforms see.
+A role is never read from a record. `role_of` works it out from two facts, each with one home:
+
+- What a place was *declared* as is the module's. A rebuilt module may hold anything there, even
+  None or another module's tensor, so its tensors cannot carry that.
+- What `requires_grad` was last set to is the tensor's, and wins. A tensor may be in several modules
+  and knows none of them, so they cannot be told.
+
+A tree's structure carries a snapshot of the roles, which is all that transforms see, and which a
+module that is rebuilt from it takes as declared.
 
 A module's parameters require gradients, so that `backward` works on it. A functional training loop
 must not gather that history. So `adopt` tells the tape which leaves are only there for a module's
@@ -75,6 +81,20 @@ def adopt(x: Tensor) -> None:
     """Makes a parameter a leaf of the tape, unless a gradient is wanted further back."""
     if x.is_leaf or not is_wanted(x._value) or is_orphan(x._value):
         make_leaf(x, parameter=True)
+
+
+def enrolled(x: Tensor, declared: str | None) -> str:
+    """The role of a tensor that a module takes in, with its history cut to suit that role."""
+    if declared == FROZEN and role_of(x, None) == PARAMETER:  # it was made to have a gradient
+        declared = PARAMETER
+    role = role_of(x, declared)
+    # `teacher.w = 0.9 * teacher.w + 0.1 * student.w` must not lead back to the student.
+    is_computed = role == FROZEN and not x.is_leaf
+    if (role == PARAMETER or is_computed) and not scopes.capture:
+        adopt(x)
+        if is_computed and x.is_leaf:
+            x.requires_grad = False
+    return role
 
 
 def leaf_roles(treedef: PyTreeDef) -> list[str | None]:

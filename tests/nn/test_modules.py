@@ -381,8 +381,63 @@ def test_a_parameter_that_is_thawed_alone_gives_an_average_no_history():
     assert nb.tree_map(lambda a, p: 0.9 * a + 0.1 * p, average, model).weight.is_leaf
 
 
-def test_a_tensor_assigned_over_a_thawed_parameter_is_trained():
-    model = nb.tree_map(lambda x: x * 1, nn.Linear(2, 2).freeze()).unfreeze()
-    model.weight = nb.ones((2, 2))
-    slopes = nb.grad(lambda m: m(nb.ones((1, 2))).sum())(model)
-    assert (slopes.weight == 1).all()
+COPIES = [lambda m: m, copy.deepcopy, lambda m: nb.tree_map(lambda x: x * 1, m)]
+
+
+def trained(model):
+    """The names of the parameters that get a gradient, on which both styles must agree."""
+    total = lambda m: sum(x.sum() for x in nb.tree_leaves(m))
+    slopes = nb.grad(total)(model)
+    names = [name for name, slope in slopes.named_parameters() if slope.any()]
+    assert names == [name for name, x in model.named_parameters() if x.requires_grad]
+    return names
+
+
+@pytest.mark.parametrize("copied", COPIES)
+@pytest.mark.parametrize("thawed", [False, True])
+@pytest.mark.parametrize(
+    ("make", "asks"),
+    [
+        (lambda other: nb.ones((2, 2)), False),
+        (lambda other: 0.5 * other.weight, False),
+        (lambda other: nb.ones((2, 2), requires_grad=True), True),
+        (lambda other: 0.5 * nb.ones((2, 2), requires_grad=True), True),
+        (lambda other: other.weight, True),
+    ],
+)
+def test_a_tensor_assigned_over_a_frozen_one_is_frozen_unless_it_asks(copied, thawed, make, asks):
+    model, other = copied(nn.Linear(2, 2, bias=False).freeze()), nn.Linear(2, 2)
+    if thawed:
+        model.unfreeze()
+    model.weight = make(other)
+    assert model.weight.is_leaf and other.weight.requires_grad
+    assert trained(model) == (["weight"] if thawed or asks else [])
+    assert trained(model.unfreeze()) == ["weight"]
+
+
+@pytest.mark.parametrize("copied", COPIES)
+def test_roles_follow_a_list_that_is_assigned_in_another_order(copied):
+    model = nn.Module()
+    model.items = [nb.ones(1, requires_grad=True), nb.ones(2, requires_grad=True)]
+    model.items[0].requires_grad = False
+    model = copied(model)
+    model.items = model.items[::-1]
+    assert trained(model) == ["items.0"]
+
+
+@pytest.mark.parametrize("copied", COPIES)
+def test_a_tensor_assigned_over_a_late_parameter_is_a_parameter(copied):
+    model = nn.Module()
+    model.promoted, model.items = nb.ones(1), []
+    model.promoted.requires_grad = True
+    model.items.append(nb.ones(1, requires_grad=True))
+    model = copied(model)
+    model.promoted, model.items = nb.zeros(1), [nb.zeros(1)]
+    assert trained(model) == ["promoted", "items.0"]
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_tie_to_a_copy_of_a_frozen_weight_is_frozen(copied):
+    source, model = copied(nn.Linear(2, 2).freeze()), nn.Linear(2, 2)
+    model.weight = source.weight
+    assert trained(source) == [] and trained(model) == ["bias"]
