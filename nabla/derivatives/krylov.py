@@ -113,7 +113,10 @@ def length(v: Tensor) -> Tensor:
 
 
 def scale_of(v: Tensor) -> Tensor:
-    """What to divide by so that no square overflows or underflows."""
+    """What to divide by so that no square overflows or underflows.
+
+    Unlike `as_unit` it keeps an infinity, which gives NaN: an infinite tolerance would be met.
+    """
     largest = concatenate([abs(v), zeros(1, v.dtype)]).max()
     return stop_gradient(where(largest > 0, largest, 1))
 

@@ -9,7 +9,7 @@ from .. import primitives as p
 from ..ir import Raw
 from ..ir.types import real_dtype
 from ..ops.elementwise import isnan, where
-from ..ops.squares import rescaled
+from ..ops.squares import as_unit, rescaled
 from ..primitives import linalg as la
 from ..primitives.rules import without
 from ..primitives.shape import Axes, accumulator
@@ -44,9 +44,7 @@ def _of_vectors(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
         return p.reduce_sum(p.abs(x), axes=axes)
     # In units of the element that counts most, no power overflows, and those that vanish may.
     sizes = p.abs(x)
-    unit = p.stop_gradient(_extreme(name, sizes, axes, order > 0 or 0 in x.shape))
-    is_usable = p.and_(p.lt(p.like(unit, 0), unit), p.lt(unit, p.like(unit, math.inf)))
-    unit = p.select(is_usable, unit, p.like(unit, 1))
+    unit = as_unit(_extreme(name, sizes, axes, order > 0 or 0 in x.shape))
     powers = p.pow(p.div(sizes, p.unreduce(unit, x.shape, axes)), p.like(x, order))
     return p.mul(unit, la.root(p.reduce_sum(powers, axes=axes), order=order))
 

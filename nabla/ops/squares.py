@@ -8,11 +8,7 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Raw
-from ..tensors.handle import (
-    HOST,
-    unwrap,
-    wrap,
-)
+from ..tensors.handle import HOST, unwrap, wrap
 from ..tensors.tensor import Tensor
 
 
@@ -44,6 +40,16 @@ def rescaled(x: Raw, axes: tuple[int, ...]) -> tuple[Raw, Raw, Raw]:
     scale = p.select(is_small, p.like(total, step), scale)
     x = p.scaled(x, p.unreduce(scale, x.shape, axes))
     return x, p.reduce_sum(p.squared_magnitude(x), axes=axes), scale
+
+
+def as_unit(peak: Raw) -> Raw:
+    """What to divide by before taking powers: this magnitude, or 1 if it is 0, infinite or NaN.
+
+    The result is multiplied by it again, so it needs no slope.
+    """
+    peak = p.stop_gradient(peak)
+    is_usable = p.and_(p.lt(p.like(peak, 0), peak), p.lt(peak, p.like(peak, np.inf)))
+    return p.select(is_usable, peak, p.like(peak, 1))
 
 
 def squares(x: Tensor) -> Tensor:

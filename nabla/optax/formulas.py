@@ -16,6 +16,7 @@ from .. import primitives as p
 from ..interpreters.stage import stage_closed
 from ..ir import Raw, type_of
 from ..ops import elementwise as e
+from ..ops.squares import as_unit
 from ..primitives.custom import LazyRule
 from ..tensors.handle import fitted, host_value, is_array, is_traced, unwrap, wrap
 from ..tensors.tensor import Tensor
@@ -185,7 +186,7 @@ def _measured(values: Sequence[Tensor], use: Callable[[Tensor, Any], Any]) -> An
         peak = cast(0, dtype)
         for x in values:
             peak = e.maximum(peak, e.abs(wrap(p.stop_gradient(unwrap(x)))).max())
-        unit = e.where((peak > 0) & (peak < math.inf), peak, 1)
+        unit = wrap(as_unit(unwrap(peak)))
         scaled = [x / unit for x in values]
         return use(root(dot(scaled, scaled)), unit)
 
