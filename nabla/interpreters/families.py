@@ -74,6 +74,7 @@ add: Op = elementwise(
     transpose=lambda ct, x, y: [ct, ct],
     masking="keep",
     linear=True,
+    addends=2,
 )
 
 

@@ -45,8 +45,12 @@ class Primitive:
     picks: bool = False  # it may leave out elements of its first operand, as indexing does
     along: str | None = None  # the parameter with the axes it works along; the rest are a batch
     reduces: bool = False  # those axes are gone from the result
-    sums: bool = False  # it adds up over the labels that its result lacks
+    sums: bool = False  # it adds up its operands' product over the labels that its result lacks
+    extremum: bool = False  # it gives the largest of some elements, or the smallest
+    rises: bool = False  # but for rounding, a larger real operand never gives a smaller result
     linear: bool = False  # in all of its operands at once: f(a + b, c + d) = f(a, c) + f(b, d)
+    addends: int = 0  # so many first operands are just added in: f(a + b, c) = a + f(b, c)
+    scales: Axes = ()  # with any one of these operands held fixed, it is linear in the other
     separable: bool = False  # result i depends on operand i alone
     inlines: bool = False  # it runs its one sub-Program once, on its operands
     allocates: bool = False  # `eval` gives a new array, and never a view

@@ -42,6 +42,7 @@ sub: Op = elementwise(
     transpose=lambda ct, x, y: [ct, neg(ct) if is_linear(y) else None],
     masking="keep",
     linear=True,
+    addends=1,
 )
 neg: Op = elementwise(
     "neg",
@@ -60,6 +61,7 @@ mul: Op = elementwise(
     dtypes=ARITHMETIC,
     transpose=_mul_transpose,
     masking="scale",
+    scales=(0, 1),
 )
 # -x / y² is written as -(x / y) / y, since higher derivatives would square y until it overflows.
 div: Op = elementwise(
@@ -70,6 +72,7 @@ div: Op = elementwise(
     dtypes=INEXACT,
     transpose=_div_transpose,
     masking="scale",
+    scales=(1,),
 )
 floor_div = elementwise("floor_div", np.floor_divide, None, None, dtypes=NUMBERS)
 rem = elementwise(
@@ -121,6 +124,7 @@ maximum = elementwise(
     lambda dx, out, x, y: _share(dx, lt(y, x), eq(x, y)),
     lambda dy, out, x, y: _share(dy, lt(x, y), eq(x, y)),
     dtypes=REALS,
+    extremum=True,
 )
 minimum = elementwise(
     "minimum",
@@ -128,6 +132,7 @@ minimum = elementwise(
     lambda dx, out, x, y: _share(dx, lt(x, y), eq(x, y)),
     lambda dy, out, x, y: _share(dy, lt(y, x), eq(x, y)),
     dtypes=REALS,
+    extremum=True,
 )
 relu = elementwise(
     "relu",
@@ -135,6 +140,7 @@ relu = elementwise(
     lambda dx, out, x: select(lt(like(x, 0), out), dx, like(dx, 0)),
     dtypes=NUMBERS,
     expand=lambda x: maximum(x, like(x, 0)),
+    extremum=True,
 )
 abs = elementwise(
     "abs", np.abs, lambda dx, out, x: select(le(like(x, 0), x), dx, neg(dx)), dtypes=NUMBERS

@@ -32,7 +32,7 @@ def _extremum(name: str, ufunc: np.ufunc) -> Op:
         return out
 
     eval = lambda x, axes: ufunc.reduce(x, axes)
-    return unary(name, type_rule, eval, jvp=partials(_extremum_jvp), **REDUCTION)
+    return unary(name, type_rule, eval, jvp=partials(_extremum_jvp), extremum=True, **REDUCTION)
 
 
 reduce_max = _extremum("reduce_max", np.maximum)

@@ -109,7 +109,7 @@ def _pow_exponent(dy: Raw, out: Raw, x: Raw, y: Raw) -> Raw:
 
 pow: Op = elementwise("pow", np.power, _pow_base, _pow_exponent, dtypes=INEXACT)
 sqrt: Op = _analytic("sqrt", np.sqrt, lambda out, x: _over(0.5, out))
-exp: Op = _analytic("exp", np.exp, lambda out, x: out)
+exp: Op = _analytic("exp", np.exp, lambda out, x: out, rises=True)
 expm1 = _analytic("expm1", np.expm1, lambda out, x: exp(x))
 log: Op = elementwise("log", np.log, lambda dx, out, x: div(dx, x), dtypes=INEXACT)
 log1p = elementwise("log1p", np.log1p, lambda dx, out, x: div(dx, _plus(1, x)))
@@ -128,7 +128,11 @@ atan2 = elementwise(
 sinh: Op = _analytic("sinh", np.sinh, lambda out, x: cosh(x))
 cosh: Op = _analytic("cosh", np.cosh, lambda out, x: sinh(x))
 tanh = _saturating(
-    "tanh", np.tanh, lambda out: sub(like(out, 1), integer_pow(out, n=2)), dtypes=INEXACT
+    "tanh",
+    np.tanh,
+    lambda out: sub(like(out, 1), integer_pow(out, n=2)),
+    dtypes=INEXACT,
+    rises=True,
 )
 asinh = _analytic("asinh", np.arcsinh, lambda out, x: _over(1, cosh(out)))
 acosh = _analytic(
@@ -148,7 +152,9 @@ def _gap(x: Raw, y: Raw) -> Raw:
     return select(tied, like(x, 0), sub(x, y))
 
 
-logistic: Op = _saturating("logistic", _logistic_eval, lambda out: mul(out, sub(like(out, 1), out)))
+logistic: Op = _saturating(
+    "logistic", _logistic_eval, lambda out: mul(out, sub(like(out, 1), out)), rises=True
+)
 # Its expansion is built from kinks, and so must not be what is differentiated.
 logaddexp = elementwise(
     "logaddexp",

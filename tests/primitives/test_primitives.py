@@ -127,6 +127,15 @@ def test_what_a_primitive_declares_is_true(row):
         others = [np.cos(y) for y in row.operands]
         both = function(*map(np.add, row.operands, others))
         assert_same(both, [outs[0] + function(*others)[0]])
+    if primitive.extremum:
+        assert set(outs[0].flat) <= {0}.union(*(y.flat for y in row.operands))
+    if primitive.extremum or (primitive.rises and is_float(x.dtype)):
+        assert (function(np.maximum(x, np.ones_like(x)), *row.operands[1:])[0] >= outs[0]).all()
+    doubled = lambda i: function(*(y + y if j == i else y for j, y in enumerate(row.operands)))
+    for i in range(primitive.addends):
+        assert_same(doubled(i), [outs[0] + row.operands[i]])
+    for i in primitive.scales:
+        assert_same(doubled(1 - i), [outs[0] + outs[0]])
 
 
 @every_row

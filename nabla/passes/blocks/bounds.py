@@ -69,11 +69,8 @@ def _mul(x: Bounds, y: Bounds) -> Bounds:
 def _sum(equation: Equation, *factors: Bounds) -> Bounds:
     """Twice what the terms can come to, which allows for any order of rounding."""
     shape, dtype = equation.inputs[0].type.shape, equation.outputs[0].type.dtype
-    if equation.primitive is p.dot:
-        left, _, out = equation.params["labels"]
-        terms = math.prod(n for k, n in zip(left, shape) if k not in out)
-    else:
-        terms = math.prod(shape[axis] for axis in equation.params["axes"])
+    first, *_, out = equation.labels
+    terms = math.prod(n for k, n in zip(first, shape) if k not in out)
     sizes = [_magnitude(Bounds(*(p.as_dtype(end, _FLOAT64) for end in x))) for x in factors]
     most = functools.reduce(p.mul, [*sizes, p.as_dtype(p.size_value(2 * terms), _FLOAT64)])
     if not is_float(dtype):  # integers may wrap round, so only a sum of zeros is known
@@ -121,8 +118,6 @@ _ON_FLOATS: dict[Primitive, Callable[..., Bounds]] = {
     p.le: lambda x, y: Bounds(p.le(x.high, y.low), p.not_(p.lt(y.high, x.low))),
     p.eq: _eq,
     p.ne: lambda x, y: _not(_eq(x, y)),
-    **{f: _end_by_end(f) for f in (p.maximum, p.minimum, p.relu)},
-    **{f: _rising(f) for f in (p.exp, p.tanh, p.logistic)},
 }
 _ON_BOOLS: dict[Primitive, Callable[..., Bounds]] = {
     p.not_: _not,
@@ -134,17 +129,19 @@ def rule_for(equation: Equation) -> Callable[..., Bounds] | None:
     """From the bounds of the operands to those of the result."""
     primitive, dtype = equation.primitive, equation.inputs[0].type.dtype
     out = equation.outputs[0].type.dtype
-    if primitive.view or primitive in (p.reduce_max, p.reduce_min):
+    if primitive.view or (primitive.extremum and primitive.reduces):
         return lambda x: x
     if primitive is p.select:
         return _select
-    if primitive in (p.dot, p.reduce_sum):
+    if primitive.sums:
         return functools.partial(_sum, equation)
     if primitive is p.convert and (is_float(out) or dtype.kind == "b"):
         return _end_by_end(lambda end: p.convert(end, dtype=out))
-    return (_ON_FLOATS if is_float(dtype) else _ON_BOOLS if dtype.kind == "b" else {}).get(
-        primitive
-    )
+    if not is_float(dtype):
+        return _ON_BOOLS.get(primitive) if dtype.kind == "b" else None
+    if primitive.extremum:
+        return _end_by_end(primitive)
+    return _rising(primitive) if primitive.rises else _ON_FLOATS.get(primitive)
 
 
 def extremes(x: Raw, axes: Sequence[int]) -> Bounds:

@@ -23,7 +23,7 @@ from ...interpreters.core import state
 from ...interpreters.eval import eval_program
 from ...interpreters.flags import cut
 from ...interpreters.stage import stage_closed
-from ...ir import Atom, Equation, Literal, Primitive, Program, Raw, Var, is_float
+from ...ir import Atom, Equation, Literal, Program, Raw, Var, is_float
 from ...primitives.scan import hoist
 from ..cost import elements, estimate
 from ..dead_code import remove_dead_code
@@ -38,8 +38,6 @@ CALL_ROOM = 256  # elements that can be stacked in the time that a step takes to
 ROOM = 1 / 2
 SUM_ROOM = 3.0  # a running sum of products held the old total, the step's term and the new total
 MOST_STEPS = 200  # in one tail
-# These are linear if no step changes one of the listed operands.
-_SCALES: dict[Primitive, tuple[int, ...]] = {p.mul: (0, 1), p.div: (1,)}
 
 
 class _Loop:
@@ -66,7 +64,7 @@ class _Loop:
             return []
         if primitive is p.scatter and params["op"] == "add":
             return [inputs[0]]
-        for scale in _SCALES.get(primitive, ()):
+        for scale in primitive.scales:
             if self.is_steady(inputs[scale]):
                 return [*inputs[:scale], *inputs[scale + 1 :]]
         widens = primitive is p.convert and _is_narrower(inputs[0], outputs[0].type.dtype)
@@ -90,13 +88,13 @@ class _Loop:
             if atom not in self.made or (summands := self.summands(self.made[atom])) is None:
                 return None
             found.append(equation := self.made[atom])
-            keeps = {p.add: 2, p.sub: 1, p.scatter: 1}.get(equation.primitive, 0)
+            keeps = 1 if equation.primitive is p.scatter else equation.primitive.addends
             waiting += [(a, is_plain and i < keeps) for i, a in enumerate(summands)]
         return found if is_added and not waiting and any(self.factors(found)) else None
 
     def factors(self, tail: list[Equation]) -> Iterator[Atom]:
         for equation in tail:
-            if equation.primitive in (p.dot, p.reduce_sum, p.scatter):
+            if equation.primitive.sums or equation.primitive is p.scatter:
                 yield from equation.inputs[-2:]
 
     def tails(self) -> dict[int, list[Equation]]:
@@ -188,8 +186,8 @@ class _Loop:
                 totals[out] = p.scatter(
                     total(inputs[0]), index, p.as_dtype(updates, dtype), op="add"
                 )
-            elif primitive in _SCALES:
-                scale = next(i for i in _SCALES[primitive] if self.is_steady(inputs[i]))
+            elif primitive.scales:
+                scale = next(i for i in primitive.scales if self.is_steady(inputs[i]))
                 totals[out] = primitive(
                     *(once(a) if i == scale else total(a) for i, a in enumerate(inputs))
                 )
