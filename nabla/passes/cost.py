@@ -51,12 +51,11 @@ def equation_cost(equation: Equation) -> int:
 
 def is_fallback(equation: Equation) -> bool:
     """Whether it is a `cond` that keeps its first operand, unless, rarely, it recomputes it."""
-    if equation.primitive is not p.cond:
+    if equation.primitive is not p.cond or len(equation.params["branches"]) != 2:
         return False
-    again, *rest = equation.params["branches"]
-    keeps = [not branch.equations and branch.outputs == branch.inputs[:1] for branch in rest]
+    again, keep = equation.params["branches"]
     is_rare = (e.primitive is p.barrier and e.params["rare"] for e in again.equations)
-    return keeps == [True] and any(is_rare)
+    return not keep.equations and keep.outputs == keep.inputs[:1] and any(is_rare)
 
 
 def _total(equations: Iterable[Equation], price: Callable[[Equation], int], open_trips: int) -> int:

@@ -35,13 +35,15 @@ def flush_decayed(program: Program) -> Program:
     read_otherwise: set[Atom] = set(program.outputs)
     for primitive, inputs, outputs, _, _ in program.equations:
         if primitive is p.broadcast and type(c := inputs[0]) is Literal and not c.type.shape:
-            rates.update(outputs if c.type.dtype in _DTYPES and 0.5 < c.value < 1 else ())
+            if c.type.dtype in _DTYPES and 0.5 < c.value < 1:
+                rates.update(outputs)
         if primitive is not p.add:
             read_otherwise.update(inputs)
 
     def decays(equation: Equation) -> bool:
         is_term = equation.primitive is p.mul and equation.outputs[0] not in read_otherwise
-        return is_term and all(not group.isdisjoint(equation.inputs) for group in (rates, states))
+        has_rate = not rates.isdisjoint(equation.inputs)
+        return is_term and has_rate and not states.isdisjoint(equation.inputs)
 
     builder = Builder()
     for equation in program.equations:

@@ -88,8 +88,9 @@ def spread_marks(
         repeats = primitive is p.broadcast and inputs[0].type.size != outputs[0].type.size
         if repeats or not (marks and line):
             return equation
-        for atom in inputs if primitive.moves or primitive.elementwise else ():
-            want(atom, marks)
+        if primitive.moves or primitive.elementwise:
+            for atom in inputs:
+                want(atom, marks)
         line = MarkedLine(*line)
         line.marks, line.within = marks, within
         return equation._replace(line=line)

@@ -205,15 +205,13 @@ def _dot(b: Simplifier, x: Atom, y: Atom, labels: Labels) -> Atom | None:
     if b.exact:
         return None
     operands, names, out = [x, y], list(labels[:2]), labels[2]
-    for i, operand in enumerate(operands):
-        if b.made_by((y, x)[i], p.windows):
+    for i, (operand, other) in enumerate([(x, y), (y, x)]):
+        if b.made_by(other, p.windows):
             b.filters.add(operand)
         if (made := b.made_by(operand, p.transpose)) and operand not in b.filters:
             order = made.params["axes"]
-            operands[i], names[i] = (
-                made.inputs[0],
-                tuple(names[i][order.index(a)] for a in range(len(order))),
-            )
+            operands[i] = made.inputs[0]
+            names[i] = tuple(names[i][order.index(a)] for a in range(len(order)))
         # An operand need not be broadcast along an axis that the result keeps.
         core, own = b.spread(operands[i])
         if core is not operands[i]:

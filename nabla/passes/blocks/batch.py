@@ -91,7 +91,9 @@ class _Split:
     def admit(self, cut: Cut) -> bool:
         """Appends the equation, unless it cuts what is not the batch or needs all of a `rows`."""
         for a, axis in cut.reads:
-            if a in self.rows if axis is None else axis or not self.is_long(a):
+            if axis is None and a in self.rows:
+                return False
+            if axis is not None and (axis != 0 or not self.is_long(a)):
                 return False
         spread = [a for a, axis in cut.reads if axis == 0 and a in self.repeated]
         self.inside += [*map(self.repeated.__getitem__, spread), cut]

@@ -120,8 +120,11 @@ class Graph:
         work = [(cut_along(self.maker[seed], RESULT, axis), True)]
         while work:
             cut, goes_on = work.pop()
-            if cut is None or cuts.get(cut.out, cut)[1:] != cut[1:]:
+            if cut is None:
                 return None
+            known = cuts.get(cut.out, cut)
+            if (known.operands, known.result) != (cut.operands, cut.result):
+                return None  # one equation would have to be cut in two ways
             if cut.out not in cuts:
                 cuts[cut.out] = cut
                 for a, along in cut.reads:

@@ -62,11 +62,11 @@ class _Block:
             primitive, inputs, (out,), _, _ = equation
             scores = [a for a in inputs if a in self.computed and count(a) == count(largest)]
             if scores and not is_cheap(equation):
-                return
+                return  # the scores are used here, so what follows is no mask of theirs
             columns = [axis for axis, size in enumerate(out.type.shape) if size == n]
             if len(scores) == 1 and primitive in _MASKING and columns and is_float(out.type.dtype):
                 is_second = primitive is not p.select and inputs[0] is scores[0]
-                core, axes = self.graph.core(inputs[is_second])
+                core, axes = self.graph.core(inputs[1] if is_second else inputs[0])
                 if core in self.by_step and core not in self.computed and columns[-1] in axes:
                     yield _Mask(equation, columns[-1], core, axes.index(columns[-1]))
                     if primitive is not p.add:
@@ -188,6 +188,7 @@ def skip_hidden(
     largest = max((e.outputs[0] for e in program.equations), key=count)
     n = max(map(least, largest.type.shape))
     step = n * share  # how many more columns a causal mask shows to each block than to the last
+    # Widths are this far apart: a whole number of steps, and enough that there are few of them.
     stride = math.ceil(step * math.ceil(max(n // _MOST_WIDTHS, _LEAST_WIDTH) / step))
     if stride >= n or not (masks := [*block.masks(largest, n)]):
         return None
@@ -197,7 +198,9 @@ def skip_hidden(
         return None
     types, outs = program.in_types, len(program.outputs)
     narrow = lambda width: staged(functools.partial(skipping.narrow, width), types)
-    *_, full = branches = [refine(narrow(width)) for width in [*range(stride, n, stride), n]]
+    branches = [refine(narrow(width)) for width in [*range(stride, n, stride), n]]
+    full = branches[-1]
+    # Both take the block's inputs and then the narrow results, which only `keep` reads.
     inputs = [*full.inputs, *map(Var, program.out_types)]
     again = Program(inputs, full.equations, full.outputs[:outs])
     keep = staged(lambda *xs: xs[len(types) :], again.in_types)

@@ -96,7 +96,8 @@ def by_rows(program: Program, least_bytes: int) -> Program:
     """The Program itself if no equation on an array of that size needs it."""
     graph, equations, is_changed = _Rows(program), [], False
     for equation in program.equations:
-        new = size_in_bytes(equation.inputs[:1]) >= least_bytes and graph.respelled(equation)
+        is_large = size_in_bytes(equation.inputs[:1]) >= least_bytes
+        new = graph.respelled(equation) if is_large else None
         equations += new or [equation]
         is_changed |= bool(new)
     return simplify(Program(program.inputs, equations, program.outputs)) if is_changed else program

@@ -39,7 +39,7 @@ LEAST_BLOCKS = 4  # fewer fit in the cache that the cores share
 _FUSED, _SPILLED = 4, 10
 _OVERHEAD = 16  # a step does this many times the work of reading its whole operands and its sums
 # An array this many times its neighbours is cut for memory's sake, if it is made once or again.
-_OUTGROWN = 2, 8
+_OUTGROWN_ONCE, _OUTGROWN_AGAIN = 2, 8
 _MOST_LOOPS = 4  # each of which makes it again
 
 
@@ -52,7 +52,8 @@ def _rows(n: int, wanted: int, most: int) -> int:
     """Of a block, for about the `wanted` number of steps. Equal blocks need only one scan."""
     wanted = min(wanted, most)
     even = [k for k in range(max(wanted // 2, 2), min(3 * wanted, most) + 1) if n % k == 0]
-    return n // min(even, key=lambda k: abs(math.log(k / wanted))) if even else -(-n // wanted)
+    steps = min(even, key=lambda k: abs(math.log(k / wanted)), default=wanted)
+    return (n + steps - 1) // steps
 
 
 class _Region:
@@ -79,9 +80,10 @@ class _Region:
             guard = turn if equation.effects else guard
             known = self.cuts.get(equation.outputs[0]) if equation.outputs else None
             if cut := known or self.continued(equation):
-                turns = (
-                    (self.inside if self.is_made(*r) else self.outside)[r[0]] for r in cut.reads
-                )
+                turns = [
+                    self.inside[a] if self.is_made(a, axis) else self.outside[a]
+                    for a, axis in cut.reads
+                ]
                 self.cuts[cut.out], self.inside[cut.out] = cut, max(guard, *turns)
                 turn = self.inside[cut.out] + 1 if cut.out in self.small else turn
             self.outside.update(dict.fromkeys(equation.outputs, turn))
@@ -100,10 +102,11 @@ class _Region:
         results = [v for v in self.inside if v in self.small and self.inside[v] == turn]
         needed: set[Atom] = set(results)
         cuts = []
-        for cut in (self.cuts[v] for v in reversed(self.inside) if v in needed):
-            cuts.append(cut)
-            made = (a for a, axis in cut.reads if self.is_made(a, axis))
-            needed.update(a for a in made if a in self.wide or self.outside[a] > turn)
+        for v in reversed(self.inside):
+            if v in needed:
+                cuts.append(self.cuts[v])
+                made = (a for a, axis in self.cuts[v].reads if self.is_made(a, axis))
+                needed.update(a for a in made if a in self.wide or self.outside[a] > turn)
         return Loop(cuts[::-1], results, self.n)
 
     def plan(self, seed: Var, block_bytes: int) -> list[int] | None:
@@ -117,20 +120,23 @@ class _Region:
         saved = _SPILLED * sum(
             count(v) for v in self.followed if not self.graph.maker[v].primitive.view
         )
+        # The Program as written does each equation once, so only the repeats are added.
         added = -_work([*{c.out: c for loop in self.loops for c in loop.cuts}.values()])
         size = lambda atom: count(self.graph.core(atom)[0])
         rows, neighbours = [], []
         for loop in self.loops:
             # Each step packs the whole factors again, and writes, reads and adds to each sum.
             factors = {a for c in loop.cuts if c.equation.primitive is p.dot for a, _ in c.reads}
-            step = LAUNCH + TRAFFIC * sum(map(size, [*factors & {*loop.whole}, *3 * loop.sums]))
+            packed = factors.intersection(loop.whole)
+            step = LAUNCH + TRAFFIC * (sum(map(size, packed)) + 3 * sum(map(size, loop.sums)))
             work = _work(loop.cuts)
             if (most := min(work // (_OVERHEAD * step), self.n)) < 2:
                 return None
             rows.append(_rows(self.n, size_in_bytes([seed]) // block_bytes, most))
             added += work + self.n // rows[-1] * step
             neighbours += [*loop.whole, *loop.sums, *(a for a, _ in loop.sliced + loop.stacked)]
-        is_outgrown = count(seed) >= _OUTGROWN[len(self.loops) > 1] * max(map(size, neighbours))
+        ratio = _OUTGROWN_AGAIN if len(self.loops) > 1 else _OUTGROWN_ONCE
+        is_outgrown = count(seed) >= ratio * max(map(size, neighbours))
         return rows if added < saved or is_outgrown else None
 
     def rewritten(self, sizes: Sequence[int], block_bytes: int, skips: bool) -> Program:
@@ -138,7 +144,7 @@ class _Region:
 
         def refine(whole: int, block: Program, share: Fraction | None) -> Program:
             narrow = functools.partial(again, skips=False)
-            skipping = skips and share and skip_hidden(block, whole, share, narrow)
+            skipping = skip_hidden(block, whole, share, narrow) if skips and share else None
             return skipping or again(block, skips=skips)
 
         loops: dict[Atom | None, list[Equation]] = {}
@@ -161,6 +167,7 @@ def _replacing(program: Program, loops: dict[Atom | None, list[Equation]]) -> Pr
         guard = group if equation.effects else guard
     equations: list[Equation] = []
     seen: set[int] = set()
+    # Depth first: a group is met once to push what it waits for, and again to be written.
     stack = [(group, False) for group in reversed(groups)]
     while stack:
         group, is_ready = stack.pop()

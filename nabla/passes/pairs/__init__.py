@@ -41,7 +41,7 @@ def _part_types(types: Sequence[ArrayType]) -> list[ArrayType]:
     return [
         t._replace(dtype=real_dtype(t.dtype))
         for t in types
-        for _ in range(1 + (t.dtype in COMPLEXES))
+        for _ in range(2 if t.dtype in COMPLEXES else 1)
     ]
 
 

@@ -84,10 +84,12 @@ def _plan(program: Program, label: Hashable) -> BlockPlan | None:
     place = lambda k, labels: labels.index(k) if k is not None and k in labels else None
     for equation in reversed(program.equations):
         *operands, result = equation.labels
-        axes = wanted[equation.outputs[0]] if steps else [place(label, result)]
-        for axis in axes:
-            k = label if not steps else None if axis is None else result[axis]
-            if k is None and axis is not None:
+        if steps:  # once for each way in which its readers want it, where None is whole
+            cuts = [(a, None if a is None else result[a]) for a in wanted[equation.outputs[0]]]
+        else:  # the last equation, whose result lacks the label if it sums over that
+            cuts = [(place(label, result), label)]
+        for axis, k in cuts:
+            if k is None and axis is not None:  # this axis has to stay whole
                 return None
             parts = [(a, place(k, labels)) for a, labels in zip(equation.inputs, operands)]
             steps.append((equation, parts, axis))

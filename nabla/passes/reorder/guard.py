@@ -82,7 +82,8 @@ class Guard:
         """
         total, terms, tails = own
         dtype = total.dtype
-        share = max(np.finfo(FLOAT64).eps / np.finfo(dtype).eps, is_fed_back / CANCELLATION**2)
+        share = np.finfo(FLOAT64).eps / np.finfo(dtype).eps  # of a delicate term's magnitude
+        share = max(share, 1 / CANCELLATION**2) if is_fed_back else share
         # One product with no sum inside it can cancel only where the program's own reduction does.
         may_cancel = (len(terms) > 1 or bool(terms[0].inner)) and not all(map(_is_square, terms))
         checks, magnitudes, squares = [], [], []
@@ -179,6 +180,7 @@ def _reduced(reduce: Callable[..., Raw], x: Raw, axes: Iterable[int]) -> Raw:
 
 
 def all_of(flags: Raw, first: int = 0) -> Raw:
+    """Whether all are true, over the axes from `first` on."""
     return _reduced(p.reduce_min, flags, range(first, len(flags.shape)))
 
 

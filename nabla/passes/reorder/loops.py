@@ -75,6 +75,7 @@ class _Loop:
     def tail(self, result: Atom, carry: Var | None) -> list[Equation] | None:
         """Last equation first. A carry must be in it just once, and only be added to."""
         found: list[Equation] = []
+        # An atom `is_plain` if it reaches the result by additions alone, with no factor or sign.
         waiting, is_added = [(result, True)], carry is None
         while waiting and len(found) < MOST_STEPS:
             atom, is_plain = waiting.pop()
@@ -95,7 +96,7 @@ class _Loop:
     def factors(self, tail: list[Equation]) -> Iterator[Atom]:
         for equation in tail:
             if equation.primitive.sums or equation.primitive is p.scatter:
-                yield from equation.inputs[-2:]
+                yield from equation.inputs[-2:]  # all but the array that a scatter adds into
 
     def tails(self) -> dict[int, list[Equation]]:
         """Those that are worth moving, by the position of their result."""
@@ -107,7 +108,8 @@ class _Loop:
                 is_new = lambda a, to=result: a not in stacked or _is_narrower(a, to.type.dtype)
                 added = sum(elements(a.type) for a in {*self.factors(tail)} if is_new(a))
                 room = SUM_ROOM if i < count and any(e.primitive is p.dot for e in tail) else ROOM
-                room /= estimate(self.length) if i < count else 1
+                if i < count:  # a carry is stored once, but its factors for every step
+                    room /= estimate(self.length)
                 if added <= room * elements(result.type):
                     chosen[i] = tail
                 elif i < count and (size := self.stack_bytes(tail, added)) <= spare:
@@ -132,7 +134,8 @@ class _Loop:
         body, count = self.body, len(self.carries)
         fixed, starts, xs = cut(args, len(self.fixed), count)
         known = {*self.sliced, *body.outputs[count:]}
-        new = [*{a: 0 for tail in tails.values() for a in self.factors(tail) if a not in known}]
+        factors = dict.fromkeys(a for tail in tails.values() for a in self.factors(tail))
+        new = [a for a in factors if a not in known]
         wider = Program(body.inputs, body.equations, body.outputs + new)
         state.line = self.scan.line
         outs = p.scan(*args, **self.scan.params | {"body": wider})
@@ -192,7 +195,7 @@ class _Loop:
                     *(once(a) if i == scale else total(a) for i, a in enumerate(inputs))
                 )
             else:
-                kept = [a for a in inputs if totals.get(a, a) is not None]
+                kept = [a for a in inputs if a not in totals or totals[a] is not None]
                 if primitive is p.convert or (primitive is p.add and len(kept) == 1):
                     totals[out] = total(*kept)
                 else:
