@@ -23,7 +23,7 @@ from ...interpreters.core import state
 from ...interpreters.eval import eval_program
 from ...interpreters.flags import cut
 from ...interpreters.stage import stage_closed
-from ...ir import Atom, Equation, Literal, Primitive, Program, Raw, Var, is_float
+from ...ir import Atom, Equation, Literal, Program, Raw, Var, is_float
 from ...primitives.scan import hoist
 from ..cost import elements, estimate
 from ..dead_code import remove_dead_code
@@ -38,8 +38,6 @@ CALL_ROOM = 256  # elements that can be stacked in the time that a step takes to
 ROOM = 1 / 2
 SUM_ROOM = 3.0  # a running sum of products held the old total, the step's term and the new total
 MOST_STEPS = 200  # in one tail
-# These are linear if no step changes one of the listed operands.
-_SCALES: dict[Primitive, tuple[int, ...]] = {p.mul: (0, 1), p.div: (1,)}
 
 
 class _Loop:
@@ -66,7 +64,7 @@ class _Loop:
             return []
         if primitive is p.scatter and params["op"] == "add":
             return [inputs[0]]
-        for scale in _SCALES.get(primitive, ()):
+        for scale in primitive.scales:
             if self.is_steady(inputs[scale]):
                 return [*inputs[:scale], *inputs[scale + 1 :]]
         widens = primitive is p.convert and _is_narrower(inputs[0], outputs[0].type.dtype)
@@ -77,6 +75,7 @@ class _Loop:
     def tail(self, result: Atom, carry: Var | None) -> list[Equation] | None:
         """Last equation first. A carry must be in it just once, and only be added to."""
         found: list[Equation] = []
+        # An atom `is_plain` if it reaches the result by additions alone, with no factor or sign.
         waiting, is_added = [(result, True)], carry is None
         while waiting and len(found) < MOST_STEPS:
             atom, is_plain = waiting.pop()
@@ -90,14 +89,14 @@ class _Loop:
             if atom not in self.made or (summands := self.summands(self.made[atom])) is None:
                 return None
             found.append(equation := self.made[atom])
-            keeps = {p.add: 2, p.sub: 1, p.scatter: 1}.get(equation.primitive, 0)
+            keeps = 1 if equation.primitive is p.scatter else equation.primitive.addends
             waiting += [(a, is_plain and i < keeps) for i, a in enumerate(summands)]
         return found if is_added and not waiting and any(self.factors(found)) else None
 
     def factors(self, tail: list[Equation]) -> Iterator[Atom]:
         for equation in tail:
-            if equation.primitive in (p.dot, p.reduce_sum, p.scatter):
-                yield from equation.inputs[-2:]
+            if equation.primitive.sums or equation.primitive is p.scatter:
+                yield from equation.inputs[-2:]  # all but the array that a scatter adds into
 
     def tails(self) -> dict[int, list[Equation]]:
         """Those that are worth moving, by the position of their result."""
@@ -109,7 +108,8 @@ class _Loop:
                 is_new = lambda a, to=result: a not in stacked or _is_narrower(a, to.type.dtype)
                 added = sum(elements(a.type) for a in {*self.factors(tail)} if is_new(a))
                 room = SUM_ROOM if i < count and any(e.primitive is p.dot for e in tail) else ROOM
-                room /= estimate(self.length) if i < count else 1
+                if i < count:  # a carry is stored once, but its factors for every step
+                    room /= estimate(self.length)
                 if added <= room * elements(result.type):
                     chosen[i] = tail
                 elif i < count and (size := self.stack_bytes(tail, added)) <= spare:
@@ -134,7 +134,8 @@ class _Loop:
         body, count = self.body, len(self.carries)
         fixed, starts, xs = cut(args, len(self.fixed), count)
         known = {*self.sliced, *body.outputs[count:]}
-        new = [*{a: 0 for tail in tails.values() for a in self.factors(tail) if a not in known}]
+        factors = dict.fromkeys(a for tail in tails.values() for a in self.factors(tail))
+        new = [a for a in factors if a not in known]
         wider = Program(body.inputs, body.equations, body.outputs + new)
         state.line = self.scan.line
         outs = p.scan(*args, **self.scan.params | {"body": wider})
@@ -188,13 +189,13 @@ class _Loop:
                 totals[out] = p.scatter(
                     total(inputs[0]), index, p.as_dtype(updates, dtype), op="add"
                 )
-            elif primitive in _SCALES:
-                scale = next(i for i in _SCALES[primitive] if self.is_steady(inputs[i]))
+            elif primitive.scales:
+                scale = next(i for i in primitive.scales if self.is_steady(inputs[i]))
                 totals[out] = primitive(
                     *(once(a) if i == scale else total(a) for i, a in enumerate(inputs))
                 )
             else:
-                kept = [a for a in inputs if totals.get(a, a) is not None]
+                kept = [a for a in inputs if a not in totals or totals[a] is not None]
                 if primitive is p.convert or (primitive is p.add and len(kept) == 1):
                     totals[out] = total(*kept)
                 else:
