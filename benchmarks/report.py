@@ -115,7 +115,9 @@ def _curvature(data: Json) -> str:
     title = "The tangent kernel, times faster than contracting Jacobians under `jax.jit`"
     rows = [[title, *(ratio(kernel["jax"], kernel[c]) for c in gradient)]]
     for case, own in times.items():
-        rows.append([f"{case}, time over a gradient's", *(ratio(own[c], gradient[c]) for c in gradient)])
+        rows.append(
+            [f"{case}, time over a gradient's", *(ratio(own[c], gradient[c]) for c in gradient)]
+        )
     return _table(["", *(TITLES[c] for c in gradient)], rows)
 
 

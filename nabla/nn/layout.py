@@ -17,7 +17,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from ..interpreters.record import Application, Leaf, Recorded, is_wanted
-from ..pytrees.roles import BUFFER, PARAMETER, AnyModule, role_of
+from ..pytrees.roles import BUFFER, PARAMETER, AnyModule, note_parameters, role_of
 from ..pytrees.tree import KINDS, MAX_DEPTH, same_static
 from ..tensors.handle import is_array, is_tensor, wrap
 from ..tensors.scope import Clock
@@ -149,6 +149,7 @@ class Layout:
                 and type(x.source) is Application
             ):
                 leaves[i] = leaf if is_wanted(x, self.newcomers) else wrap(x.value)
+        note_parameters(leaves, self.leaf_roles)
         root, flat = self.parts[-1], Flattened(leaves, self)
         module = _blank(root.cls, Clock.now, root.roles or {}, flat)
         if not self._can_wait:

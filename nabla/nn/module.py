@@ -15,7 +15,7 @@ from ..errors import warn
 from ..interpreters.record import leaf_of, mode, plain
 from ..ir import is_float
 from ..ir.types import accumulator
-from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, enrolled, role_of
+from ..pytrees.roles import BUFFER, FROZEN, PARAMETER, adopt, enrolled, note_parameters, role_of
 from ..pytrees.tree import register_pytree_node, tree_map
 from ..tensors.devices import as_device, is_device, place
 from ..tensors.dtypes import as_dtype
@@ -150,7 +150,7 @@ class Module(Rebuildable):
                 yield at, x, role_of(x, declared)
 
     def _register(self, name: str, value: Any, role: str | None) -> None:
-        """Without a `role`, a tensor takes that of the one it replaces, frozen or not."""
+        """Without a `role`, a tensor takes that of the one it replaces."""
         roles = {at: kept for at, kept in self._roles.items() if at[0] != name}
         items = [*members(value, (name,), name)]
         before: dict[Place | int, str] = {}
@@ -161,6 +161,14 @@ class Module(Rebuildable):
         for at, _, item in items:
             if is_tensor(item):
                 inherited = before.get(id(item)) or before.get(at) or self._roles.get(at)
+                is_new = not (role or item._leaf or id(item) in before)
+                if is_new and inherited == FROZEN and self._roles.get(at) == PARAMETER:
+                    inherited = PARAMETER  # which programs rely on, to train a new head alone
+                    if role_of(item, None) != PARAMETER:
+                        warn(
+                            f"{type(self).__name__}.{name} was frozen, but its new tensor will be "
+                            "trained. To choose, assign x.detach().requires_grad_(True or False)."
+                        )
                 roles[at] = enrolled(item, role or inherited)
             elif callable(item) and not issubclass(type(item), Module) and _hides(self, item):
                 warn(
@@ -358,6 +366,7 @@ class Module(Rebuildable):
                 x.requires_grad = False  # so that it stays frozen in any module that it is tied to
             elif is_tensor(x) and role_of(x, state[1].get(at, BUFFER)) == PARAMETER:
                 make_leaf(x, parameter=True)
+                note_parameters([x], [PARAMETER])
 
     def extra_repr(self) -> str:
         """The settings to show in `repr`."""

@@ -122,6 +122,12 @@ def frozen_held(values: Sequence[Raw], roles: Sequence[str | None]) -> list[Raw]
     return [p.stop_gradient(x) if role == FROZEN else x for x, role in zip(values, roles)]
 
 
+def note_parameters(leaves: Sequence[Any], roles: Sequence[str | None]) -> None:
+    """Makes `requires_grad` true of a transform's copies of trainable parameters, while it runs."""
+    if scope := scopes.innermost:
+        scope.parameters.update((id(x), x) for x, role in zip(leaves, roles) if role == PARAMETER)
+
+
 def seal(treedef: PyTreeDef, leaves: Sequence[Any]) -> None:
     """Makes the innermost transform refuse writes to its copies of modules, which are lost."""
     scope = scopes.innermost

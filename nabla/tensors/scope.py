@@ -34,6 +34,8 @@ class Scope:
     def __enter__(self) -> Any:
         with Clock.lock:
             Clock.now = self.start = Clock.now + 1
+        # By id, the copies of modules' trainable parameters that the running transforms have made.
+        self.parameters: dict[int, Any] = scopes.innermost.parameters if scopes.innermost else {}
         self.outer = scopes.innermost, scopes.stream, scopes.deferring
         scopes.deferring |= self.defers
         scopes.innermost, scopes.stream = self, self.stream or scopes.stream

@@ -76,8 +76,12 @@ class Imperative:
 
     @property
     def requires_grad(self: Any) -> bool:
-        """Whether what is computed from this tensor is recorded for `backward`."""
-        return type(self._value) is Recorded
+        """Whether what is computed from this tensor is recorded for `backward`.
+
+        Inside a transform, it is also true of a module's trainable parameters.
+        """
+        scope = scopes.innermost
+        return type(self._value) is Recorded or bool(scope and id(self) in scope.parameters)
 
     @requires_grad.setter
     def requires_grad(self: Any, value: bool) -> None:

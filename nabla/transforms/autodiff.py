@@ -13,13 +13,13 @@ from ..interpreters import jvp as forward
 from ..interpreters import partial_eval
 from ..interpreters.basics import instantiate
 from ..interpreters.eval import eval_program
-from ..interpreters.flags import chosen, merge
+from ..interpreters.flags import chosen, merge, others
 from ..interpreters.transpose import pull_back
 from ..ir import Raw, is_inexact
 from ..passes.marks import marked
 from ..passes.notes import listener
 from ..pytrees.flat import Flat, is_differentiable
-from ..pytrees.roles import frozen_held, released
+from ..pytrees.roles import frozen_held, note_parameters, released
 from ..pytrees.tree import LEAF, tree_map
 from ..tensors.handle import is_array, is_tensor, unwrap, wrap
 from ..tensors.scope import Scope
@@ -62,10 +62,13 @@ class Differentiated:
             )
 
     def __call__(self, *values: Raw) -> list[Raw]:
-        args, picked = self.args.copy(), self.inputs.rebuild(frozen_held(values, self.roles))
+        handles = [*map(wrap, frozen_held(values, self.roles))]
+        rest = others(self.inputs.selected, self.inputs.leaves)
+        args, picked = self.args.copy(), self.inputs.fill(handles, rest)
         for i, arg in zip(self.places, [picked] if self.single else picked):
             args[i] = arg
         with Scope(self.name):
+            note_parameters(handles, self.roles)
             out, aux = self.fun(*args, **self.kwargs), None
         if self.has_aux:
             if not isinstance(out, (tuple, list)) or len(out) != 2:

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -405,13 +406,17 @@ def trained(model):
         (lambda other: other.weight, True),
     ],
 )
-def test_a_tensor_assigned_over_a_frozen_one_is_frozen_unless_it_asks(copied, thawed, make, asks):
+def test_a_tensor_assigned_over_a_frozen_one_is_not_trained_silently(copied, thawed, make, asks):
     model, other = copied(nn.Linear(2, 2, bias=False).freeze()), nn.Linear(2, 2)
     if thawed:
         model.unfreeze()
-    model.weight = make(other)
+    is_unclear = copied is COPIES[0] and not (thawed or asks)
+    with pytest.warns(nb.errors.NablaWarning, match="was frozen") if is_unclear else nullcontext():
+        model.weight = make(other)
     assert model.weight.is_leaf and other.weight.requires_grad
-    assert trained(model) == (["weight"] if thawed or asks else [])
+    assert trained(model) == (["weight"] if thawed or asks or is_unclear else [])
+    model.weight = nb.ones((2, 2)).requires_grad_(False)
+    assert trained(model) == []
     assert trained(model.unfreeze()) == ["weight"]
 
 
@@ -441,3 +446,25 @@ def test_a_tie_to_a_copy_of_a_frozen_weight_is_frozen(copied):
     source, model = copied(nn.Linear(2, 2).freeze()), nn.Linear(2, 2)
     model.weight = source.weight
     assert trained(source) == [] and trained(model) == ["bias"]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        nb.compile,
+        lambda f: lambda m: nb.value_and_grad(f)(m)[0],
+        lambda f: lambda m: nb.compile(nb.value_and_grad(f))(m)[0],
+        lambda f: lambda m: nb.jvp(f, (m,), (m,))[0],
+        lambda f: lambda m: nb.vmap(lambda m, _: f(m), in_axes=(None, 0))(m, nb.ones(2))[0],
+        lambda f: lambda m: nb.scan(lambda m, _: (m, f(m)), m, None, length=1)[1][0],
+        lambda f: lambda m: nb.value_and_grad(nb.checkpoint(f))(m)[0],
+        lambda f: nb.compile(lambda m: f(copy.deepcopy(m))),
+    ],
+)
+def test_a_parameter_requires_a_gradient_inside_a_transform_too(transform):
+    model = nn.Linear(2, 3)
+    model.load_state_dict({name: nb.ones_like(x) for name, x in model.state_dict().items()})
+    penalty = transform(lambda m: sum((p**2).sum() for p in m.parameters() if p.requires_grad))
+    assert penalty(model).item() == 9
+    model.bias.requires_grad = False
+    assert penalty(model).item() == 6

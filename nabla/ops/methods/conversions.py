@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ConcretizationError
+from ...interpreters.record import Recorded
 from ...ir.types import INEXACT, INTEGERS, refuse_complex
 from ...tensors import dlpack
 from ...tensors import handle as h
@@ -108,7 +109,8 @@ class Conversions:
         return h.wrap(h.unwrap(self))
 
     def __deepcopy__(self: Any, memo: Any) -> Tensor:
-        return self.detach().requires_grad_() if self.requires_grad else self.__copy__()
+        is_recorded = type(self._value) is Recorded
+        return self.detach().requires_grad_() if is_recorded else self.__copy__()
 
     def __repr__(self: Any) -> str:
         try:
