@@ -392,6 +392,12 @@ def run(setup, body):
 
 
 BIG, BOXES = "[1] * 5000", "[Box(w=1) for _ in range(1500)]"
+DESCENDS = "def down(b, k): b = getattr(b, k); return b"
+WRAPS = """
+class Wrapper:
+    inner = property(lambda self: b)
+    def __getattr__(self, name): return getattr(self.inner, name)
+c = Wrapper()"""
 LOOKS = "def look(x, d): return x * d['w']"
 
 
@@ -421,6 +427,37 @@ LOOKS = "def look(x, d): return x * d['w']"
         ("b = Box()", "return x * getattr(b, 'W'.lower(), 1)", "", "b.w = 2"),
         ("b = Box(u=1, v=0)", "return x * sum(getattr(b, k) for k in 'uv')", "", "b.v = 1"),
         ("b = Box(u=Box(v=1))", "return x * functools.reduce(getattr, 'uv', b)", "", "b.u.v = 2"),
+        ("b = Box(w0=1, n=0)", "i = 0; return x * getattr(b, f'w{i:d}')", "b.n = 1", "b.w0 = 2"),
+        ("b = Box(uw=1, n=0)", "k = 'u'; return x * getattr(b, k + 'w')", "b.n = 1", "b.uw = 2"),
+        ("b = Box(w=1, n=0)", "c = b; return x * getattr(c, f'w{str()}')", "b.n = 1", "b.w = 2"),
+        ("b = Box(w=1, n=0, k='w')", "return x * getattr(b, b.k)", "b.n = 1", "b.w = 2"),
+        ("b, k = [Box(w=1, n=0)], 'w'", "return x * getattr(b[0], k)", "b[0].n = 1", "b[0].w = 2"),
+        (
+            "import numpy.ma; b = Box(k='sum', n=0)",
+            "c = b; return x * getattr(np.ma, c.k)([-1, 2])",
+            "b.n = 1",
+            "b.k = 'max'",
+        ),
+        (
+            "b = Box(u=Box(v=1))",
+            "return x * getattr(getattr(b, f'u{str()}'), chr(118))",
+            "",
+            "b.u.v = 2",
+        ),
+        (f"b = Box(w=1)\n{DESCENDS}", "return x * down(b, 'W'.lower())", "", "b.w = 2"),
+        (f"b = Box(w=1, n=0)\n{WRAPS}", "return x * c.w", "b.n = 1", "b.w = 2"),
+        ("d = {'w*': 1, 'w0': 1}", "return x * d[f'w{0}']", "", "d['w0'] = 2"),
+        ("d = {'w': 1}", "return x * d['w'] * isinstance(d, dict)", "d['n'] = 0", "d['w'] = 2"),
+        ("A = np.ones((1, 2))", "return x * A.sum(0)[0]", "", "A.resize(2, 1, refcheck=False)"),
+        ("A = np.array([0.5], object) * 2", "return x * A[0]", "", "A[0] = 0; A[0] = float('2')"),
+        ("A = np.ma.ones(1)", "return x * A.filled(2)[0]", "", "A[0] = 2"),
+        ("A = np.rec.array([(1,)], [('mask', int)])", "return x * A.mask[0]", "", "A.mask[0] = 2"),
+        (
+            f"d = {{'w': 1}}\n{LOOKS}\ng = functools.partial(look.__get__(1), d)",
+            "return x * g()",
+            "d['n'] = 0",
+            "d['w'] = 2",
+        ),
         ("class C: w = 1", "return x * getattr(C, 'W'.lower())", "", "C.w = 2"),
         ("d = {'w': 1}; get = d.get", "return x * get('w')", "", "d['w'] = 2"),
         ("d = {'w': 1}; v = d.values()", "return x * sum(v)", "", "d['w'] = 2"),
@@ -445,6 +482,7 @@ LOOKS = "def look(x, d): return x * d['w']"
         ("G, n = 1, 0", "global n; n += 1; return x * G", "n = 0", "G = 2"),
         ("b = Box(w=1, n=0)", "b.n += 1; return x * (lambda: b)().w", "b.n = 0", "b.w = 2"),
         ("d = {'w': 1, 'n': 0}", "d['n'] += 1; return x * d['w']", "d['n'] = 0", "d['w'] = 2"),
+        ("G, log = 1, []; add = log.append", "add(1); return x * G", "add(2)", "G = 2"),
         ("G, log = 1, []", "log.append(1); return x * G", "log.clear()", "G = 2"),
         (f"a = {BIG}", "return x * max(a)", "a[7] = int('1')", "a[4000] = 2"),
         (f"a = {BIG}", "return x * (sum(a) - 4999)", "", "a.append(1)"),
@@ -509,6 +547,26 @@ def test_a_field_that_python_or_a_pytree_reads(register, options, body):
     assert f(ONE).item() == 2
 
 
+@pytest.mark.parametrize("change", ["c.w[0][()] = 2", "c.w.append(1)"])
+def test_what_the_field_of_a_flattened_dataclass_holds(change):
+    setup = FIELDS.format("") + "c = C([np.ones(())])"
+    f, names = run(setup, "return x * sum(nb.tree_leaves(c))")
+    assert f(ONE).item() == 1
+    exec(change, names)
+    assert f(ONE).item() == 2
+
+
+def test_asking_which_fields_there_are_reads_none():
+    f, names = run(FIELDS.format("") + "c = C()", "return x * len(dc.fields(c))")
+    assert [f(ONE).item() for names["c"].v in range(3)] == [2] * 3 and f.stats.misses == 1
+
+
+def test_an_array_that_the_function_is_done_with_is_freed_at_once():
+    setup = "import weakref\ndef step(u): return u.T + 1"
+    body = "u = step(np.ones(1)); old = weakref.ref(u); u = step(step(u)); return x * (not old())"
+    assert run(setup, body)[0](ONE).item() == 1
+
+
 @pytest.mark.parametrize("change", ["g.__kwdefaults__['k'] = 2", "g.__kwdefaults__ = {'k': 2}"])
 def test_the_default_of_a_keyword(change):
     f, names = run("def g(x, *, k=1): return x * k", "return g(x)")
@@ -527,11 +585,34 @@ def test_an_array_that_is_too_large_to_compare_is_reported():
 
 
 @pytest.mark.peers
-def test_a_write_to_a_tensor_of_pytorchs():
-    w = pytest.importorskip("torch").ones(2)
-    f = nb.compile(lambda x: nb.sum(x * w))
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [("w", "w.data *= 3"), ("w", "w.data = 3 * w.data"), ("w.grad", "(2 * w).sum().backward()")],
+)
+def test_a_write_to_a_tensor_of_pytorchs(read, change):
+    pytest.importorskip("torch")
+    setup = "import torch; w = torch.ones(2, requires_grad=True); w.sum().backward()"
+    f, names = run(setup, f"return nb.sum(x * {read})")
     assert (f(ONE).item(), f(ONE).item(), f.stats.misses) == (2, 2, 1)
-    w *= 3
+    exec(change, names)
+    assert f(ONE).item() == 6
+
+
+@pytest.mark.peers
+def test_a_tensor_that_cannot_be_compared_is_reported():
+    w = pytest.importorskip("torch").eye(2).to_sparse()
+    with pytest.warns(nb.errors.NablaWarning, match="would not notice a write to w,"):
+        assert nb.compile(lambda x: nb.sum(x * w.to_dense()))(ONE).item() == 2
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("change", ["df.loc[0, 'a'] = 5", "df['a'] = 3 * df['a']"])
+def test_a_write_to_a_data_frame(change):
+    pytest.importorskip("pandas")
+    setup = "import pandas; df = pandas.DataFrame({'a': [1.0, 1.0], 'b': ['u', 'v']})"
+    f, names = run(setup, "return nb.sum(x * df['a'].to_numpy())")
+    assert (f(ONE).item(), f(ONE).item(), f.stats.misses) == (2, 2, 1)
+    exec(change, names)
     assert f(ONE).item() == 6
 
 

@@ -9,6 +9,8 @@ from itertools import chain, repeat
 from operator import getitem, is_
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...errors import warn
 from ...pytrees.tree import same_static
 from ...tensors.foreign import viewed
@@ -49,7 +51,7 @@ class Binding(NamedTuple):
 def reader(holder: Any, key: Any) -> Callable[[], Any]:
     """`key` is one of a container or a class, a descriptor, `len`, WHOLE or BYTES."""
     if key is BYTES:
-        return _bytes_reader(viewed(holder))
+        return _bytes_reader(holder)
     if key is WHOLE:
         values = holder.values if is_a(holder, dict) else tuple
         return lambda: _Contents((*holder, *values()))
@@ -64,18 +66,29 @@ def reader(holder: Any, key: Any) -> Callable[[], Any]:
     def read() -> Any:
         try:
             return get()
-        except (AttributeError, ValueError, IndexError):  # an empty slot or cell, or a short list
+        except Exception:  # an empty slot or cell, a short list, or an extension's refusal
             return UNBOUND
 
     return read
 
 
-def _bytes_reader(array: Any) -> Callable[[], Any]:
+def _bytes_reader(holder: Any) -> Callable[[], Any]:
     """It gives the very same object until the array is written to, and copies nothing till then."""
-    if array.nbytes > _MAX_BYTES:
-        return lambda: UNBOUND
-    last = array.ravel("K").tobytes()
-    return lambda: last if last.startswith(now := array.ravel("K")) else now.tobytes()
+
+    def read(last: Any) -> Any:
+        try:  # viewed anew, since `w.data = ...` gives a tensor of PyTorch's other memory
+            array = holder if type(holder) is np.ndarray else viewed(holder)
+        except (TypeError, ValueError, RuntimeError):  # it is masked, sparse or on a device
+            return UNBOUND
+        if array.nbytes > _MAX_BYTES:
+            return UNBOUND
+        form, flat = (array.shape, array.strides), array.ravel("K")
+        if last is not UNBOUND and form == last[1] and last[0].startswith(flat):
+            return last
+        # Objects are kept, or others could take their addresses.
+        return flat.tobytes(), form, flat.tolist() if flat.dtype == object else None
+
+    return partial(read, read(UNBOUND))
 
 
 class _Left:
@@ -95,8 +108,9 @@ def bind(name: str, holder: Any, key: Any, first: Any) -> Binding:
     now = (read := reader(holder, key))()
     if key is BYTES and now is UNBOUND:
         warn(
-            f"a compiled function would not notice a write to {name}, which is too large to "
-            "compare on each call. Convert it once with nb.asarray, or pass it as an argument."
+            f"a compiled function would not notice a write to {name}, of shape {(*holder.shape,)}, "
+            "since it compares only plain arrays of up to 16 MB. Convert it once with nb.asarray, "
+            "or pass it as an argument."
         )
     # What the function only sets up, as on its first call, is watched like any other value.
     if first is None or first is UNBOUND or is_unchanged(now, first):
@@ -144,5 +158,5 @@ def condensed(bindings: Sequence[Binding]) -> Sequence[Binding]:
 
 def _size(binding: Binding) -> int:
     if binding.place[1] is BYTES and binding.value is not UNBOUND:
-        return 16 + len(binding.value) // 200  # as so many items of a list would cost
+        return 32 + len(binding.value[0]) // 200  # as so many items of a list would cost
     return len(binding.value) if type(binding.value) is _Contents else 1

@@ -14,14 +14,16 @@ from types import CodeType
 from typing import Any
 
 # It starts at ("local", name), ("global", name) or ("globals", None), and goes on by (".", name),
-# by an item's key, which is ("constant", key) or a variable, by ("named by", such a key) for
-# `getattr`, or by one of the two below. () is unknown.
+# by an item's key, which is ("constant", key) or a variable, by ("named by", a path) for `getattr`,
+# or by LENGTH or IF_DICT. () is unknown, and ("like", "layer*") is a value such as f"layer{i}".
 Path = tuple[tuple[str, Any], ...]
 LENGTH, IF_DICT = ("length", None), ("if it is a dict", None)
+_ANY = (("like", "*"),)
 _GETTERS = [(("global", "getattr"),), (("global", "hasattr"),)]
 _SILENT = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOT_TAKEN")
 _CALLS = ("CALL", "CALL_FUNCTION", "CALL_METHOD")
 _OPERATORS = ("BINARY_OP", "COMPARE_OP", "BINARY_ADD", "BINARY_SUBTRACT", "BINARY_MULTIPLY")
+_FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "BUILD_STRING")
 
 
 class Mentions:
@@ -32,8 +34,6 @@ class Mentions:
         self.uses: dict[tuple[Path, Path | None], None] = {}
         self.attributes: dict[str, bool] = {}  # all that it may ask for, and if only to call it
         self.uses_is = False  # on something other than None
-        self.asks_any = False  # for attributes that it does not name, as `case Point(x, y)` does
-        self.optional: list[str] = []  # those that `getattr` or `hasattr` may not find
         self._stack: list[Path] = []
         ops = [*dis.get_instructions(code)]
         self.modules = [op.argval for op in ops if op.opname == "IMPORT_NAME"]
@@ -47,18 +47,22 @@ class Mentions:
         for inner in code.co_consts:  # a comprehension may be a function of its own
             if type(inner) is CodeType and inner.co_name.endswith(("comp>", "genexpr>")):
                 self._asked += (mentions := Mentions(inner))._asked
-                self.optional += mentions.optional
-                self.asks_any |= mentions.asks_any
+                for path, _ in mentions.uses:  # it may ask those of what this code holds
+                    if path[:1] == _ANY and path[1][0] == "named by":
+                        self._take(self._attribute((), _joined(path[1][1])))
+        # A `getattr` comes first, since it may widen what is noted of the others.
+        self.uses = dict.fromkeys(sorted(self.uses, key=lambda use: "named by" not in dict(use[0])))
         texts = [x for x in code.co_consts if type(x) is str and x.isidentifier()]
         for name, is_called in self._asked + [(text, False) for text in texts]:
             self.attributes[name] = self.attributes.get(name, True) and is_called
-        self.asks_any |= any(path in _GETTERS for path, _ in self.uses)
 
     def _pop(self) -> Path:
         return self._stack.pop() if self._stack else ()
 
     def _take(self, path: Path, taker: Path | None = ()) -> None:
-        if path and path[0][0] != "constant":
+        if path in _GETTERS:  # such as `reduce(getattr, names, x)`
+            path = self._attribute((), ())
+        if path and path[0][0] != "constant" and (path[0][0] != "like" or path[1:]):
             self.uses[path, taker] = None
 
     def _take_all(self) -> None:
@@ -69,15 +73,19 @@ class Mentions:
         """Whether it starts from the same value all through the code."""
         return bool(path) and (path[0][0] == "constant" or path[0][1] not in self._assigned)
 
-    def _is_key(self, path: Path) -> bool:
-        return len(path) == 1 and self._is_steady(path)
-
     def _item(self, holder: Path, key: Path) -> Path:
         self._take(key)
-        if holder and self._is_key(key):
+        if holder and len(key) == 1 and self._is_steady(key):
             return holder + key
         self._take(holder)
         return ()
+
+    def _attribute(self, holder: Path, name: Path) -> Path:
+        self._take(name)
+        if not self._is_steady(holder):
+            self._take(holder)
+            holder = _ANY
+        return (*holder, ("named by", name if self._is_steady(name) else _ANY))
 
     def _run(self, op: dis.Instruction) -> None:
         name, stack = op.opname, self._stack
@@ -117,14 +125,19 @@ class Mentions:
             right, taker = self._pop(), None if name == "IS_OP" else ()
             self.uses_is |= name == "IS_OP" and right != (("constant", None),)
             self._take(right, taker)
-            self._take(self._pop(), taker)
-            stack.append(())
+            self._take(left := self._pop(), taker)
+            stack.append(_joined(left, right) if name == "BINARY_ADD" or op.argrepr == "+" else ())
+        elif name in _FORMATS:
+            parts = [self._pop() for _ in range(1 - dis.stack_effect(op.opcode, op.arg))]
+            for part in parts:
+                self._take(part)
+            stack.append(_joined(*parts[::-1]) if name == "BUILD_STRING" else ())
         elif name not in _SILENT:
             if name in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
                 self._asked.append((op.argval, False))
             if name == "MATCH_CLASS":
                 self._asked += [(key, False) for _, keys in self._pop() for key in keys]
-                self.asks_any |= bool(op.arg)
+                self._take(self._attribute((), ()) if op.arg else ())  # as in `case Point(x, y)`
             if name == "STORE_SUBSCR":
                 self._take(self._pop())
             if name in ("STORE_ATTR", "STORE_SUBSCR") or name.endswith("_NONE"):
@@ -140,23 +153,30 @@ class Mentions:
             for default in args[1:]:
                 self._take(default)
             return self._item((*function[:-1], IF_DICT), args[0])
-        if function in _GETTERS and len(args) > 1 and self._is_key(args[1]):
-            kind, key = args[1][0]
-            if kind == "constant":
-                self.optional.append(key)
-            if kind == "constant" or self._is_key(args[0]):
-                for other in args[1:]:
-                    self._take(other)
-                return args[0] and (*args[0], ("named by", args[1][0]))
+        if function in _GETTERS and len(args) > 1:
+            self._take(args[-1])
+            return self._attribute(*args[:2])
         if function == (("global", "vars"),) and args and args[0]:
             return (*args[0], (".", "__dict__"))
         self._take(function)
         for arg in args:
             if arg and function == (("global", "len"),):
                 self._take((*arg, LENGTH))
+            elif arg is args[0] and function == (("global", "isinstance"),):
+                self._take(arg, None)
             else:
                 self._take(arg, function if self._is_steady(function) else ())
         return (("globals", None),) if function == (("global", "globals"),) else ()
+
+
+def pattern_of(path: Path) -> str:
+    """What is known of a string before the code runs."""
+    kind, text = (path if len(path) == 1 else _ANY)[0]
+    return text if kind in ("constant", "like") and type(text) is str else "*"
+
+
+def _joined(*parts: Path) -> Path:
+    return (("like", text),) if (text := "".join(map(pattern_of, parts))).strip("*") else ()
 
 
 def _variables(op: dis.Instruction) -> list[tuple[str, str]]:

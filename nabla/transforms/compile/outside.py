@@ -7,12 +7,14 @@ Places in objects that die with the trace are dropped at the end.
 
 from __future__ import annotations
 
+import fnmatch
 import gc
 import inspect
 import os
 import sys
 import threading
-from collections import deque
+import weakref
+from collections import defaultdict, deque
 from functools import cache, lru_cache, partial
 from types import (
     BuiltinMethodType,
@@ -20,8 +22,10 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
+    MethodType,
     MethodWrapperType,
     ModuleType,
 )
@@ -36,7 +40,7 @@ from ...tensors.number import Number
 from ...tensors.scope import Clock, scopes
 from ...tensors.tensor import Tensor
 from .bindings import BYTES, UNBOUND, WHOLE, Binding, bind, is_a, reader
-from .mentions import IF_DICT, LENGTH, Mentions, Path
+from .mentions import IF_DICT, LENGTH, Mentions, Path, pattern_of
 
 T = TypeVar("T")
 _LIBRARIES = frozenset(["nabla", "numpy", "scipy", "ml_dtypes", "opt_einsum"])
@@ -51,6 +55,9 @@ _PARTS = vars(FunctionType)["__code__"], vars(FunctionType)["__defaults__"]
 _KEYWORDS = vars(FunctionType)["__kwdefaults__"]
 _CACHED = type(cache(len))
 _COPIERS = "copy", "dataclasses"  # modules whose functions read every field of their first argument
+_INSPECTORS = "fields", "is_dataclass"  # but for these
+_WRITERS = "append", "appendleft", "extend", "add"  # methods that read nothing
+_FORM = "shape", "ndim", "size", "dtype", "nbytes", "device", "dim", "numel"  # of an array
 _mentions = lru_cache(maxsize=4096)(Mentions)
 _NOTHING = _mentions((lambda: None).__code__)
 _observed: set[int] = set()  # the ids of Nabla's own code that counts as the user's
@@ -72,6 +79,9 @@ class Outside:
         self._modules: dict[int, tuple[str, Any]] = {}  # which watch their own attributes
         # For each holder, by id: itself, and for each key a name and the value first met.
         self._places: dict[int, tuple[Any, dict[Any, tuple[str, Any]]]] = {}
+        self._arrays: dict[int, tuple[weakref.ref[Any], str, Any]] = {}  # too large to keep alive
+        # Patterns of the names that a piece of code hands to `getattr`, with who knows what object.
+        self._asked: dict[Mentions, set[str]] = defaultdict(set)
         self._seen: dict[Any, Any] = {}  # keeping an object stops another from taking its id
         self._ignored: dict[int, CodeType] = {}
         self._running: list[tuple[Any, Any]] = [(None, {})]  # each frame, with its variables
@@ -141,7 +151,8 @@ class Outside:
         """Such code is not followed, but it may read all of its first argument."""
         code = frame.f_code
         first = code.co_varnames[0] if code.co_argcount else ""
-        is_copier = frame.f_globals.get("__name__") in _COPIERS or code is flatten_fields.__code__
+        is_copier = frame.f_globals.get("__name__") in _COPIERS and code.co_name not in _INSPECTORS
+        is_copier |= (is_deep := code is flatten_fields.__code__)
         x = frame.f_locals.get(first) if is_copier or first == "self" else None
         if code is _REQUIRES_GRAD.fget.__code__:
             if frame.f_back is self._running[-1][0]:
@@ -155,7 +166,9 @@ class Outside:
             elif not is_a(x, type):
                 self._open(_NOTHING, name := f"a copied {type(x).__name__}", x)
                 for key in _fields(x):
-                    self._attribute(f"{name}.{key}", x, key)
+                    field = self._attribute(at := f"{name}.{key}", x, key)
+                    if is_deep and key in frame.f_locals["fields"]:
+                        self._open(_NOTHING, at, field)
 
     def _find_cells(self) -> None:
         """A frame shows the cells of its closure, which come last, only once it has ended."""
@@ -178,22 +191,14 @@ class Outside:
         mentions, is_ours = _mentions(code), id(code) in _observed
 
         def value(kind: str, name: Any) -> Any:
-            if kind in ("constant", "globals"):
-                return space if kind == "globals" else name
+            if kind in ("constant", "globals", "like"):
+                return {"constant": name, "globals": space, "like": UNBOUND}[kind]
             own = variables.get(name, UNBOUND)  # for `eval`, it may come before a global
             if kind == "local" or is_ours or (own is not UNBOUND and own is not space.get(name)):
                 return own
             return self._note(name, space, name)
 
-        def end_of(path: Path) -> tuple[str, Any]:
-            name, x = path[0][1] or "globals()", value(*path[0])
-            for step in path[1:]:
-                if not _can_change(type(x)):
-                    return name, UNBOUND
-                self._meet(name, x)
-                name, x = self._step(mentions, name, x, step, value)
-            return name, x
-
+        end_of = partial(self._end_of, mentions, value)
         capture = None if is_ours else scopes.capture
         for path, taker in mentions.uses:
             name, x = end_of(path)
@@ -209,16 +214,31 @@ class Outside:
         if capture:
             capture.uses_is |= mentions.uses_is
 
+    def _end_of(self, mentions: Mentions, value: Any, path: Path) -> tuple[str, Any]:
+        name, x = path[0][1] or "globals()", value(*path[0])
+        for step in path[1:]:
+            self._meet(name, x)
+            if step[0] == "named by":
+                key = self._end_of(mentions, value, step[1])[1]  # perhaps of a `StrEnum`
+                step = ".", str.__str__(key) if is_a(key, str) else pattern_of(step[1])
+                if x is UNBOUND or hasattr(type(x), "__get__"):  # such as a property
+                    self._asked[mentions].add(step[1])
+            if _can_change(type(x)):
+                name, x = self._step(mentions, name, x, step, value)
+            else:
+                x = UNBOUND
+        return name, x
+
     def _step(self, mentions: Mentions, name: str, x: Any, step: Any, value: Any) -> Any:
         """The name and the value one step further. If that is not known, all of x is noted."""
-        if step[0] == "named by":
-            if type(key := value(*step[1])) is not str:  # such as a member of a `StrEnum`
-                key = str.__str__(key) if is_a(key, str) else ""
-            step = ".", key
+        if step[0] == "." and "*" in step[1]:
+            for key in self._matches(name, x, step[1]):
+                self._open(mentions, at := f"{name}.{key}", self._attribute(at, x, key))
+            return name, UNBOUND
         if step[0] == ".":
-            if is_a(x, _CONTAINERS + _VIEWS) and step[1] not in ("append", "extend", "add"):
+            if is_a(x, _CONTAINERS + _VIEWS) and step[1] not in _WRITERS:
                 self._open(mentions, name, x)
-            elif _is_array(x) and step[1] not in ("shape", "ndim", "size", "dtype"):
+            elif _is_array(x) and step[1] not in _FORM:
                 self._open(mentions, name, x)
             return (name := f"{name}.{step[1]}"), self._attribute(name, x, step[1])
         if step == IF_DICT and is_a(x, dict):
@@ -238,10 +258,15 @@ class Outside:
     def _open(self, mentions: Mentions, name: str, x: Any) -> None:
         """For a value that may go anywhere: notes its items, each of its attributes that the code
         asks of any object, and the same of what these lead to."""
-        pending, start = [(name, x)], x
+        pending, start, asked = [(name, x)], x, self._asked[mentions]
         while pending:
             name, x = pending.pop()
-            if not _can_change(type(x)) or (visit := (mentions, id(x))) in self._seen:
+            if not _can_change(type(x)) or (visit := (mentions, len(asked), id(x))) in self._seen:
+                continue
+            if _is_array(x):
+                if id(x) not in self._arrays:
+                    ref = weakref.ref(x, partial(self._arrays.pop, id(x)))
+                    self._arrays[id(x)] = ref, name, reader(x, BYTES)()
                 continue
             self._seen[visit] = x
             self._meet(name, x)
@@ -250,27 +275,30 @@ class Outside:
                 items = x if is_fixed else self._note(f"an item of {name}", x, WHOLE)
                 if any(map(_can_change, set(map(type, items)))):
                     pending += [(name, item) for item in items]
-            elif _is_array(x):
-                self._note(name, x, BYTES)
-                continue
-            elif type(x) is partial and _is_users(x.func):  # whose use of its arguments is seen
+            elif type(x) is partial and _is_users(_unbound(x.func)):  # its reads will be seen
                 self._note(f"a keyword of {name}", x.keywords, WHOLE)
-                pending.append((name, x.func))
-            elif is_a(x, _VIEWS):
+                pending.append((name, _unbound(x.func)))
+            elif is_a(x, _VIEWS) and getattr(x, "__name__", "") not in _WRITERS:
                 pending += [(name, held) for held in gc.get_referents(x)]
-            keys = () if type(x) in _CONTAINERS else mentions.attributes
-            keys = [key for key in keys if _may_be_read(x, key, mentions)]
-            # An imported package or a class among the fields would lead to all of Python.
-            if mentions.asks_any and (x is start or not is_a(x, (ModuleType, type))):
-                if (own := _attributes(x)) is not None and not is_a(x, (AnyModule, FunctionType)):
-                    self._note(f"an attribute of {name}", own, len)  # one may be added
-                keys += _fields(x)
-            for key in keys:
-                pending.append((at := f"{name}.{key}", self._attribute(at, x, key)))
+            if type(x) in _CONTAINERS:
+                continue
+            keys = [key for key in mentions.attributes if _may_be_read(x, key, mentions)]
+            for pattern in asked:
+                if "*" not in pattern:
+                    keys.append(pattern)
+                # An imported package or a class among the fields would lead to all of Python.
+                elif x is start or not is_a(x, (ModuleType, type)):
+                    keys += self._matches(name, x, pattern)
+            pending += [(at := f"{name}.{key}", self._attribute(at, x, key)) for key in keys]
+
+    def _matches(self, name: str, x: Any, pattern: str) -> list[str]:
+        if (own := _attributes(x)) is not None and not is_a(x, (AnyModule, FunctionType)):
+            self._note(f"an attribute of {name}", own, len)  # one may be added
+        return fnmatch.filter(_fields(x), pattern)
 
     def _meet(self, name: str, x: Any) -> None:
         """Notes what matters of a module or a function, whatever is done with it."""
-        if id(x) in self._seen:
+        if id(x) in self._seen or not is_a(x, (AnyModule, FunctionType, _CACHED)):
             return
         self._seen[id(x)] = x
         if is_a(x, AnyModule) and x._born <= self._start:
@@ -289,7 +317,7 @@ class Outside:
     def _attribute(self, name: str, x: Any, key: str) -> Any:
         """Its value, found without running any of the user's code."""
         if is_a(x, ModuleType) and _is_library(vars(x).get("__name__")):
-            return UNBOUND
+            return part if is_a(part := vars(x).get(key), ModuleType) else UNBOUND
         if key in ("__class__", "__dict__"):
             return type(x) if key == "__class__" else _attributes(x)
         if (own := _attributes(x)) is not None:
@@ -301,6 +329,10 @@ class Outside:
                 value = self._note(name, cls, key)
                 if type(value) is MemberDescriptorType and not is_a(x, type):
                     return self._note(name, x, value)
+                if type(value) is GetSetDescriptorType and not is_a(x, type):
+                    # An extension's field, unless it is made anew each time, as a transpose is.
+                    if (read := reader(x, value))() is read():
+                        return self._note(name, x, value)
                 if value is not UNBOUND:
                     return value
         return UNBOUND
@@ -318,6 +350,10 @@ class Outside:
             for holder, keys in places.values()
             for key, (name, first) in keys.items()
         ]
+        for ref, name, first in list(self._arrays.values()):
+            if (array := ref()) is not None:
+                found.append(bind(name, array, BYTES, first))
+        self._arrays.clear()
         covered: set[int] = set()
         for name, module in self._modules.values():
             if id(module) not in covered:
@@ -349,6 +385,10 @@ def _is_users(x: Any) -> bool:
     return type(x) is FunctionType and not _is_library(x.__globals__.get("__name__"))
 
 
+def _unbound(x: Any) -> Any:
+    return x.__func__ if type(x) is MethodType else x
+
+
 def _can_change(cls: type) -> bool:
     return (
         bool(cls.__dictoffset__)
@@ -358,12 +398,10 @@ def _can_change(cls: type) -> bool:
 
 
 def _is_array(x: Any) -> bool:
-    """Whether it is an array that can be written to: NumPy's, or PyTorch's in this memory."""
-    if (torch := sys.modules.get("torch")) and type(x) in (torch.Tensor, torch.nn.Parameter):
-        return x.is_cpu and x.layout == torch.strided
-    if not is_a(x, np.ndarray) or hasattr(x, "mask"):
-        return False
-    return x.flags.writeable or _is_array(x.base)
+    """Whether it is an array that can be written to: NumPy's or PyTorch's."""
+    if is_a(x, np.ndarray):
+        return x.flags.writeable or _is_array(x.base)
+    return is_a(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _fields(x: Any) -> list[str]:
@@ -393,4 +431,4 @@ def _may_be_read(x: Any, key: str, mentions: Mentions) -> bool:
     if mentions.attributes[key]:  # `schedule.step()` does not read the number `self.step`
         own = (_attributes(x) or {}).get(key, UNBOUND)
         return _has(x, key) if own is UNBOUND else callable(own)
-    return key in mentions.optional or _has(x, key)
+    return _has(x, key)
