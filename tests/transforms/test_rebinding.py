@@ -444,6 +444,12 @@ LOOKS = "def look(x, d): return x * d['w']"
             "",
             "b.u.v = 2",
         ),
+        (
+            "b, d = Box(w=1, n=0), {'n': 1}\ndef g(b, d): return (lambda: b.w)() * d['n']",
+            "return x * g(b, d)",
+            "b.n = 1",
+            "b.w = 2",
+        ),
         (f"b = Box(w=1)\n{DESCENDS}", "return x * down(b, 'W'.lower())", "", "b.w = 2"),
         (f"b = Box(w=1, n=0)\n{WRAPS}", "return x * c.w", "b.n = 1", "b.w = 2"),
         ("d = {'w*': 1, 'w0': 1}", "return x * d[f'w{0}']", "", "d['w0'] = 2"),

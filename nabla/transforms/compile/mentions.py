@@ -39,6 +39,7 @@ class Mentions:
         self.modules = [op.argval for op in ops if op.opname == "IMPORT_NAME"]
         self._assigned = {name for op in ops for verb, name in _variables(op) if verb != "LOAD"}
         self._asked: list[tuple[str, bool]] = []
+        self._cells = code.co_cellvars + code.co_freevars
         for op in ops:
             if op.is_jump_target:
                 self._take_all()
@@ -91,7 +92,9 @@ class Mentions:
         name, stack = op.opname, self._stack
         if variables := _variables(op):
             for verb, variable in variables:
-                if verb == "LOAD":
+                if verb == "LOAD" and "FAST" in name and variable in self._cells:
+                    stack.append(())  # a cell, for a function whose own reads will be seen
+                elif verb == "LOAD":
                     stack.append((("global" if op.opcode in dis.hasname else "local", variable),))
                 else:
                     self._take_all()

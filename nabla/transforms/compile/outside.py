@@ -232,8 +232,8 @@ class Outside:
     def _step(self, mentions: Mentions, name: str, x: Any, step: Any, value: Any) -> Any:
         """The name and the value one step further. If that is not known, all of x is noted."""
         if step[0] == "." and "*" in step[1]:
-            for key in self._matches(name, x, step[1]):
-                self._open(mentions, at := f"{name}.{key}", self._attribute(at, x, key))
+            for field in self._matches(name, x, step[1]):
+                self._open(mentions, at := f"{name}.{field}", self._attribute(at, x, field))
             return name, UNBOUND
         if step[0] == ".":
             if is_a(x, _CONTAINERS + _VIEWS) and step[1] not in _WRITERS:
