@@ -272,7 +272,7 @@ class CompiledFunction(Generic[P, R]):
         values, arguments = tree_flatten((args, kwargs))
         with Outside(self.__wrapped__) as outside:
             traced, leaves = self._static.trace(arguments, values, self._exact)
-        bindings = outside.bindings()
+        bindings = outside.places.bindings()
         if isinstance(traced, Exception):
             if self._fullgraph:
                 raise traced

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dis
 import re
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -170,6 +171,9 @@ class Mentions:
             else:
                 self._take(arg, function if self._is_steady(function) else ())
         return (("globals", None),) if function == (("global", "globals"),) else ()
+
+
+mentions_of = lru_cache(maxsize=4096)(Mentions)
 
 
 def pattern_of(path: Path) -> str:
