@@ -187,6 +187,11 @@ def test_a_tower_that_never_closes_stops_with_an_error(through):
         derivative(loaded, MAX_ORDER + 1)
 
 
+def test_an_ode_whose_rules_multiply_is_saved_with_its_first_derivatives(through):
+    decayed = lambda a: nb.experimental.ode.odeint(lambda y, t: -a * y, a**0, np.arange(2.0))[1]
+    close(derivative(through(decayed, np.array(0.0)), 2), np.exp(-0.3))
+
+
 def test_a_custom_vjp_survives(through):
     clipped = nb.custom_vjp(lambda x: x)
     clipped.defvjp(lambda x: (x, None), lambda _, g: (xp.clip(g, -1, 1),))

@@ -19,6 +19,7 @@ from ...primitives.custom import LazyRule
 
 MAX_ORDER = 6  # to which rules are followed, if they keep leading to new ones
 _MAX_RULES = 500  # no rule of a further order is traced once there are this many
+_MAX_EQUATIONS = 20_000  # nor, past the second, once those so far hold this many: an ODE's multiply
 
 
 def objection(equation: Equation) -> str | None:
@@ -51,6 +52,7 @@ class RuleEncoder(Encoder):
         super().__init__()
         self._numbers: dict[Any, int] = {}
         self._found: list[LazyRule] = []  # which also keeps the ids in their keys in use
+        self._equations = 0  # of the rules in the table
 
     def value(self, value: Any) -> Any:
         if type(value) is not LazyRule:
@@ -71,7 +73,8 @@ class RuleEncoder(Encoder):
         table: list[Any] = []
         order = 0
         while pending := self._found[len(table) :]:
-            if order == MAX_ORDER or len(table) >= _MAX_RULES:
+            is_large = order >= 2 and self._equations > _MAX_EQUATIONS
+            if order == MAX_ORDER or len(table) >= _MAX_RULES or is_large:
                 why = f"each of its rules leads to a new one, and they were saved to order {order}"
                 return table + [[rule.name, why] for rule in pending]
             table += [[rule.name, self._rule(rule)] for rule in pending]
@@ -80,6 +83,7 @@ class RuleEncoder(Encoder):
 
     def _rule(self, rule: LazyRule) -> Any:
         try:
+            self._equations += len([*rule.traced.walk()])
             return self.program(rule.traced)
         except Specialize as request:
             why = f"its rule needs the value of {sorted(map(str, request.names))}"
