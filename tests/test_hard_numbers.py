@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 
 import nabla as nb
 import nabla.numpy as xp
@@ -350,3 +351,30 @@ def test_signed_and_unsigned_integers_compare_exactly(run):
     signed, unsigned = np.int64([[-1], [2**53], [2**53 + 1]]), np.uint64([2**53, 2**64 - 1])
     relations = lambda a, b: [a == b, a != b, a < b, a >= b, b <= a, b > a]
     np.testing.assert_array_equal(run(relations, signed, unsigned), relations(signed, unsigned))
+
+
+def test_integer_coordinates_keep_their_gaps(run):
+    y, down = np.float32([1, 4, 9, 16]), np.uint8([200, 150, 20, 0])
+    assert run(xp.trapezoid, y, down) == np.trapezoid(y, down.astype(float))
+    seconds = 1_700_000_000 + np.array([0, 1, 3, 7])
+    np.testing.assert_allclose(run(xp.gradient, y, seconds), np.gradient(y, seconds), 1e-6)
+
+
+def test_a_central_difference_does_not_read_its_centre(run):
+    f = np.float32([1, 1e9, 3, 4, np.nan, 8])
+    np.testing.assert_allclose(run(xp.gradient, f), np.gradient(f), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_estimates_from_16_bit_samples(dtype):
+    x = xp.asarray(np.random.default_rng(0).normal(300, 200, 1000), dtype)
+    exact, close = np.asarray(x, float), partial(np.testing.assert_allclose, rtol=1e-2)
+    options = {"bins": 7, "range": (0, 601), "density": True}
+    close(
+        xp.histogram(x, weights=abs(x) * 8, **options)[0],
+        np.histogram(exact, weights=abs(exact), **options)[0],
+    )
+    close(np.asarray(xp.polyfit(x, abs(x), 2), float), np.polyfit(exact, abs(exact), 2))
+    close(nb.scipy.stats.gaussian_kde(x * 2)(x[:3]), scipy.stats.gaussian_kde(exact * 2)(exact[:3]))
+    with nb.default_dtype(dtype):
+        assert nb.scipy.stats.rankdata(x).tolist() == scipy.stats.rankdata(exact).tolist()

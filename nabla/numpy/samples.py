@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import linalg
-from ..ir.types import FLOATS, INEXACT
+from ..ir.types import FLOATS, INEXACT, INTEGERS, accumulator
 from ..ops import elementwise as e
 from ..ops import reduction as r
 from ..ops.complex import conj
@@ -24,6 +24,11 @@ def _require(ok: Tensor, message: str) -> None:
     check(unwrap(ok), full(ok._shape, 0, DType.int64), error="ValueError", message=message)
 
 
+def _wide(x: ArrayLike) -> Tensor:
+    x = tensor_of(x)
+    return x.astype(accumulator(x.dtype))
+
+
 def histogram(
     a: ArrayLike,
     bins: ArrayLike = 10,
@@ -35,9 +40,10 @@ def histogram(
     """The count, or the sum of `weights`, in each bin; and the edges.
 
     `bins` is the edges, or a number of equal bins over `range`, by default that of the data. Only
-    the last bin holds its right edge. With `density`, the result integrates to 1.
+    the last bin holds its right edge. With `density`, the result integrates to 1. Edges and sums
+    have at least 32 bits.
     """
-    x = wrap(*e.operands("histogram", FLOATS, a))
+    x = _wide(wrap(*e.operands("histogram", FLOATS, a)))
     if weights is not None and not same_shape(tensor_of(weights)._shape, x._shape):
         raise ValueError(f"histogram: weights {tensor_of(weights).shape} do not fit {x.shape}")
     if isinstance(bins, str):
@@ -58,7 +64,7 @@ def histogram(
         edges = linspace(low - margin, high + margin, count + 1)
     x, count = ravel(x), edges._size - 1
     slots = e.where(x == edges[-1], count, searchsorted(edges, x, "right"))  # 0 is below them all
-    totals = bincount(slots, None if weights is None else ravel(weights), length=count + 1)[1:]
+    totals = bincount(slots, None if weights is None else _wide(ravel(weights)), length=count + 1)[1:]
     return (totals / (edges[1:] - edges[:-1]) / totals.sum() if density else totals), edges
 
 
@@ -77,8 +83,18 @@ def _slopes(f: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     if edge_order == 2:
         bends = (after - before) / spans
         first, last = first - gaps[0] * bends[..., :1], last + gaps[-1] * bends[..., -1:]
-    inside = before * (gaps[1:] / spans) + after * (gaps[:-1] / spans)
+    if spacing.ndim:
+        inside = before * (gaps[1:] / spans) + after * (gaps[:-1] / spans)
+    else:  # the point itself has no weight, so it may be NaN or huge
+        inside = (f[..., 2:] - f[..., :-2]) / spans
     return concatenate([first, inside, last], -1)
+
+
+def _near_zero(spacing: ArrayLike) -> ArrayLike:
+    """Integer coordinates from the first one: times since 1970 would lose their gaps in float32."""
+    if (x := tensor_of(spacing)).ndim != 1 or x.dtype not in INTEGERS:
+        return spacing
+    return (x := x.astype(DType.int64)) - x[:1]
 
 
 def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Any = None, edge_order: int = 1) -> Any:
@@ -87,7 +103,7 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Any = None, edge_order: in
     Give one spacing, or for each axis a spacing or the coordinates. At the ends the differences
     are one-sided, of order `edge_order`.
     """
-    f, *spacings = map(wrap, e.operands("gradient", INEXACT, f, *(varargs or [1])))
+    f, *spacings = map(wrap, e.operands("gradient", INEXACT, f, *map(_near_zero, varargs or [1])))
     axes = as_axes("gradient", axis, f.ndim)
     if len(spacings) == 1 and not spacings[0].ndim:
         spacings *= len(axes)
@@ -113,9 +129,10 @@ def polyfit(
     """The coefficients, highest power first, that minimise |w (polyval(c, x) - y)| for each column.
 
     `full` adds the residuals, rank, singular values and `rcond`. `cov` adds the coefficients'
-    covariance, scaled by the residuals unless it is "unscaled".
+    covariance, scaled by the residuals unless it is "unscaled". Those have at least 32 bits.
     """
-    x, y, w = map(wrap, e.operands("polyfit", INEXACT, x, y, 1 if w is None else w))
+    given = [*map(wrap, e.operands("polyfit", INEXACT, x, y, 1 if w is None else w))]
+    (x, y, w), dtype = map(_wide, given), given[0].dtype
     count = int(*as_shape("polyfit", [deg])) + 1
     if x.ndim != 1 or y.ndim > 2 or y._shape[:1] != x._shape or w._shape not in ((), x._shape):
         raise ValueError(
@@ -128,7 +145,7 @@ def polyfit(
     powers, columns = powers / sizes, (slice(None), *[None] * (y.ndim - 1))
     rcond = linalg.operands.rounding(unwrap(powers)) if rcond is None else rcond
     c, residuals, rank, values = linalg.lstsq(powers, (w[columns] if w.ndim else w) * y, rcond)
-    c = c / sizes[columns]
+    c = (c / sizes[columns]).astype(dtype)
     if full or not cov:
         return (c, residuals, rank, values, rcond) if full else c
     base = linalg.inv(conj(powers.T) @ powers) / (sizes[:, None] * sizes)

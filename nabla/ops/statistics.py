@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import primitives as p
-from ..ir import Raw
+from ..ir import Raw, is_inexact
 from ..ir.types import ARITHMETIC, FLOATS, INEXACT, refuse_complex
 from ..primitives.rules import replaced
 from ..primitives.shape import accumulator
@@ -101,6 +101,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
         if dx is not None and not (h.scalar_kind(dx) and dx == 1):
             raise ValueError("trapezoid: give the positions x or their spacing dx, not both")
         x = tensor_of(x)
+        x = x if is_inexact(x.dtype) else x.astype(DType.int64)  # or a step down would wrap
         dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
     dtype = h.promote(y, dx, inexact=True)[0].dtype
     y = y.astype(accumulator(dtype))

@@ -36,7 +36,7 @@ def take(
     """
     value, axis = along("take", unwrap(x), axis)
     index = wrap(as_index("take", indices))
-    if mode == "wrap" and value.shape[axis] != 0:
+    if mode == "wrap":
         index, mode = index % value.shape[axis], "clip"
     elif mode == "clip":
         index = e.relu(index)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ... import numpy as xp
-from ...tensors.dtypes import default_float
+from ...tensors.dtypes import inexact_dtype
 from ...tensors.handle import ArrayLike, tensor_of
 from ...tensors.tensor import Tensor
 from ...tracebacks import entry_point
@@ -36,7 +36,7 @@ def rankdata(
 
     rows = xp.ravel(a) if axis is None else xp.moveaxis(tensor_of(a), axis, -1)
     flat = rows.reshape((math.prod(rows._shape[:-1]), rows._shape[-1]))
-    out = vmap(ranks)(flat).reshape(rows._shape).astype(default_float())
+    out = vmap(ranks)(flat).reshape(rows._shape).astype(inexact_dtype())
     lost = xp.isnan(rows) if nan_policy == "omit" else xp.isnan(rows).any(-1, keepdims=True)
     out = xp.where(lost, math.nan, out / 2 if method == "average" else out)
     return out if axis is None else xp.moveaxis(out, -1, axis)
