@@ -11,7 +11,7 @@ import numpy as np
 
 from . import primitives as p
 from .derivatives.batches import refuse_lists
-from .derivatives.clipping import Clipping, is_one_number, is_plain_number, like_parameters
+from .derivatives.clipping import Clipping, is_one_number, like_parameters
 from .interpreters.flags import chosen, merge
 from .ir import ArrayType, Raw, Shape, is_float
 from .ops.elementwise import cos, log, sin, sqrt
@@ -21,7 +21,7 @@ from .pytrees.roles import BUFFER, FROZEN
 from .random.continuous import unit_interval
 from .random.keys import as_key, subkeys
 from .tensors.dtypes import DType
-from .tensors.handle import ArrayLike, is_array_like, unwrap, wrap
+from .tensors.handle import ArrayLike, is_array_like, is_known, unwrap, wrap
 from .tensors.stream import next_key
 from .tracebacks import entry_point
 from .transforms.boundary import label, transformed
@@ -70,7 +70,7 @@ def _noised(name: str, values: Sequence[Raw], std: Any, key: ArrayLike | None) -
 def _require_scale(name: str, what: str, x: Any, may_be_zero: bool) -> None:
     if not is_one_number(x):
         raise TypeError(f"{name}: {what} must be one number, but is {x!r:.60}")
-    if is_plain_number(x) and not (0 < x < math.inf or (may_be_zero and x == 0)):
+    if is_known(x) and not (0 < x < math.inf or (may_be_zero and x == 0)):
         least = "at least 0" if may_be_zero else "positive"
         raise ValueError(f"{name}: {what} must be finite and {least}, but is {x}")
 

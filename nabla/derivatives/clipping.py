@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,13 +13,12 @@ from ..interpreters.flags import chosen, merge
 from ..ops.creation import ones_like, zeros, zeros_like
 from ..ops.elementwise import sqrt, where
 from ..primitives import squared_magnitude
-from ..primitives.shape import accumulator
 from ..pytrees.flat import Flat, is_differentiable, is_numeric
 from ..pytrees.prefixes import spread_prefix
 from ..pytrees.roles import BUFFER, FROZEN
 from ..pytrees.tree import tree_flatten, tree_leaves, tree_map
 from ..tensors.dtypes import DType
-from ..tensors.handle import as_size, is_array, scalar_kind, unwrap, wrap
+from ..tensors.handle import as_size, is_array, is_known, scalar_kind, unwrap, wide, wrap
 from ..transforms.autodiff import grad
 from ..transforms.boundary import label, transformed
 from .chunks import sum_over_examples
@@ -65,11 +63,6 @@ def is_one_number(x: Any) -> bool:
     return bool(scalar_kind(x) or (is_array(x) and not x.shape))
 
 
-def is_plain_number(x: Any) -> bool:
-    # `type`, since `isinstance` would make a run-time number part of `compile`'s signature.
-    return issubclass(type(x), numbers.Real)
-
-
 class Clipping:
     """The options of `clipped_grad`, checked, and the sums in at least 32 bits.
 
@@ -94,7 +87,7 @@ class Clipping:
                 f"{name}: max_norm must be one number, or a tree of them, but is {max_norm!r:.60}"
             )
         for bound, path in zip(self.bounds, self.layers.paths("max_norm")):
-            if is_plain_number(bound) and not bound > 0:
+            if is_known(bound) and not bound > 0:
                 raise ValueError(f"{name}: {path} must be positive, but is {bound}")
         if chunk_size is not None and as_size(f"{name}: chunk_size", chunk_size) < 1:
             raise ValueError(f"{name}: chunk_size must be at least 1, but is {chunk_size}")
@@ -145,7 +138,7 @@ class Clipping:
             result = self.gradient(tree, *batch)
             grads, aux = result if self.has_aux else (result, None)
             grads = chosen(trains, chosen(params.selected, params.treedef.flatten_up_to(grads)))
-            grads = _hidden(mask, [g.astype(accumulator(g.dtype)) for g in grads])
+            grads = _hidden(mask, [*map(wide, grads)])
             grads, norms = self._clipped(grads, chosen(trains, layers))
             return grads, (self.layers.unflatten(norms), _hidden(mask, aux))
 

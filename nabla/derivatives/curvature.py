@@ -14,12 +14,11 @@ from ..interpreters.flags import cut
 from ..interpreters.laplacian import LaplacianTrace
 from ..ir import Raw
 from ..ir.types import refuse_complex
-from ..primitives.shape import accumulator
 from ..pytrees.flat import Flat, Trained, is_differentiable
 from ..pytrees.ravel import common, pieces, starts_of
 from ..pytrees.roles import FROZEN
 from ..pytrees.tree import tree_map
-from ..tensors.handle import is_array, printable, scalar_kind, unwrap, wrap
+from ..tensors.handle import is_array, printable, scalar_kind, unwrap, wide_raw, wrap
 from ..tensors.scope import Scope
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
@@ -27,7 +26,6 @@ from ..transforms.autodiff import Argnums, Differentiated, grad, jvp, linearize,
 from ..transforms.boundary import label, transformed
 from .batches import Batch, Batches, Data, Numbered, Work, untraced
 from .matrix import over_range, seed
-from .sweep import wide
 
 P = ParamSpec("P")
 Product = Callable[[Any], Any]
@@ -48,7 +46,7 @@ class _Directions:
         return p.dot(a, b, labels=(labels, labels, labels[1:]))
 
     def share(self, x: Raw) -> Raw:
-        wide = p.as_dtype(x, accumulator(x.dtype))
+        wide = wide_raw(x)
         count = p.as_dtype(p.size_value(self.axis.size), wide.dtype)
         return p.as_dtype(p.div(wide, p.leading(count, x.shape)), x.dtype)
 
@@ -136,7 +134,7 @@ def _over_batches(name: str, reduction: str | None, in_memory: Callable[..., Any
         with Scope(name, Numbered(batch.key, batch.start)):
             result = in_memory(x, v, *before, *batch.args, *after, **kwargs)
         share = batch.size if reduction == "mean" else 1
-        return {i: wrap(wide(y)) * share for i, y in enumerate(weights.matching(result, name))}
+        return {i: wrap(wide_raw(y)) * share for i, y in enumerate(weights.matching(result, name))}
 
     work = Work(name, step)
 

@@ -26,7 +26,7 @@ from ..primitives.shape import accumulator
 from ..pytrees.flat import Trained
 from ..pytrees.ravel import common
 from ..pytrees.tree import register_pytree_node
-from ..tensors.handle import ArrayLike, unwrap, wrap
+from ..tensors.handle import ArrayLike, unwrap, wide_raw, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.boundary import called, label
@@ -34,7 +34,7 @@ from ..transforms.custom import custom_jvp
 from .batches import Batch, Data, Work, as_count
 from .outer import Kind, Runs, size_of, swapped
 from .statistics import products
-from .sweep import Function, Sweep, weights_of, wide
+from .sweep import Function, Sweep, weights_of
 
 
 def _moments(left: Raw, right: Raw, max_size: int) -> Raw:
@@ -218,7 +218,7 @@ class Kronecker:
         weights, results = Trained(self._zeros()), []
         vector = weights.converted(v, "Kronecker: the vector")
         for x, runs, (_, bases, values) in zip(vector, self._outline[-1], self._blocks):
-            y = wrap(_rotated(_to_matrices(wide(x), runs), bases)) * scale(values)
+            y = wrap(_rotated(_to_matrices(wide_raw(x), runs), bases)) * scale(values)
             y = _from_matrices(_rotated(unwrap(y), bases, back=True), runs, x.shape)
             results.append(p.as_dtype(y, x.dtype))
         return weights.derivative(results)

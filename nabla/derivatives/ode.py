@@ -24,8 +24,8 @@ from ..primitives.rules import filled
 from ..pytrees.flat import Flat
 from ..pytrees.ravel import join, pieces
 from ..pytrees.tree import tree_leaves, tree_map
-from ..tensors.dtypes import DType, promote_types
-from ..tensors.handle import ArrayLike, is_array, promote, unwrap, wrap
+from ..tensors.dtypes import promote_types
+from ..tensors.handle import ArrayLike, is_array, promote, require, unwrap, wrap
 from ..tensors.scope import Scope
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
@@ -48,10 +48,6 @@ _STAGES = (
     (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84, 0),
 )
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
-
-
-def _require(ok: Tensor, value: Any, error: str, message: str) -> None:
-    p.check(unwrap(ok), unwrap(value, DType.int64), error=error, message=f"odeint: {message}")
 
 
 def _integrate(f: Callable[..., Tensor], y0: Tensor, ts: Tensor, limits: Tensor) -> Tensor:
@@ -90,7 +86,7 @@ def _integrate(f: Callable[..., Tensor], y0: Tensor, ts: Tensor, limits: Tensor)
 
         y, slope, t, dt, steps = while_loop(unfinished, attempt, (*state, 0))
         message = "it took mxstep={} steps without reaching the next time; raise mxstep"
-        _require((t >= goal) | (steps < most_steps), steps, "RuntimeError", message)
+        require((t >= goal) | (steps < most_steps), f"odeint: {message}", steps, "RuntimeError")
         y = where(t >= goal, y, math.nan)
         return (y, slope, t, dt), y
 
@@ -188,7 +184,7 @@ class _Sensitivity:
                 "forgets its past too quickly; put more times in t, or use forward mode"
             )
             retraced = (abs(end[:n] - before) <= slack).all() | ~isfinite(start).all()
-            _require(retraced, i, "RuntimeError", message)
+            require(retraced, f"odeint: {message}", i, "RuntimeError")
             return end[n:], None
 
         times = -stack([ts[1:], ts[:-1]], axis=1)
@@ -227,7 +223,7 @@ def odeint(
     dtype = promote_types(space.vector.dtype, given.dtype)
     start, ts = space.vector.astype(dtype), given.astype(dtype)
     message = "the times must increase, but t[{}] does not; to go back, negate them and func"
-    _require(ts[1:] >= ts[:-1], arange(1, ts._shape[0]), "ValueError", message)
+    require(ts[1:] >= ts[:-1], f"odeint: {message}", arange(1, ts._shape[0]))
     args = tree_map(lambda x: wrap(unwrap(x)) if is_array(x) else x, args)
 
     def flat(y: Raw, time: Raw) -> list[Raw]:
@@ -257,7 +253,7 @@ def odeint(
     limits = stop_gradient(stack([asarray(x, dtype) for x in (rtol, atol, mxstep, hmax)]))
     valid = (limits >= 0).all() & (limits[0] + limits[1] > 0) & (limits[3] > 0)
     message = "hmax and one of rtol and atol must be positive, and no limit may be negative"
-    _require(valid, 0, "ValueError", message)
+    require(valid, f"odeint: {message}")
     return vmap(space.tree)(_solve(field, held, start, ts, limits))
 
 

@@ -22,10 +22,10 @@ from ..ir import ArrayType, Atom, Program, Raw, is_float
 from ..ir.types import refuse_complex
 from ..passes.cost import estimate
 from ..passes.dead_code import remove_dead_code
-from ..primitives.shape import INDEX, accumulator
+from ..primitives.shape import INDEX
 from ..pytrees.flat import Flat, Trained
 from ..pytrees.ravel import starts_of
-from ..tensors.handle import is_array, wrap
+from ..tensors.handle import is_array, wide_raw, wrap
 from ..tensors.scope import Scope
 from ..transforms.autodiff import Differentiated, grad, scalar_only
 from .batches import Batch, Numbered
@@ -35,10 +35,6 @@ from .outer import Kind, Reader, inlined
 Function = Callable[..., Any]
 Term = Callable[[list[Any], list[Any]], list[Raw]]
 NUMBER = ArrayType((), INDEX)
-
-
-def wide(x: Raw) -> Raw:
-    return p.as_dtype(x, accumulator(x.dtype))
 
 
 def weights_of(name: str, params: Any) -> Trained:
@@ -144,7 +140,7 @@ class Sweep:
     def _pull(self, cotangents: list[Raw], batched: bool) -> list[Any]:
         values = iter(self._backward(self.is_result, cotangents, batched))
         pair = lambda: (next(values), next(values))
-        return [{kind: pair() for kind in own} or wide(next(values)) for own in self.kinds]
+        return [{kind: pair() for kind in own} or wide_raw(next(values)) for own in self.kinds]
 
     def row(self, i: Raw = None) -> list[Any]:
         """The backward pass from element `i` of the output, by default the first."""

@@ -12,8 +12,8 @@ from ..ops.elementwise import isnan, where
 from ..ops.squares import rescaled
 from ..primitives import linalg as la
 from ..primitives.rules import without
-from ..primitives.shape import Axes, accumulator
-from ..tensors.handle import ArrayLike, as_axes, promote, scalar_kind, wrap
+from ..primitives.shape import Axes
+from ..tensors.handle import ArrayLike, as_axes, promote, scalar_kind, wide_raw, wrap
 from ..tensors.tensor import Tensor
 from .factorizations import svdvals
 from .operands import as_matrices
@@ -71,9 +71,7 @@ def _of_matrices(name: str, x: Raw, axes: Axes, order: Any) -> Raw:
 
 
 def _norm(name: str, kind: Any, x: Raw, axes: Axes, order: Any, keepdims: bool) -> Tensor:
-    out = p.as_dtype(
-        kind(name, p.as_dtype(x, accumulator(x.dtype)), axes, order), real_dtype(x.dtype)
-    )
+    out = p.as_dtype(kind(name, wide_raw(x), axes, order), real_dtype(x.dtype))
     kept = [1 if a in axes else n for a, n in enumerate(x.shape)]
     return wrap(p.reshaped(out, kept) if keepdims else out)
 

@@ -9,8 +9,7 @@ from ..ops import elementwise as e
 from ..ops.creation import arange, linspace, meshgrid
 from ..ops.indexing.keys import as_index
 from ..ops.shaping import concatenate, stack
-from ..primitives import check
-from ..tensors.handle import as_shape, promote, scalar_kind, tensor_of, unwrap, wrap
+from ..tensors.handle import as_shape, promote, require, scalar_kind, tensor_of, wrap
 from ..tensors.tensor import Tensor
 
 
@@ -69,8 +68,7 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
         index = wrap(as_index(name, given))
         if how == "raise" or n == 0:
             message = f"{name}: the coordinate {{}} is outside axis {axis} of the shape {dims}"
-            ok = unwrap((index >= 0) & (index < n))
-            check(ok, unwrap(index), error="ValueError", message=message)
+            require((index >= 0) & (index < n), message, index)
         else:
             index = index % n if how == "wrap" else e.minimum(e.relu(index), n - 1)
         flat = flat + index * math.prod(dims[axis + 1 :] if order == "C" else dims[:axis])

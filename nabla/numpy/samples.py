@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import linalg
-from ..ir.types import FLOATS, INEXACT, INTEGERS, accumulator
+from ..ir.types import FLOATS, INEXACT, INTEGERS
 from ..ops import elementwise as e
 from ..ops import reduction as r
 from ..ops.complex import conj
@@ -14,19 +14,20 @@ from ..ops.indexing.gathering import bincount
 from ..ops.shaping import concatenate, moveaxis, ravel, stack
 from ..ops.sorting import searchsorted
 from ..ops.special import constant
-from ..primitives import check, full
+from ..primitives import full
 from ..tensors.dtypes import DType
-from ..tensors.handle import ArrayLike, as_axes, as_shape, same_shape, tensor_of, unwrap, wrap
+from ..tensors.handle import (
+    ArrayLike,
+    as_axes,
+    as_shape,
+    require,
+    same_shape,
+    tensor_of,
+    unwrap,
+    wide,
+    wrap,
+)
 from ..tensors.tensor import Tensor
-
-
-def _require(ok: Tensor, message: str) -> None:
-    check(unwrap(ok), full(ok._shape, 0, DType.int64), error="ValueError", message=message)
-
-
-def _wide(x: ArrayLike) -> Tensor:
-    x = tensor_of(x)
-    return x.astype(accumulator(x.dtype))
 
 
 def histogram(
@@ -43,7 +44,7 @@ def histogram(
     the last bin holds its right edge. With `density`, the result integrates to 1. Edges and sums
     have at least 32 bits.
     """
-    x = _wide(wrap(*e.operands("histogram", FLOATS, a)))
+    x = wide(wrap(*e.operands("histogram", FLOATS, a)))
     if weights is not None and not same_shape(tensor_of(weights)._shape, x._shape):
         raise ValueError(f"histogram: weights {tensor_of(weights).shape} do not fit {x.shape}")
     if isinstance(bins, str):
@@ -52,19 +53,20 @@ def histogram(
         edges = wrap(e.operands("histogram", FLOATS, bins, x)[0])
         if edges.ndim > 1 or edges._size < 2:
             raise ValueError(f"histogram: needs a vector of two edges or more, not {edges.shape}")
-        _require(edges[:-1] <= edges[1:], "histogram: the edges must increase")
+        require(edges[:-1] <= edges[1:], "histogram: the edges must increase")
     else:
         if (count := int(*as_shape("histogram", [bins]))) < 1:
             raise ValueError("histogram: needs at least one bin")
         ends = range if range is not None else (r.min(x), r.max(x)) if x._size else (0, 1)
         low, high = (Tensor(end, x.dtype) for end in ends)
         ok = e.isfinite(low) & e.isfinite(high) & (low <= high)
-        _require(ok, "histogram: the range, by default that of the data, must be finite and rise")
+        require(ok, "histogram: the range, by default that of the data, must be finite and rise")
         margin = (low == high).astype(x.dtype) / 2
         edges = linspace(low - margin, high + margin, count + 1)
     x, count = ravel(x), edges._size - 1
     slots = e.where(x == edges[-1], count, searchsorted(edges, x, "right"))  # 0 is below them all
-    totals = bincount(slots, None if weights is None else _wide(ravel(weights)), length=count + 1)[1:]
+    weights = None if weights is None else wide(ravel(weights))
+    totals = bincount(slots, weights, length=count + 1)[1:]
     return (totals / (edges[1:] - edges[:-1]) / totals.sum() if density else totals), edges
 
 
@@ -132,7 +134,7 @@ def polyfit(
     covariance, scaled by the residuals unless it is "unscaled". Those have at least 32 bits.
     """
     given = [*map(wrap, e.operands("polyfit", INEXACT, x, y, 1 if w is None else w))]
-    (x, y, w), dtype = map(_wide, given), given[0].dtype
+    (x, y, w), dtype = map(wide, given), given[0].dtype
     count = int(*as_shape("polyfit", [deg])) + 1
     if x.ndim != 1 or y.ndim > 2 or y._shape[:1] != x._shape or w._shape not in ((), x._shape):
         raise ValueError(

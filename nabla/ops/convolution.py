@@ -12,9 +12,8 @@ from typing import Any
 from .. import primitives as p
 from ..ir import Raw
 from ..ir.types import refuse_complex
-from ..primitives.shape import accumulator
 from ..tensors.dtypes import DType, extremes
-from ..tensors.handle import ArrayLike, broadcast_raw, promote, unwrap, wrap
+from ..tensors.handle import ArrayLike, broadcast_raw, promote, unwrap, wide_raw, wrap
 from ..tensors.tensor import Tensor
 from . import reduction
 from .windows import batch_rank, padded, padding_pairs, per_axis, windows
@@ -58,21 +57,17 @@ def _labels(first: int, rank: int, groups: int) -> tuple[tuple[int, ...], ...]:
     )
 
 
-def _wide(x: Raw) -> Raw:
-    return p.as_dtype(x, accumulator(x.dtype))
-
-
 def _with_bias(name: str, y: Raw, bias: Raw, dtype: Any) -> Tensor:
     if bias is not None and bias.shape != y.shape[-1:]:
         raise ValueError(f"{name}: the bias must have shape {y.shape[-1:]}, but has {bias.shape}")
-    y = y if bias is None else p.add(y, broadcast_raw(_wide(bias), y.shape))
+    y = y if bias is None else p.add(y, broadcast_raw(wide_raw(bias), y.shape))
     return wrap(p.as_dtype(y, dtype))
 
 
 def convolved(
     name: str, operands: list[Raw], stride: Any, dilation: Any, padding: Any, groups: Any
 ) -> Tensor:
-    (x, w), bias, dtype = map(_wide, operands[:2]), operands[2], operands[0].dtype
+    (x, w), bias, dtype = map(wide_raw, operands[:2]), operands[2], operands[0].dtype
     rank, (groups,) = len(w.shape) - 2, per_axis(name, "groups", groups, 1)
     if x.shape[-1] != w.shape[-2] * groups or w.shape[-1] % groups != 0:
         raise ValueError(
@@ -95,7 +90,7 @@ def overlapped(
     output_paddings: Any,
     groups: Any,
 ) -> Tensor:
-    (x, w), bias, dtype = map(_wide, operands[:2]), operands[2], operands[0].dtype
+    (x, w), bias, dtype = map(wide_raw, operands[:2]), operands[2], operands[0].dtype
     rank, (groups,) = len(w.shape) - 2, per_axis(name, "groups", groups, 1)
     first = len(x.shape) - rank - 1
     if x.shape[-1] != w.shape[-1] or w.shape[-1] % groups != 0 or 0 in x.shape[first:-1]:
@@ -238,7 +233,7 @@ def _pool(
         refuse_complex(name, value.dtype)
     fill = extremes(value.dtype)[0] if largest else 0
     stride = kernel if stride is None else stride
-    patches = windows(name, _wide(value), kernel, stride, dilation, padding, fill)
+    patches = windows(name, wide_raw(value), kernel, stride, dilation, padding, fill)
     taps = tuple(range(-2 * rank, 0, 2))
     out = (reduction.max if largest else reduction.mean)(wrap(patches), axis=taps)
     return out if patches.dtype == value.dtype else out.astype(value.dtype)

@@ -11,7 +11,17 @@ from .. import primitives as p
 from ..ir import Raw
 from ..ir.types import DTYPES, FLOATS, REALS, refuse_complex
 from ..primitives.rules import without
-from ..tensors.handle import HOST, ArrayLike, as_axes, as_size, printable, tensor_of, unwrap, wrap
+from ..tensors.handle import (
+    HOST,
+    ArrayLike,
+    as_axes,
+    as_size,
+    printable,
+    require,
+    tensor_of,
+    unwrap,
+    wrap,
+)
 from ..tensors.tensor import Tensor
 from . import elementwise as e
 from . import reduction as r
@@ -148,9 +158,8 @@ def _quantile(name: str, x: ArrayLike, q: Any, axis: Any, method: str, keepdims:
     kept, n = without(range(x.ndim), axes), math.prod(x._shape[a] for a in axes)
     if n == 0:
         raise ValueError(f"{name}: the axes {axes} of shape {x.shape} are empty")
-    ok = unwrap((q >= 0) & (q <= 1))
     message = f"{name}: q must lie between 0 and {100 if name == 'percentile' else 1}"
-    p.check(ok, p.full(q._shape, 0, np.dtype("int64")), error="ValueError", message=message)
+    require((q >= 0) & (q <= 1), message)
     lines = wrap(permuted(unwrap(x), kept + axes)).reshape(*(x._shape[a] for a in kept), n)
     ordered, position = moveaxis(sort(lines), -1, 0), q * (n - 1)
     methods = {

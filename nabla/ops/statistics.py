@@ -41,7 +41,7 @@ def running(combine: Callable[[Raw, Raw], Raw], x: Raw, axis: int) -> Raw:
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running products. They are formed by doubling, so that no derivative divides by a zero."""
     value, axis = r.along("cumprod", r.widened("cumprod", x, dtype), axis)
-    out = running(p.mul, p.as_dtype(value, accumulator(value.dtype)), axis)
+    out = running(p.mul, h.wide_raw(value), axis)
     return wrap(p.as_dtype(out, value.dtype))
 
 
@@ -134,7 +134,7 @@ def average(
         if len(axes) != 1 or not h.same_shape(w._shape, (x._shape[axes[0]],)):
             raise ValueError(f"average: weights {w.shape} do not fit axis {axis} of {x.shape}")
         w = wrap(p.broadcast(unwrap(w), shape=x._shape, axes=axes))
-    w = w.astype(accumulator(w.dtype))
+    w = h.wide(w)
     total = r.sum(x.astype(w.dtype) * w, axes, keepdims=keepdims)
     return (total / r.sum(w, axes, keepdims=keepdims)).astype(x.dtype)
 

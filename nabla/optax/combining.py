@@ -12,9 +12,8 @@ import numpy as np
 
 from ..pytrees.flat import is_differentiable, is_numeric
 from ..tensors.dtypes import DType, as_dtype
-from ..tensors.handle import scalar_kind, tensor_of
+from ..tensors.handle import is_known, scalar_kind, tensor_of
 from ..tensors.tensor import Tensor
-from .formulas import is_known
 from .leaves import Leaves, cast, widest
 from .prefixes import is_function, spread
 from .protocol import (

@@ -17,17 +17,12 @@ from ..interpreters.stage import stage_closed
 from ..ir import Raw, type_of
 from ..ops import elementwise as e
 from ..primitives.custom import LazyRule
-from ..tensors.handle import fitted, host_value, is_array, is_traced, unwrap, wrap
+from ..tensors.handle import fitted, host_value, is_array, is_known, is_traced, unwrap, wide, wrap
 from ..tensors.tensor import Tensor
 from ..transforms.control.branches import cond
-from .leaves import cast, wide, widest
+from .leaves import cast, widest
 
 Scalar = Any  # a number, or a tensor with no axes
-
-
-def is_known(x: Any) -> bool:
-    """Whether this is a number now. `isinstance` would make a run-time number static."""
-    return issubclass(type(x), (int, float, np.integer, np.floating))
 
 
 def require(name: str, below: float = math.inf, **settings: Any) -> None:

@@ -10,22 +10,15 @@ import numpy as np
 
 from .. import primitives as p
 from ..ir import Shape, is_float, type_of
-from ..primitives.shape import accumulator
 from ..pytrees.flat import is_differentiable
 from ..pytrees.prefixes import by_path
 from ..pytrees.roles import BUFFER, FROZEN, leaf_roles
 from ..pytrees.tree import tree_flatten
 from ..tensors.devices import place
 from ..tensors.dtypes import DType, as_dtype, promote_types
-from ..tensors.handle import ArrayLike, is_array_like, is_tensor, unwrap, wrap
+from ..tensors.handle import ArrayLike, is_array_like, is_tensor, unwrap, wide, wrap
 from ..tensors.tape import make_leaf, own_leaf
 from ..tensors.tensor import Tensor
-
-
-def wide(x: ArrayLike) -> Tensor:
-    """Sixteen bits cannot hold a squared gradient, `eps` or a small step, so they become 32."""
-    value = unwrap(x)
-    return wrap(p.as_dtype(value, accumulator(value.dtype)))
 
 
 def cast(x: ArrayLike, dtype: np.dtype) -> Tensor:

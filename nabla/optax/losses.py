@@ -11,10 +11,19 @@ from ..ops import elementwise as e
 from ..ops.shaping import expand_dims, moveaxis
 from ..ops.special import log_sigmoid, log_softmax
 from ..tensors.dtypes import DType
-from ..tensors.handle import ArrayLike, as_axis, result_dtype, same_shape, tensor_of, unwrap, wrap
+from ..tensors.handle import (
+    ArrayLike,
+    as_axis,
+    result_dtype,
+    same_shape,
+    tensor_of,
+    unwrap,
+    wide,
+    wrap,
+)
 from ..tensors.tensor import Tensor
 from .formulas import Scalar, like, require
-from .leaves import cast, wide
+from .leaves import cast
 
 
 def _floats(name: str, what: str, x: ArrayLike) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from ..ir import Shape
 from ..ops import elementwise as e
 from ..ops.shaping import expand_dims
+from ..tensors.handle import is_known
 from ..tensors.tensor import Tensor
 from . import formulas as f
 from .formulas import Scalar, like, require, times
@@ -40,7 +41,7 @@ class EmaState(NamedTuple):
 
 def _require_decay(name: str, corrected: bool, decay: Scalar) -> None:
     """A decay of 1 gathers no weight, which the correction of the bias divides by."""
-    if corrected or not (f.is_known(decay) and decay == 1):
+    if corrected or not (is_known(decay) and decay == 1):
         require(name, 1, decay=decay)
 
 
@@ -118,7 +119,7 @@ def scale_by_rss(
     """u / √(s + eps), where s sums every u² so far; 0 while s is."""
     require("scale_by_rss", initial_accumulator_value=initial_accumulator_value, eps=eps)
     # From a positive start s is never zero, and the guard would only cost time.
-    is_positive = f.is_known(initial_accumulator_value) and initial_accumulator_value > 1e-30
+    is_positive = is_known(initial_accumulator_value) and initial_accumulator_value > 1e-30
 
     def rule(u: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
         total = total + u * u

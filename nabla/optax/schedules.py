@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..ops import elementwise as e
-from ..tensors.handle import is_array
+from ..tensors.handle import is_array, is_known
 from ..tensors.number import Number, derive
 from .combining import inject_hyperparams as inject_hyperparams  # Optax has it here too
-from .formulas import Scalar, is_known
+from .formulas import Scalar
 from .protocol import Schedule
 
 

@@ -10,9 +10,9 @@ from ..pytrees.flat import is_numeric
 from ..pytrees.prefixes import by_path
 from ..pytrees.tree import tree_flatten, tree_map
 from ..tensors.dtypes import DType
-from ..tensors.handle import scalar_kind, tensor_of, unwrap
+from ..tensors.handle import is_known, scalar_kind, tensor_of, unwrap
 from ..tensors.tensor import Tensor
-from .formulas import branch, is_known, like, require
+from .formulas import branch, like, require
 from .leaves import ZEROS, Leaves, Moment, cast
 from .protocol import (
     GradientTransformationExtraArgs,

@@ -14,10 +14,18 @@ from ..interpreters.core import state
 from ..ir import Raw, Size
 from ..primitives import collectives as c
 from ..primitives.rules import replaced, without
-from ..primitives.shape import accumulator
 from ..pytrees.tree import tree_flatten, tree_map
 from ..tensors.dtypes import DType
-from ..tensors.handle import as_axis, as_size, is_array, promote, scalar_kind, unwrap, wrap
+from ..tensors.handle import (
+    as_axis,
+    as_size,
+    is_array,
+    promote,
+    scalar_kind,
+    unwrap,
+    wide_raw,
+    wrap,
+)
 from ..tensors.number import stand_in
 from ..tensors.tensor import Tensor
 
@@ -72,7 +80,7 @@ def _reduce(x: Any, axes: Axes, mean: bool) -> Any:
     values = [promote(a, inexact=True)[0] if mean else _countable(unwrap(a)) for a in arrays]
     dtypes = [value.dtype for value in values]
     if mean:  # a sum of 16-bit floats can overflow where their mean does not
-        values = [p.as_dtype(value, accumulator(value.dtype)) for value in values]
+        values = [*map(wide_raw, values)]
     for axis in axes if values else ():
         values = c.psum(*values, **axis)
     if mean:

@@ -23,6 +23,7 @@ from ..tensors.handle import (
     as_shape,
     broadcast_raw,
     broadcast_shapes,
+    require,
     unwrap,
     wrap,
 )
@@ -45,11 +46,6 @@ def spread(name: str, shape: Any, *parameters: Raw) -> list[Raw]:
     if broadcast_shapes(name, shape, *shapes) != shape:
         raise ValueError(f"{name}: parameters of shapes {shapes} do not fit the shape {shape}")
     return [broadcast_raw(x, shape) for x in parameters]
-
-
-def require(ok: Raw, message: str) -> None:
-    """Raises ValueError unless all of `ok` holds, in compiled code too."""
-    p.check(ok, p.full(ok.shape, 0, DType.int64), error="ValueError", message=message)
 
 
 def unit_interval(key: Raw, shape: Shape, dtype: np.dtype) -> Raw:
@@ -145,7 +141,7 @@ def truncated_normal(
     known = type(a) in HOST and type(b) in HOST
     if not (known and np.all((a <= b) & (a < START) & (b > -START))):
         a, b = spread(name, shape, a, b)
-        require(p.not_(p.lt(b, a)), f"{name}: lower must not be above upper")
+        require(wrap(p.not_(p.lt(b, a))), f"{name}: lower must not be above upper")
         x = unwrap(with_tails(*map(wrap, (x, u, a, b, p.sub(high, low)))))
     # Each end steps towards the other, so that bounds which round to one value give that value.
     a, b = spread(name, None, *(p.as_dtype(p.stop_gradient(end), dtype) for end in ends))

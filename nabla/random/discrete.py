@@ -20,12 +20,13 @@ from ..tensors.handle import (
     broadcast_raw,
     broadcast_shapes,
     is_python_data,
+    require,
     scalar_kind,
     unwrap,
     wrap,
 )
 from ..tensors.tensor import Tensor
-from .continuous import fraction_of, require, spread, standard_gumbel, unit_interval
+from .continuous import fraction_of, spread, standard_gumbel, unit_interval
 from .integers import randint
 from .keys import as_key, hashed_positions, random_bits, subkeys
 
@@ -122,7 +123,7 @@ def _weighted(key: Raw, weights: Raw, count: Size, replace: bool) -> Raw:
     (n,) = weights.shape
     zero = prim.like(weights, 0)
     valid = prim.and_(prim.le(zero, weights), prim.lt(weights, prim.like(weights, math.inf)))
-    require(valid, "choice: the weights p must be finite and not negative")
+    require(wrap(valid), "choice: the weights p must be finite and not negative")
     possible = prim.reduce_sum(prim.as_dtype(prim.lt(zero, weights), DType.int64), axes=(0,))
     enough = prim.le(prim.size_value(1 if replace else count), possible)
     message = "choice: only {} of the weights p are above zero, too few for these samples"

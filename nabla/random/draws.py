@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..primitives.shape import accumulator
-from ..tensors.handle import ArrayLike, as_shape, unwrap, wrap
+from ..tensors.handle import ArrayLike, as_shape, require, unwrap, wrap
 from ..tensors.tensor import Tensor
-from .continuous import float_dtype, require, spread
+from .continuous import float_dtype, spread
 from .keys import as_key
 
 
@@ -29,7 +29,7 @@ class Draw:
         return [wrap(x) for x in spread_out]
 
     def refuse(self, wrong: Tensor, message: str) -> None:
-        require(unwrap(~wrong), f"{self.name}: {message}")
+        require(~wrong, f"{self.name}: {message}")
 
     def not_negative(self, **values: ArrayLike) -> list[Tensor]:
         """`parameters`, which raises for a negative one. NaN passes, and gives NaN."""

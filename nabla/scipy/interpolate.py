@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import numpy as xp
-from ..random.continuous import require
-from ..tensors.handle import ArrayLike, unwrap
+from ..tensors.handle import ArrayLike, require
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..tree_util import register_pytree_node_class
@@ -47,7 +46,7 @@ class RegularGridInterpolator:
                 f"values, but got {shapes} for the shape {self.values.shape}"
             )
         for axis, x in enumerate(self.grid):
-            require(unwrap(x[1:] > x[:-1]), f"{_NAME}: the points of axis {axis} must increase")
+            require(x[1:] > x[:-1], f"{_NAME}: the points of axis {axis} must increase")
 
     def tree_flatten(self) -> Any:
         """Its tensors, and the rest."""
@@ -81,6 +80,6 @@ class RegularGridInterpolator:
             axes.append(linear if method == "linear" else nearest)
             outside = outside | (x < points[0]) | (x > points[-1])
         if self.bounds_error:
-            require(unwrap(~outside), f"{_NAME}: a point lies outside the grid")
+            require(~outside, f"{_NAME}: a point lies outside the grid")
         out = blend(lambda at: self.values[at], axes)
         return out if self.fill_value is None else xp.where(outside[trailing], self.fill_value, out)

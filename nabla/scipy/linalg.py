@@ -15,8 +15,7 @@ from ..ir.types import real_dtype
 from ..linalg.operands import as_matrices
 from ..ops.special import constant
 from ..primitives import matrix_functions
-from ..primitives.shape import accumulator
-from ..tensors.handle import ArrayLike, as_size, tensor_of, wrap
+from ..tensors.handle import ArrayLike, as_size, tensor_of, wide, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.autodiff import jvp
@@ -271,7 +270,7 @@ def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 1
     `upper_triangular` is a hint about speed, and has no effect.
     """
     given = _square("expm", A)
-    a = given.astype(accumulator(given.dtype))
+    a = wide(given)
     degree, reach = (
         (13, 5.37) if real_dtype(a.dtype) == xp.float64 else (7, 3.92)
     )  # Higham's bounds

@@ -11,8 +11,7 @@ import numpy as np
 
 from ..ir.types import FLOATS, INEXACT
 from ..ops.elementwise import operands
-from ..primitives.shape import accumulator
-from ..tensors.handle import ArrayLike, broadcast_shapes, wrap
+from ..tensors.handle import ArrayLike, broadcast_shapes, wide, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 
@@ -31,7 +30,7 @@ def widened(name: str, *xs: ArrayLike) -> tuple[list[Tensor], np.dtype]:
     """Floats of at least 32 bits that broadcast together, and the dtype for the result."""
     values = floats(name, *xs)
     broadcast_shapes(name, *(x._shape for x in values))
-    return [x.astype(accumulator(x.dtype)) for x in values], values[0].dtype
+    return [*map(wide, values)], values[0].dtype
 
 
 def elementwise(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:

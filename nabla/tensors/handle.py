@@ -14,7 +14,7 @@ from ..interpreters.basics import keep_imaginary
 from ..interpreters.core import EVAL, QUIET, Tracer, concrete, state
 from ..interpreters.record import Recorded, plain
 from ..ir import DeviceArray, Dim, Raw, Shape, Size
-from ..ir.types import BFLOAT16, COMPLEXES, DTYPES, FLOATS, INEXACT, INTEGERS
+from ..ir.types import BFLOAT16, COMPLEXES, DTYPES, FLOATS, INEXACT, INTEGERS, accumulator
 from .dtypes import CANONICAL, DType, inexact_dtype, promote_types, promote_weak, python_dtype
 from .foreign import from_foreign, is_array_type
 from .number import Number, size_behind
@@ -50,6 +50,11 @@ def _numpy_dtype(scalar: Any) -> np.dtype | None:
 def is_tensor(x: Any) -> bool:
     """Unlike `isinstance`, this does not make a run-time number static."""
     return issubclass(type(x), Tensor)
+
+
+def is_known(x: Any) -> bool:
+    """Whether this is a real number now. `isinstance` would make a run-time number static."""
+    return issubclass(type(x), (int, float, np.integer, np.floating))
 
 
 def is_array(x: Any) -> bool:
@@ -89,6 +94,21 @@ def unwrap(x: ArrayLike, dtype: np.dtype | None = None) -> Raw:
 
 def tensor_of(x: ArrayLike) -> Tensor:
     return x if is_tensor(x) else wrap(unwrap(x))
+
+
+def wide_raw(x: Raw) -> Raw:
+    """Floats of 16 bits become float32, in which squares fit and small terms count."""
+    return p.as_dtype(x, accumulator(x.dtype))
+
+
+def wide(x: ArrayLike) -> Tensor:
+    return wrap(wide_raw(unwrap(x)))
+
+
+def require(ok: Tensor, message: str, value: Any = None, error: str = "ValueError") -> None:
+    """Raises unless all of `ok` holds, in compiled code too. `value` fills the message's `{}`."""
+    shown = p.full(ok._shape, 0, DType.int64) if value is None else unwrap(value, DType.int64)
+    p.check(unwrap(ok), shown, error=error, message=message)
 
 
 def host_value(x: ArrayLike) -> Raw | None:

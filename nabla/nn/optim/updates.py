@@ -13,10 +13,10 @@ from typing import Any
 
 from ...interpreters.record import recording
 from ...optax import formulas as f
-from ...optax.leaves import Leaves, cast, wide, widest
+from ...optax.leaves import Leaves, cast, widest
 from ...optax.scaling import global_norm as global_norm
 from ...pytrees.flat import block_until_ready
-from ...tensors.handle import result_dtype, unwrap
+from ...tensors.handle import result_dtype, unwrap, wide
 from ...tensors.tensor import Tensor
 from ...tracebacks import entry_point
 from .schedules import Rate, rate_at

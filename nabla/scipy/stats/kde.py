@@ -6,8 +6,7 @@ from typing import Any
 
 from ... import linalg, random
 from ... import numpy as xp
-from ...ir.types import accumulator
-from ...tensors.handle import ArrayLike, as_shape
+from ...tensors.handle import ArrayLike, as_shape, wide
 from ...tensors.tensor import Tensor
 from ...tracebacks import entry_point
 from ...tree_util import register_pytree_node_class
@@ -27,7 +26,7 @@ class gaussian_kde:
     @entry_point
     def __init__(self, dataset: ArrayLike, bw_method: Any = None, weights: ArrayLike = None):
         data, shares = floats("gaussian_kde", dataset, 1 if weights is None else weights)
-        data, shares = (x.astype(accumulator(x.dtype)) for x in (data, shares))
+        data, shares = wide(data), wide(shares)
         self.dataset = data = xp.atleast_2d(data)
         if data.ndim != 2 or self.n < 2 or (weights is not None and shares._shape != (self.n,)):
             raise ValueError(

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from .... import numpy as xp
-from .... import primitives as p
 from ....nn import functional as F
-from ....tensors.handle import unwrap
+from ....tensors.handle import require
 from .shapes import along, span
 from .table import aten, each
 
@@ -39,8 +38,7 @@ def _index_put(x: Any, indices: list[Any], values: Any, accumulate: bool) -> Any
 
 @aten("gather")
 def _gather(x: Any, dim: int, index: Any, *, sparse_grad: bool = False) -> Any:
-    message = "gather: the index {} is negative"
-    p.check(unwrap(index >= 0), unwrap(index), error="IndexError", message=message)
+    require(index >= 0, "gather: the index {} is negative", index, "IndexError")
     corner = [slice(None if a == dim % x.ndim else n) for a, n in enumerate(index.shape)]
     return xp.take_along_axis(x[tuple(corner)], index, dim)
 

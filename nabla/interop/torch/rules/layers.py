@@ -7,12 +7,13 @@ from typing import Any
 
 from .... import numpy as xp
 from .... import primitives as p
+from ....ir.types import accumulator
 from ....nn import functional as F
 from ....ops.special import softmax
 from ....random import keyless
-from ....tensors.handle import wrap
+from ....tensors.handle import wide, wrap
 from . import channels
-from .table import aten, wide, widened
+from .table import aten
 
 
 @aten("linear")
@@ -25,7 +26,7 @@ def _last(shape: list[Any]) -> tuple[int, ...]:
 
 
 def _per_channel(x: Any, values: Any) -> Any:
-    return values if values is None else widened(values).reshape((-1, *[1] * (x.ndim - 2)))
+    return values if values is None else wide(values).reshape((-1, *[1] * (x.ndim - 2)))
 
 
 def _affine(x: Any, weight: Any, bias: Any) -> Any:
@@ -35,18 +36,18 @@ def _affine(x: Any, weight: Any, bias: Any) -> Any:
 
 @aten("layer_norm")
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float, cudnn: bool) -> Any:
-    return F.layer_norm(widened(x), weight, bias, eps, _last(shape))
+    return F.layer_norm(wide(x), weight, bias, eps, _last(shape))
 
 
 @aten("rms_norm")
 def _rms_norm(x: Any, shape: Any, weight: Any, eps: float | None) -> Any:
-    eps = float(xp.finfo(wide(x.dtype)).eps) if eps is None else eps
-    return F.rms_norm(widened(x), weight, eps, _last(shape))
+    eps = float(xp.finfo(accumulator(x.dtype)).eps) if eps is None else eps
+    return F.rms_norm(wide(x), weight, eps, _last(shape))
 
 
 @aten("group_norm")
 def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Any:
-    y = F.layer_norm(widened(x).reshape((x.shape[0], groups, -1)), eps=eps).reshape(x.shape)
+    y = F.layer_norm(wide(x).reshape((x.shape[0], groups, -1)), eps=eps).reshape(x.shape)
     return _affine(y, _per_channel(x, weight), _per_channel(x, bias))
 
 
@@ -55,7 +56,7 @@ def _batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float
 ) -> Any:
     """The result, the batch's mean and 1 / deviation, and the running mean and variance."""
-    x, axes = widened(channels.last(x)), tuple(range(x.ndim - 1))
+    x, axes = wide(channels.last(x)), tuple(range(x.ndim - 1))
     if training:
         count = math.prod(x.shape[:-1])
         if type(count) is int and count < 2:
@@ -66,7 +67,7 @@ def _batch_norm(
             mean = (1 - momentum) * mean + momentum * center
             var = (1 - momentum) * var + momentum * spread * count / (count - 1)
     else:
-        center, spread = widened(mean), widened(var)
+        center, spread = wide(mean), wide(var)
     scale = 1 / xp.sqrt(spread + eps)
     y = channels.first(_affine((x - center) * scale, weight, bias))
     return y, *((center, scale) if training else [xp.zeros(0)] * 2), mean, var
@@ -98,7 +99,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     """Unlike in `nn.functional`, a query that may attend to nothing gives zeros."""
-    query, key, value = widened(query), widened(key), widened(value)
+    query, key, value = wide(query), wide(key), wide(value)
     if enable_gqa:
         key, value = (xp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ xp.swapaxes(

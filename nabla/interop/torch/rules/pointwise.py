@@ -11,11 +11,12 @@ from typing import Any
 
 from .... import numpy as xp
 from ....ir import is_float
+from ....ir.types import accumulator
 from ....ops import elementwise, special
 from ....tensors.dtypes import DType, promote_types
 from ....tensors.handle import is_tensor, scalar_kind
 from . import channels
-from .table import RULES, aten, each, wide
+from .table import RULES, aten, each
 
 where = xp.where
 
@@ -28,7 +29,7 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, on operands in the result's dtype. That is all of PyTorch's promotion."""
 
     def rule(x: Any, *rest: Any, out_dtype: Any, **options: Any) -> Any:
-        dtype = wide(out_dtype)
+        dtype = accumulator(out_dtype)
         operands = [xp.asarray(x, dtype), *[_cast(y, dtype) for y in rest]]
         if not channels.prefer_last(operands):
             return function(*operands, **options)

@@ -7,9 +7,11 @@ from typing import Any
 
 from .... import linalg
 from .... import numpy as xp
+from ....ir.types import accumulator
 from ....ops import special
+from ....tensors.handle import wide
 from .shapes import along
-from .table import aten, each, wide, widened
+from .table import aten, each
 
 
 def _axes(x: Any, dims: Any) -> Any:
@@ -23,7 +25,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(
         x: Any, dims: Any = None, keep: bool = False, *, dtype: Any = None, out_dtype: Any
     ) -> Any:
-        x = x.astype(out_dtype).astype(wide(out_dtype))
+        x = x.astype(out_dtype).astype(accumulator(out_dtype))
         return function(x, axis=_axes(x, dims), keepdims=keep)
 
     return rule
@@ -47,14 +49,14 @@ def _extreme(position: Callable[..., Any]) -> Callable[..., Any]:
 def _spread(name: str, function: Callable[..., Any]) -> None:
     def rule(x: Any, dims: Any, *, correction: Any = None, keepdim: bool = False) -> Any:
         ddof = 1 if correction is None else correction
-        return function(widened(x), axis=_axes(x, dims), ddof=ddof, keepdims=keepdim)
+        return function(wide(x), axis=_axes(x, dims), ddof=ddof, keepdims=keepdim)
 
     each(
         {
             f"{name}.correction": rule,
             f"{name}_mean.correction": lambda x, dims, *, correction=None, keepdim=False: (
                 rule(x, dims, correction=correction, keepdim=keepdim),
-                xp.mean(widened(x), _axes(x, dims), keepdims=keepdim),
+                xp.mean(wide(x), _axes(x, dims), keepdims=keepdim),
             ),
             f"{name}.default": lambda x, unbiased: rule(x, None, correction=int(unbiased)),
             f"{name}.dim": lambda x, dims, unbiased, keep: rule(
@@ -70,7 +72,7 @@ _spread("std", xp.std)
 
 @aten("linalg_vector_norm")
 def _norm(x: Any, order: Any, dims: Any, keep: bool, *, dtype: Any = None, out_dtype: Any) -> Any:
-    x = x.astype(wide(out_dtype))
+    x = x.astype(accumulator(out_dtype))
     return linalg.vector_norm(x, axis=_axes(x, dims), keepdims=keep, ord=order)
 
 
@@ -100,7 +102,7 @@ def _add_product(x: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> An
 def _along(function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(x: Any, dim: int, to: Any = None, *, dtype: Any = None, out_dtype: Any) -> Any:
         """`to` and `dtype` ask for the result's dtype."""
-        return function(x.astype(out_dtype).astype(wide(out_dtype)), axis=dim)
+        return function(x.astype(out_dtype).astype(accumulator(out_dtype)), axis=dim)
 
     return rule
 

@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from .... import numpy as xp
+from ....ir.types import accumulator
 from ....random import keyless
-from .table import aten, each, wide
+from .table import aten, each
 
 
 def _axis(x: Any, dim: int) -> int:
@@ -142,10 +143,10 @@ each(
         ),
         "scalar_tensor": lambda value, *, dtype=None, out_dtype: xp.full((), value, out_dtype),
         "empty_permuted empty_strided": lambda sizes, order, *, dtype=None: xp.zeros(sizes),
-        "bernoulli.default": lambda p: keyless.uniform(p.shape, dtype=wide(p.dtype)) < p,
+        "bernoulli.default": lambda p: keyless.uniform(p.shape, dtype=accumulator(p.dtype)) < p,
         "bernoulli.p": lambda x, p: keyless.uniform(x.shape, dtype=xp.float32) < p,
         "exponential": lambda x, rate: (
-            -xp.log1p(-keyless.uniform(x.shape, dtype=wide(x.dtype))) / rate
+            -xp.log1p(-keyless.uniform(x.shape, dtype=accumulator(x.dtype))) / rate
         ),
         "uniform": lambda x, low, high: keyless.uniform(x.shape, low, high, dtype=x.dtype),
         "normal_functional": lambda x, mean, std: keyless.normal(x.shape, mean, std, dtype=x.dtype),

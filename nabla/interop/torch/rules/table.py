@@ -8,9 +8,6 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ....ir import is_float
-from ....tensors.dtypes import DType
-
 F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 
@@ -79,12 +76,3 @@ def bound(op: str, given: int, needed: int, keywords: tuple[str, ...]) -> Any:
     except TypeError as error:
         return f"the rule for {op} does not fit ({error})"
     return Bound(function, count, takes_dtype)
-
-
-def wide(dtype: Any) -> Any:
-    """The dtype in which PyTorch computes a result of this one: a float has at least 32 bits."""
-    return DType.float32 if is_float(dtype) and dtype.itemsize < 4 else dtype
-
-
-def widened(x: Any) -> Any:
-    return x if x is None else x.astype(wide(x.dtype))

@@ -14,10 +14,10 @@ from .... import primitives as p
 from ....ops import convolution
 from ....ops.windows import windows
 from ....tensors.dtypes import extremes
-from ....tensors.handle import unwrap, wrap
+from ....tensors.handle import unwrap, wide, wrap
 from . import channels
 from .shapes import along
-from .table import aten, each, widened
+from .table import aten, each
 
 
 def _per_axis(values: Any, rank: int) -> list[Any]:
@@ -135,7 +135,7 @@ def _pools(rank: int) -> None:
         x: Any, kernel: Any, stride: Any, pad: Any, ceil: bool, count_pad: bool, divisor: Any = None
     ) -> Any:
         options = kernel, stride, pad, 1
-        total = _pooled(widened(x), rank, xp.sum, 0, options, ceil)
+        total = _pooled(wide(x), rank, xp.sum, 0, options, ceil)
         if divisor is None and (ceil or not count_pad):
             ones = xp.ones((1, *x.shape[-rank:]), total.dtype)
             divisor = _pooled(ones, rank, xp.sum, 0, options, ceil, int(count_pad))
@@ -163,7 +163,7 @@ def _pools(rank: int) -> None:
             f"avg_pool{rank}d": average,
             f"adaptive_max_pool{rank}d": adaptive_largest,
             f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d": lambda x, sizes: _adaptive(
-                widened(x), _per_axis(sizes, rank), xp.mean
+                wide(x), _per_axis(sizes, rank), xp.mean
             ),
         }
     )
@@ -172,7 +172,7 @@ def _pools(rank: int) -> None:
 def _resized(x: Any, sizes: Any, factors: Any, taps: Callable[..., Any]) -> Any:
     """One axis at a time. `taps(n, m, step)` gives indices and weights, each a (count, m) array."""
     real = np.float64 if x.dtype == xp.float64 else np.float32  # which decides a position's floor
-    x = widened(x)
+    x = wide(x)
     for i, axis in enumerate(range(2, x.ndim)):
         n = int(x.shape[axis])
         m = int(sizes[i] if sizes else n * factors[i])
