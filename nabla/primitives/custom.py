@@ -60,16 +60,17 @@ def _jvp(
 ) -> Any:
     closed, explicit = cut(tangents, consts)
     douts: list[Raw] = [None] * len(body.outputs)
-    if by_rule := any(t is not None for t in explicit):
+    if any(t is not None for t in explicit):
         results = eval_program(rule.traced, primals + filled(primals[consts:], explicit))
         outs, douts = cut(results, len(body.outputs))
+    else:  # an outer transform may still need the rule
+        outs = custom_jvp(*primals, body=body, rule=rule, consts=consts)
     if any(t is not None for t in closed):
         # The rule says nothing about values that the function closes over, so the body does.
-        inner = body.pruned(effects=not by_rule)
-        values, extra = jvp(
+        inner = body.pruned(effects=False)
+        _, extra = jvp(
             lambda *xs: eval_program(inner, xs), primals, closed + [None] * len(explicit)
         )
-        outs = outs if by_rule else values
         douts = [a if b is None else b if a is None else add(a, b) for a, b in zip(douts, extra)]
     return outs, douts
 

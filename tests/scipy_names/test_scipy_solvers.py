@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 import scipy.ndimage
 import scipy.optimize
+import scipy.special
 from scipy_table import INPUTS, NABLA, function
 from second_order import assert_close, check_batched_and_compiled, check_second_order
 
@@ -132,6 +133,14 @@ def test_a_missing_slope_matters_only_if_it_is_asked_for():
     assert_close(nb.compile(nb.grad(special.betainc, 2))(2.0, 1.0, 0.25), 0.5, 1e-6)
     with pytest.raises(NotDifferentiableError, match="betainc has no derivative in a"):
         nb.grad(special.betainc)(2.0, 1.0, 0.25)
+
+
+def test_mixed_partials_taken_one_argument_at_a_time():
+    log_share = lambda a, x: nb.log(special.gammainc(a, x))
+    in_x = lambda a: np.exp(-1) / scipy.special.gamma(a) / scipy.special.gammainc(a, 1)
+    for first in (0, 1):
+        found = nb.grad(nb.grad(log_share, first), 1 - first)(2.0, 1.0)
+        assert_close(found, (in_x(2.0001) - in_x(1.9999)) / 2e-4, 1e-4)
 
 
 def test_imports_are_spelled_as_in_jax():

@@ -69,6 +69,13 @@ def test_closed_over_values_are_differentiated_through_the_body(define):
 
 
 @both
+def test_a_rule_outlasts_an_inner_derivative_in_a_closed_over_value(define):
+    f = lambda w, x: define(lambda v: v * w * w, lambda f, v: 7.0)(x)
+    for wrap in (lambda f: f, nb.compile):
+        assert nb.grad(lambda x: nb.value_and_grad(wrap(f))(3.0, x)[0])(2.0).item() == 7
+
+
+@both
 def test_a_late_rule_sees_captured_tensors_and_numbers_as_they_are_now(define):
     gain = nb.asarray(2.0)
     f = nb.compile(lambda x, k: define(nb.sin, lambda f, x: (k + 1) * gain * f(x))(x))
