@@ -15,12 +15,13 @@ from ..ir.types import real_dtype
 from ..linalg.operands import as_matrices
 from ..ops.special import constant
 from ..primitives import matrix_functions
-from ..tensors.handle import ArrayLike, as_size, tensor_of, wide, wrap
+from ..tensors.handle import ArrayLike, as_size, tensor_of, unwrap, wide, wrap
 from ..tensors.tensor import Tensor
 from ..tracebacks import entry_point
 from ..transforms.autodiff import jvp
 from ..transforms.control.branches import cond
 from ..transforms.control.loops import scan
+from ..transforms.custom import custom_jvp
 from .matrices import block_diag, circulant, hankel, hilbert, toeplitz
 from .operands import inexact, one_of
 
@@ -252,14 +253,35 @@ def svd(
     return linalg.svd(a, full_matrices, compute_uv)
 
 
+@custom_jvp
+def _orthonormal(a: Tensor) -> Tensor:
+    """The U of `polar`. It has a slope where singular values are equal, as their vectors do not."""
+    u, _, vt = linalg.svd(a, full_matrices=False)
+    return u @ vt
+
+
+@_orthonormal.defjvp
+def _orthonormal_jvp(primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    if primals[0]._shape[-2] < primals[0]._shape[-1]:
+        u, du = _orthonormal_jvp([primals[0].mT], [tangents[0].mT])
+        return u.mT, du.mT
+    (a,), (da,) = primals, tangents
+    u = _orthonormal(a)
+    p, inside = _adjoint(u) @ a, _adjoint(u) @ da
+    turn = wrap(matrix_functions.sylvester(unwrap(p), unwrap(inside - _adjoint(inside))))
+    du = u @ (turn - _adjoint(turn)) / 2  # rounding may leave a symmetric part, if P is singular
+    return u, du if a._shape[-2] == a._shape[-1] else du + (da - u @ inside) @ linalg.inv(p)
+
+
 @entry_point
 def polar(a: ArrayLike, side: str = "right", *, method: str = "svd") -> tuple[Tensor, Tensor]:
     """Orthonormal U and semidefinite P with U @ P = a, or P @ U for "left". It uses the SVD."""
     one_of("polar", "side", side, "right", "left")
     one_of("polar", "method", method, "svd", "qdwh")
-    u, values, vt = linalg.svd(a, full_matrices=False)
-    basis = _adjoint(vt) if side == "right" else u
-    return u @ vt, (basis * values[..., None, :]) @ _adjoint(basis)
+    given = wrap(as_matrices("polar", a))
+    u = _orthonormal(a := wide(given))
+    p = _adjoint(u) @ a if side == "right" else a @ _adjoint(u)
+    return u.astype(given.dtype), ((p + _adjoint(p)) / 2).astype(given.dtype)
 
 
 @entry_point

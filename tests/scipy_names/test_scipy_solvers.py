@@ -143,6 +143,16 @@ def test_mixed_partials_taken_one_argument_at_a_time():
         assert_close(found, (in_x(2.0001) - in_x(1.9999)) / 2e-4, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "a", [np.eye(3), np.linalg.qr(A)[0][:2], np.linalg.qr(A + 1j * S)[0][:, :2]]
+)
+def test_the_polar_factors_have_slopes_at_equal_singular_values(a):
+    move = A[: len(a), : a.shape[1]].astype(a.dtype)
+    ahead, behind = (scipy.linalg.polar(a + step * move) for step in (1e-6, -1e-6))
+    for found, x, y in zip(nb.jvp(linalg.polar, (a,), (move,))[1], ahead, behind):
+        np.testing.assert_allclose(found, (x - y) / 2e-6, atol=1e-7)
+
+
 def test_imports_are_spelled_as_in_jax():
     from nabla.scipy.stats.norm import logpdf
 

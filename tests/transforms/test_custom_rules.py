@@ -71,8 +71,8 @@ def test_closed_over_values_are_differentiated_through_the_body(define):
 @both
 def test_a_rule_outlasts_an_inner_derivative_in_a_closed_over_value(define):
     f = lambda w, x: define(lambda v: v * w * w, lambda f, v: 7.0)(x)
-    for wrap in (lambda f: f, nb.compile):
-        assert nb.grad(lambda x: nb.value_and_grad(wrap(f))(3.0, x)[0])(2.0).item() == 7
+    value = lambda x, f: nb.value_and_grad(f)(3.0, x)[0]
+    assert [nb.grad(value)(2.0, g).item() for g in (f, nb.compile(f))] == [7, 7]
 
 
 @both
