@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import linalg
-from ..ir.types import FLOATS, INEXACT
+from ..ir.types import FLOATS, INEXACT, INTEGERS
 from ..ops import elementwise as e
 from ..ops import reduction as r
 from ..ops.complex import conj
@@ -14,14 +14,20 @@ from ..ops.indexing.gathering import bincount
 from ..ops.shaping import concatenate, moveaxis, ravel, stack
 from ..ops.sorting import searchsorted
 from ..ops.special import constant
-from ..primitives import check, full
+from ..primitives import full
 from ..tensors.dtypes import DType
-from ..tensors.handle import ArrayLike, as_axes, as_shape, same_shape, tensor_of, unwrap, wrap
+from ..tensors.handle import (
+    ArrayLike,
+    as_axes,
+    as_shape,
+    require,
+    same_shape,
+    tensor_of,
+    unwrap,
+    wide,
+    wrap,
+)
 from ..tensors.tensor import Tensor
-
-
-def _require(ok: Tensor, message: str) -> None:
-    check(unwrap(ok), full(ok._shape, 0, DType.int64), error="ValueError", message=message)
 
 
 def histogram(
@@ -35,9 +41,10 @@ def histogram(
     """The count, or the sum of `weights`, in each bin; and the edges.
 
     `bins` is the edges, or a number of equal bins over `range`, by default that of the data. Only
-    the last bin holds its right edge. With `density`, the result integrates to 1.
+    the last bin holds its right edge. With `density`, the result integrates to 1. Edges and sums
+    have at least 32 bits.
     """
-    x = wrap(*e.operands("histogram", FLOATS, a))
+    x = wide(wrap(*e.operands("histogram", FLOATS, a)))
     if weights is not None and not same_shape(tensor_of(weights)._shape, x._shape):
         raise ValueError(f"histogram: weights {tensor_of(weights).shape} do not fit {x.shape}")
     if isinstance(bins, str):
@@ -46,19 +53,20 @@ def histogram(
         edges = wrap(e.operands("histogram", FLOATS, bins, x)[0])
         if edges.ndim > 1 or edges._size < 2:
             raise ValueError(f"histogram: needs a vector of two edges or more, not {edges.shape}")
-        _require(edges[:-1] <= edges[1:], "histogram: the edges must increase")
+        require(edges[:-1] <= edges[1:], "histogram: the edges must increase")
     else:
         if (count := int(*as_shape("histogram", [bins]))) < 1:
             raise ValueError("histogram: needs at least one bin")
         ends = range if range is not None else (r.min(x), r.max(x)) if x._size else (0, 1)
         low, high = (Tensor(end, x.dtype) for end in ends)
         ok = e.isfinite(low) & e.isfinite(high) & (low <= high)
-        _require(ok, "histogram: the range, by default that of the data, must be finite and rise")
+        require(ok, "histogram: the range, by default that of the data, must be finite and rise")
         margin = (low == high).astype(x.dtype) / 2
         edges = linspace(low - margin, high + margin, count + 1)
     x, count = ravel(x), edges._size - 1
     slots = e.where(x == edges[-1], count, searchsorted(edges, x, "right"))  # 0 is below them all
-    totals = bincount(slots, None if weights is None else ravel(weights), length=count + 1)[1:]
+    weights = None if weights is None else wide(ravel(weights))
+    totals = bincount(slots, weights, length=count + 1)[1:]
     return (totals / (edges[1:] - edges[:-1]) / totals.sum() if density else totals), edges
 
 
@@ -77,8 +85,18 @@ def _slopes(f: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     if edge_order == 2:
         bends = (after - before) / spans
         first, last = first - gaps[0] * bends[..., :1], last + gaps[-1] * bends[..., -1:]
-    inside = before * (gaps[1:] / spans) + after * (gaps[:-1] / spans)
+    if spacing.ndim:
+        inside = before * (gaps[1:] / spans) + after * (gaps[:-1] / spans)
+    else:  # the point itself has no weight, so it may be NaN or huge
+        inside = (f[..., 2:] - f[..., :-2]) / spans
     return concatenate([first, inside, last], -1)
+
+
+def _near_zero(spacing: ArrayLike) -> ArrayLike:
+    """Integer coordinates from the first one: times since 1970 would lose their gaps in float32."""
+    if (x := tensor_of(spacing)).ndim != 1 or x.dtype not in INTEGERS:
+        return spacing
+    return (x := x.astype(DType.int64)) - x[:1]
 
 
 def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Any = None, edge_order: int = 1) -> Any:
@@ -87,7 +105,7 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Any = None, edge_order: in
     Give one spacing, or for each axis a spacing or the coordinates. At the ends the differences
     are one-sided, of order `edge_order`.
     """
-    f, *spacings = map(wrap, e.operands("gradient", INEXACT, f, *(varargs or [1])))
+    f, *spacings = map(wrap, e.operands("gradient", INEXACT, f, *map(_near_zero, varargs or [1])))
     axes = as_axes("gradient", axis, f.ndim)
     if len(spacings) == 1 and not spacings[0].ndim:
         spacings *= len(axes)
@@ -113,9 +131,10 @@ def polyfit(
     """The coefficients, highest power first, that minimise |w (polyval(c, x) - y)| for each column.
 
     `full` adds the residuals, rank, singular values and `rcond`. `cov` adds the coefficients'
-    covariance, scaled by the residuals unless it is "unscaled".
+    covariance, scaled by the residuals unless it is "unscaled". Those have at least 32 bits.
     """
-    x, y, w = map(wrap, e.operands("polyfit", INEXACT, x, y, 1 if w is None else w))
+    given = [*map(wrap, e.operands("polyfit", INEXACT, x, y, 1 if w is None else w))]
+    (x, y, w), dtype = map(wide, given), given[0].dtype
     count = int(*as_shape("polyfit", [deg])) + 1
     if x.ndim != 1 or y.ndim > 2 or y._shape[:1] != x._shape or w._shape not in ((), x._shape):
         raise ValueError(
@@ -128,7 +147,7 @@ def polyfit(
     powers, columns = powers / sizes, (slice(None), *[None] * (y.ndim - 1))
     rcond = linalg.operands.rounding(unwrap(powers)) if rcond is None else rcond
     c, residuals, rank, values = linalg.lstsq(powers, (w[columns] if w.ndim else w) * y, rcond)
-    c = c / sizes[columns]
+    c = (c / sizes[columns]).astype(dtype)
     if full or not cov:
         return (c, residuals, rank, values, rcond) if full else c
     base = linalg.inv(conj(powers.T) @ powers) / (sizes[:, None] * sizes)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import primitives as p
-from ..ir import Raw
+from ..ir import Raw, is_inexact
 from ..ir.types import ARITHMETIC, FLOATS, INEXACT, refuse_complex
 from ..primitives.rules import replaced
 from ..primitives.shape import accumulator
@@ -41,7 +41,7 @@ def running(combine: Callable[[Raw, Raw], Raw], x: Raw, axis: int) -> Raw:
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running products. They are formed by doubling, so that no derivative divides by a zero."""
     value, axis = r.along("cumprod", r.widened("cumprod", x, dtype), axis)
-    out = running(p.mul, p.as_dtype(value, accumulator(value.dtype)), axis)
+    out = running(p.mul, h.wide_raw(value), axis)
     return wrap(p.as_dtype(out, value.dtype))
 
 
@@ -101,6 +101,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: Any = 1.0, axis: int = -
         if dx is not None and not (h.scalar_kind(dx) and dx == 1):
             raise ValueError("trapezoid: give the positions x or their spacing dx, not both")
         x = tensor_of(x)
+        x = x if is_inexact(x.dtype) else x.astype(DType.int64)  # or a step down would wrap
         dx = diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
     dtype = h.promote(y, dx, inexact=True)[0].dtype
     y = y.astype(accumulator(dtype))
@@ -133,7 +134,7 @@ def average(
         if len(axes) != 1 or not h.same_shape(w._shape, (x._shape[axes[0]],)):
             raise ValueError(f"average: weights {w.shape} do not fit axis {axis} of {x.shape}")
         w = wrap(p.broadcast(unwrap(w), shape=x._shape, axes=axes))
-    w = w.astype(accumulator(w.dtype))
+    w = h.wide(w)
     total = r.sum(x.astype(w.dtype) * w, axes, keepdims=keepdims)
     return (total / r.sum(w, axes, keepdims=keepdims)).astype(x.dtype)
 

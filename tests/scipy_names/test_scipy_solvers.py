@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 import scipy.ndimage
 import scipy.optimize
+import scipy.special
 from scipy_table import INPUTS, NABLA, function
 from second_order import assert_close, check_batched_and_compiled, check_second_order
 
@@ -132,6 +133,24 @@ def test_a_missing_slope_matters_only_if_it_is_asked_for():
     assert_close(nb.compile(nb.grad(special.betainc, 2))(2.0, 1.0, 0.25), 0.5, 1e-6)
     with pytest.raises(NotDifferentiableError, match="betainc has no derivative in a"):
         nb.grad(special.betainc)(2.0, 1.0, 0.25)
+
+
+def test_mixed_partials_taken_one_argument_at_a_time():
+    log_share = lambda a, x: nb.log(special.gammainc(a, x))
+    in_x = lambda a: np.exp(-1) / scipy.special.gamma(a) / scipy.special.gammainc(a, 1)
+    for first in (0, 1):
+        found = nb.grad(nb.grad(log_share, first), 1 - first)(2.0, 1.0)
+        assert_close(found, (in_x(2.0001) - in_x(1.9999)) / 2e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "a", [np.eye(3), np.linalg.qr(A)[0][:2], np.linalg.qr(A + 1j * S)[0][:, :2]]
+)
+def test_the_polar_factors_have_slopes_at_equal_singular_values(a):
+    move = A[: len(a), : a.shape[1]].astype(a.dtype)
+    ahead, behind = (scipy.linalg.polar(a + step * move) for step in (1e-6, -1e-6))
+    for found, x, y in zip(nb.jvp(linalg.polar, (a,), (move,))[1], ahead, behind):
+        np.testing.assert_allclose(found, (x - y) / 2e-6, atol=1e-7)
 
 
 def test_imports_are_spelled_as_in_jax():

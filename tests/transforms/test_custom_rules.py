@@ -69,6 +69,13 @@ def test_closed_over_values_are_differentiated_through_the_body(define):
 
 
 @both
+def test_a_rule_outlasts_an_inner_derivative_in_a_closed_over_value(define):
+    f = lambda w, x: define(lambda v: v * w * w, lambda f, v: 7.0)(x)
+    value = lambda x, f: nb.value_and_grad(f)(3.0, x)[0]
+    assert [nb.grad(value)(2.0, g).item() for g in (f, nb.compile(f))] == [7, 7]
+
+
+@both
 def test_a_late_rule_sees_captured_tensors_and_numbers_as_they_are_now(define):
     gain = nb.asarray(2.0)
     f = nb.compile(lambda x, k: define(nb.sin, lambda f, x: (k + 1) * gain * f(x))(x))
