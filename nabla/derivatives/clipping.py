@@ -18,7 +18,17 @@ from ..pytrees.prefixes import spread_prefix
 from ..pytrees.roles import BUFFER, FROZEN
 from ..pytrees.tree import tree_flatten, tree_leaves, tree_map
 from ..tensors.dtypes import DType
-from ..tensors.handle import as_size, is_array, is_known, scalar_kind, unwrap, wide, wrap
+from ..tensors.handle import (
+    as_size,
+    is_array,
+    is_known,
+    require,
+    scalar_kind,
+    tensor_of,
+    unwrap,
+    wide,
+    wrap,
+)
 from ..transforms.autodiff import grad
 from ..transforms.boundary import label, transformed
 from .chunks import sum_over_examples
@@ -131,6 +141,9 @@ class Clipping:
                     f"{self.name}: mask must have one bool for each example, but has dtype "
                     f"{mask.dtype} and shape {mask.shape}"
                 )
+        for bound in self.bounds:
+            if not is_known(bound):  # a negative one would turn each gradient round
+                require(~(tensor_of(bound) < 0), f"{self.name}: max_norm must not be negative")
         layers = self.layer_of_each(params)
         trains, tree = [k is not None for k in layers], params.treedef.unflatten(params.leaves)
 

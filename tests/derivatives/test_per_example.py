@@ -411,3 +411,12 @@ def test_the_dp_sgd_example_learns_within_its_budget():
 def test_examples_may_look_nothing_up(tool):
     (table,), loss = arrays((200, D)), lambda table, t: nb.sin(table[t]).sum()
     assert not nb.compile(tool(loss), backend="numpy")(table, tokens(B, 0)).any()
+
+
+def test_a_negative_bound_is_refused_at_run_time_too():
+    w, xs = nb.ones(4), nb.ones((2, 4))
+    clipped = lambda bound: nb.clipped_grad(lambda w, x: (w * x).sum(), bound)(w, xs)
+    for f in (lambda bound: clipped(nb.asarray(bound)), nb.compile(clipped)):
+        assert f(1.0).tolist() == [1] * 4
+        with pytest.raises(ValueError, match="max_norm must not be negative"):
+            f(-1.0)
