@@ -79,9 +79,9 @@ def test_types_carry_devices():
         p.add.infer([on(ir.Device("gpu", 1)), on(gpu)], {})
 
 
-def test_no_pass_recurses_on_a_program_of_100_000_equations():
+def test_no_pass_recurses_on_a_long_program():
     def f(x, sin=nb.sin):
-        for _ in range(33_400):
+        for _ in range(4 * sys.getrecursionlimit()):
             x = sin(x)
         return x
 

@@ -12,6 +12,7 @@ from nabla import nn
 from nabla.nn import functional as F
 
 torch = pytest.importorskip("torch", reason="PyTorch is the reference for these layers and losses")
+pytestmark = pytest.mark.peers
 T = torch.nn.functional
 RNG = np.random.default_rng(0)
 

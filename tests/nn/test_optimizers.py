@@ -153,6 +153,7 @@ def descend(lib, optimizer, params, steps=2):
     return np.array([p.tolist() for p in params])
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("cls", GROUPS)
 def test_parameter_groups_behave_as_in_pytorch(cls):
     torch = pytest.importorskip("torch", reason="PyTorch is the reference")
