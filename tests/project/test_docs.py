@@ -8,11 +8,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+    pytest.param(page, id=page.name, marks=[pytest.mark.peers] * ("import torch\n" in code))
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (code := "".join(BLOCK.findall(page.read_text())))
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": __name__}
