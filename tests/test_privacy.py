@@ -300,7 +300,7 @@ def test_bad_options_are_refused(net):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("per_layer", [False, True])
 def test_a_step_is_that_of_opacus(per_layer):
-    import opacus
+    opacus = pytest.importorskip("opacus", reason="Opacus is the reference")
     import torch
     from torch import nn as t
 
