@@ -60,19 +60,24 @@ def imports(module):
             yield from (name if name in MODULES else base for name in names)
 
 
+@pytest.fixture(scope="module")
+def imported():
+    return {module: set(imports(module)) for module in MODULES}
+
+
 def layer(module):
     return [*module.split("."), "__init__"][1]
 
 
-def test_there_is_no_circle_of_imports():
-    graph = {module: MODULES.keys() & imports(module) for module in MODULES}
+def test_there_is_no_circle_of_imports(imported):
+    graph = {module: MODULES.keys() & imported[module] for module in MODULES}
     assert "nabla.backends.max" in graph["nabla.backends.auto"]  # which is inside a function
     graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize("module", MODULES)
-def test_a_layer_imports_only_those_below_it(module):
-    for other in imports(module):
+def test_a_layer_imports_only_those_below_it(module, imported):
+    for other in imported[module]:
         if other in MODULES and layer(other) != layer(module):
             assert RANKS[layer(other)] < RANKS[layer(module)], other
         assert other.split(".")[0] not in ("max", "mojo") or module.startswith("nabla.backends.max")
