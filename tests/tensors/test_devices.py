@@ -84,7 +84,7 @@ def test_bad_names(bad):
 
 
 def test_the_devices_of_max_are_understood():
-    from max._core import driver
+    from max import driver
 
     assert nb.device(driver.CPU()) == nb.cpu()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -17,17 +16,9 @@ from nabla.passes.pairs import interleaved_type
 __all__ = ["MaxArray", "accelerator_count", "download", "upload"]
 
 
-@functools.cache
-def _driver() -> Any:
-    """The import is put off, since the engine does without it."""
-    from max import driver
-
-    return driver
-
-
 def accelerator_count() -> int:
     try:
-        return int(_driver().accelerator_count())
+        return int(runtime.driver.accelerator_count())
     except Exception as error:
         raise BackendError(f"MAX could not count the accelerators: {error}") from error
 
@@ -106,24 +97,23 @@ def architecture(device: Device) -> tuple[str, str]:
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Any:
-    from max.dtype import DType
-
-    return _driver().Buffer(DType[dtype.name], shape, runtime.handle(device))
+    return runtime.driver.Buffer(runtime.DType[dtype.name], shape, runtime.handle(device))
 
 
 def to_buffer(x: Raw, device: Device) -> Any:
-    """A MAX buffer on `device` with the value of `x`. A host array is always copied."""
+    """A MAX buffer on `device` with the value of `x`.
+
+    A host array is always copied, since MAX's kernels assume its own alignment. Both ways it goes
+    as bytes, since DLPack would not carry bfloat16.
+    """
     if isinstance(x, DeviceArray) and x.type.device == device:
         return x.buffer
     array = download(x)
     with runtime.reporting(f"copy an array to {device}"):
-        # MAX's kernels assume its own alignment, which NumPy's memory need not have.
-        buffer = _allocate(array.shape, array.dtype, CPU)
-        if array.size:
-            _as_array(buffer, array.dtype)[...] = array
-        if device == CPU:
-            return buffer
-        copy = buffer.to(runtime.handle(device))
+        if not array.size:
+            return _allocate(array.shape, array.dtype, device)
+        raw = runtime.driver.Buffer.from_dlpack(array.ravel().view(np.uint8))
+        copy = raw.view(runtime.DType[array.dtype.name], array.shape).copy(runtime.handle(device))
         copy.device.synchronize()
         return copy
 
@@ -135,9 +125,5 @@ def from_buffer(buffer: Any, dtype: np.dtype) -> np.ndarray:
     with runtime.reporting("copy an array to the host"):
         on_host = buffer if buffer.is_host else buffer.to(runtime.handle(CPU))
         buffer.device.synchronize()
-        return _as_array(on_host, dtype).copy()
-
-
-def _as_array(buffer: Any, dtype: np.dtype) -> np.ndarray:
-    """A view that lasts as long as the host buffer does. DLPack would not carry bfloat16."""
-    return runtime.array_at(buffer._data_ptr(), buffer.shape, dtype)
+        raw = on_host.view(runtime.DType.uint8, (buffer.num_elements * dtype.itemsize,))
+        return np.ndarray(buffer.shape, dtype, np.from_dlpack(raw)).copy()

@@ -1,4 +1,8 @@
-"""Loads compiled graphs. It uses only `max._core`, which imports ten times sooner than the rest."""
+"""Loads compiled graphs.
+
+Sessions come from the private `max._core.engine`. Importing `max.engine` takes four times as long
+as all the rest, and its session takes over the process's SIGUSR2.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,14 @@ from nabla.ir import CPU, Device
 
 os.environ.setdefault("MODULAR_TELEMETRY_ENABLED", "0")
 try:
-    import max._core as core
+    from max import driver as driver
+    from max._core import engine
+    from max.dtype import DType as DType
 except ImportError as error:
     raise BackendError(f"MAX cannot be imported ({error}); reinstall the `max` package") from error
 
 Execute = Callable[[list[Any]], list[Any]]
-VERSION: str = core.__version__
+VERSION: str = driver.__version__
 _lock = threading.Lock()
 _owner: int | None = None  # the process that started MAX's threads
 is_orphan = False
@@ -79,7 +85,7 @@ def _refuse_orphan() -> None:
 @functools.cache
 def _threads() -> Any:
     """Only a session reads MAX's thread settings, and it aborts if a device came first."""
-    return core.engine.InferenceSession([], [], 0)
+    return engine.InferenceSession([], [], 0)
 
 
 @functools.cache
@@ -87,18 +93,18 @@ def handle(device: Device) -> Any:
     with reporting(f"open {device}"):
         if "MODULAR_THREAD_BUSY_WAIT_US" in os.environ:
             _threads()
-        return core.driver.CPU() if device == CPU else core.driver.Accelerator(device.id)
+        return driver.CPU() if device == CPU else driver.Accelerator(device.id)
 
 
 @functools.cache
 def _session(devices: tuple[Device, ...]) -> Any:
-    return core.engine.InferenceSession([*map(handle, devices), handle(CPU)], [], 0)
+    return engine.InferenceSession([*map(handle, devices), handle(CPU)], [], 0)
 
 
 def host_buffer(array: np.ndarray) -> Any:
     """A MAX buffer over the memory of a writable, contiguous array."""
     with reporting("read an array"):
-        return core.driver.Buffer._from_dlpack(array)
+        return driver.Buffer.from_dlpack(array)
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -112,7 +118,7 @@ def load(artifact: bytes, accelerators: tuple[Device, ...]) -> dict[str, Execute
     """For each graph of an artifact, by name, the function that runs it on a list of buffers."""
     with reporting("load a compiled graph"), _lock:
         session = _session(accelerators)
-        models = session._load_all(session._wrap_compiled(core.engine.read(artifact)), {})
+        models = session._load_all(session._wrap_compiled(engine.read(artifact)), {})
     return {model.name: _guarded(model._execute_device_tensors) for model in models}
 
 
