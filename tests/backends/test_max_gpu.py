@@ -1,5 +1,8 @@
 """The GPU lowering. Without a GPU it is compiled for a virtual one, and run on MAX's CPU device."""
 
+import functools
+import threading
+
 import gpu_cases
 import max_cases
 import numpy as np
@@ -7,11 +10,13 @@ import pytest
 from gpu_cases import GPU, SM_90, slow
 from max_cases import BF16, F32, F64, Cases, assert_close, normal, rng, staged, whole
 
+import nabla as nb
 from nabla import primitives as p
 from nabla.errors import BackendError, NablaWarning
 from nabla.interpreters.eval import eval_program
 from nabla.interpreters.stage import stage_closed
 from nabla.ir import ArrayType, Device, symbol, type_of
+from nabla.tensors import handle
 
 pytestmark = pytest.mark.max
 cases = Cases()
@@ -85,6 +90,7 @@ add("deep-product", matmul, full(3, 100_003), full(100_003, 2), judge=exactly(ma
 a, b = full(2048, 16), np.floor(full(16, 2048) * 2**20) / 2**20
 a[0, 0], a[1, 1], a[2], b[0, 0] = np.inf, np.nan, 0, 1
 a[2, 2], b[2] = np.finfo(F32).max, b[2] / 2
+b[0, 1], a[3, 3], b[3, 3] = 0, -1.0003e30, 1e30  # an infinity times zero, and a term that overflows
 add("large-product", matmul, a, b, judge=exactly(matmul), ulps=8)
 # The last is the float64 nearest to a multiple of pi / 2. NumPy's cosine of it can be 7 units off.
 angles = [*(rng.uniform(-1, 1, 200) * 10 ** rng.uniform(0, 38, 200)), 6381956970095103 * 2.0**797]
@@ -104,6 +110,8 @@ for dtype in (F32, F64):
     add(f"pow-{dtype}", p.pow, *pairs(dtype), ulps=4)
 trigamma = lambda x: p.polygamma(x, n=1)
 add("polygamma", trigamma, full(50) * 9 - 8.5, judge=exactly(trigamma), ulps=4)
+for name in ("erfcx", "ndtri"):
+    add(name, functools.partial(p.special, name=name), (full(50) - 1).astype(BF16), ulps=1)
 add("narrow-sines", lambda x: [p.sin(x), p.cos(x)], edges(BF16), ulps=1)
 add("narrow-pow", p.pow, *pairs(BF16), ulps=1)
 add("on-host", lambda x: p.argsort(x, axis=1), holes)
@@ -184,6 +192,40 @@ def test_elementwise_functions_stay_on_the_device(dtype):
     names = "sin cos tan exp log tanh erf erfc erf_inv lgamma asinh acos sqrt".split()
     every = lambda x: [*(getattr(p, name)(x) for name in names), p.pow(x, x), p.rem(x, x)]
     assert ops_of(every, ArrayType((8,), dtype, GPU)).count("custom") == len(names) + 2
+    assert "custom" in ops_of(lambda x: p.special(x, name="ndtri"), ArrayType((8,), dtype, GPU))
+
+
+@pytest.mark.parametrize(
+    "function, warned",
+    [
+        (lambda x: nb.linalg.solve(x, x), ["solve of float32"]),
+        (lambda x: nb.fft.fft(x).real, ["fft of complex64"]),
+        (lambda x: nb.scipy.special.i0e(x), ["i0e of float32"]),
+        (lambda x: nb.pure_callback(np.sin, x, x), []),
+        (lambda x: x[:0].sum(0), []),
+    ],
+)
+def test_a_trip_to_the_host_that_nobody_asked_for_warns(function, warned, recwarn):
+    from nabla.backends.max import prepare
+
+    raw = lambda x: [handle.unwrap(function(handle.wrap(x)))]
+    prepare(stage_closed(raw, [ArrayType((3, 3), F32, GPU)]), SM_90)
+    texts = [str(w.message) for w in recwarn]
+    assert [text[len("this ") : text.index(" has no GPU kernel")] for text in texts] == warned
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_compile(monkeypatch):
+    from nabla.backends.max import prepare, runtime
+
+    plan = prepare(stage_closed(lambda x: [p.neg(x)], [ArrayType((3,), F32, GPU)]), SM_90)
+    ended = threading.Event()
+    monkeypatch.setattr(plan, "graphs", lambda seconds: ended.wait(10))
+    has_ended = plan.start_compiling()
+    assert not has_ended(0)
+    monkeypatch.setattr(runtime, "is_orphan", True)
+    with pytest.raises(BackendError, match="do not survive a fork"):
+        has_ended(None)
+    ended.set()
 
 
 def test_tf32_is_only_for_those_who_ask(monkeypatch):

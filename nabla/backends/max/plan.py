@@ -92,8 +92,12 @@ class Plan:
             with _one_at_a_time:
                 return self.graphs(seconds)
 
+        def has_ended(deadline: float | None) -> bool:
+            runtime.refuse_orphan()  # which has no thread to end the compile
+            return compiler.ends_by(future, deadline) and bool(future.result())
+
         future = compiler.in_background(work)
-        return lambda deadline: compiler.ends_by(future, deadline) and bool(future.result())
+        return has_ended
 
     def load(self) -> Callable[..., list[Raw]]:
         """The function from raw inputs to fresh raw outputs."""

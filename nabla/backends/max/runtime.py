@@ -58,7 +58,7 @@ os.register_at_fork(after_in_child=_after_fork)
 def reporting(action: str) -> contextlib.AbstractContextManager[None]:
     """Guards any use of MAX's runtime."""
     global _owner
-    _refuse_orphan()
+    refuse_orphan()
     _owner = os.getpid()
     return translating(action)
 
@@ -74,7 +74,7 @@ def translating(action: str) -> Iterator[None]:
         raise BackendError(f"MAX could not {action}: {error}") from error
 
 
-def _refuse_orphan() -> None:
+def refuse_orphan() -> None:
     if is_orphan:
         raise BackendError(
             "MAX's threads do not survive a fork, so this child process cannot run on MAX; start "
@@ -125,7 +125,7 @@ def load(artifact: bytes, accelerators: tuple[Device, ...]) -> dict[str, Execute
 def _guarded(execute: Execute) -> Execute:
     def guarded(buffers: list[Any]) -> list[Any]:
         if is_orphan:
-            _refuse_orphan()
+            refuse_orphan()
         try:
             return execute(buffers)
         except Exception as error:

@@ -18,7 +18,7 @@ from .c_library import sqrt
 from .elements import *
 from .maths import *
 from .powers import power
-from .special import erf, erf_inv, erfc, lgamma, polygamma
+from .special import erf, erf_inv, erfc, erfcx, lgamma, ndtri, polygamma
 """
 _OPERANDS, _SIZES = 4, 8
 

@@ -33,6 +33,8 @@ def element(name: str, result: np.dtype, dtypes: list[np.dtype], **params: Any) 
     operands = [_operand(i, dtype) for i, dtype in enumerate(dtypes)]
     if name == "threefry":
         value = formulas.threefry(*operands)[params["word"]]
+    elif name in formulas.SPECIAL:
+        value = formulas.special(operands[0], name)
     else:
         value = formulas.apply(name, result, *operands, **params)
     text = _text(value)

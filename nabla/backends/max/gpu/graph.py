@@ -46,6 +46,8 @@ def supports(equation: Equation) -> bool:
         return params["op"] == "add" and types[0].dtype != BOOL
     if name == "dot":
         return types[0].dtype != BOOL
+    if name == "special":
+        return params["name"] in formulas.SPECIAL
     if name in formulas.NAMES:
         return not elementwise.needs_host(name, types[0].dtype)
     return name in RULES or name in _REDUCTIONS or name == "threefry"
@@ -72,6 +74,8 @@ class Graph:
             return [self.apply(name, out.dtype, *xs, word=word) for word in range(2)]
         if name in formulas.NAMES:
             return [self.apply(name, out.dtype, *xs, **params)]
+        if name == "special":
+            return [self.apply(params["name"], out.dtype, *xs)]
         if name in _REDUCTIONS:
             return [self.reduce(_REDUCTIONS[name], xs[0], **params)]
         return [RULES[name](self, *xs, **params)]
@@ -350,12 +354,15 @@ class Graph:
             rows = self.reshape(x, (outer, inner))
             return self.launch("halves", ((outer, 3, inner), dtype), [rows], ["x0.1", low_place])
 
-        if dtype == formulas.FLOAT32 and not settings.allows_tf32():
-            a, b = halves(a, count * m, depth, 0), halves(b, count, depth * n, 1)
-            depth *= 3
-        lead = () if count == 1 else (count,)
-        a, b = self.reshape(a, (*lead, m, depth)), self.reshape(b, (*lead, depth, n))
-        return self.op("matmul", (*lead, m, n), dtype, a, b)
+        def matmul(a: Node, b: Node, depth: Size) -> Node:
+            lead = () if count == 1 else (count,)
+            a, b = self.reshape(a, (*lead, m, depth)), self.reshape(b, (*lead, depth, n))
+            return self.reshape(self.op("matmul", (*lead, m, n), dtype, a, b), (count, m, n))
+
+        if dtype != formulas.FLOAT32 or settings.allows_tf32():
+            return matmul(a, b, depth)
+        split = matmul(halves(a, count * m, depth, 0), halves(b, count, depth * n, 1), 3 * depth)
+        return self.launch("mended", split.type[:2], [a, b, split], ["out.1", "out.2", "x0.2", 1])
 
 
 RULES: dict[str, Callable[..., Node]] = {

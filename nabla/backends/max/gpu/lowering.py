@@ -58,6 +58,24 @@ def _all(flags: ArrayType) -> Program:
     return stage_closed(lambda x: [p.reduce_min(x, axes=axes)], [flags])
 
 
+def _warn_of_copies(equation: Equation) -> None:
+    """Unless the host is where the user asked for it to run, as for a print or a callback."""
+    inner = equation.params["body"].equations if equation.primitive is p.callback.on_host else []
+    # What has complex operands is wrapped, among the ops that join and part them.
+    joins = (p.complex, p.real, p.imag)
+    subject = next((e for e in inner if e.primitive not in joins), equation)
+    primitive, params = subject.primitive, subject.params
+    if primitive.user_kernel or subject.effects or primitive is p.callback.callback:
+        return
+    taken, given = (
+        [a.type for a in atoms if a.type.device != CPU and 0 not in a.type.shape]
+        for atoms in (subject.inputs, subject.outputs)
+    )
+    if taken and given:
+        what = f"{params.get('name', primitive.name)} of {taken[0].dtype}"
+        warn(f"this {what} has no GPU kernel, so its data goes to the host and back")
+
+
 class Lowering:
     def __init__(self, stages: Stages, device: Device, symbols: Sequence[Dim]) -> None:
         self.stages, self.device, self.symbols = stages, device, symbols
@@ -160,10 +178,7 @@ class Lowering:
             return lambda bindings, xs: (
                 [] if devices.download(xs[0]).all() else fail(bindings, xs[-2:])
             )
-        busy = [v.type for v in equation.outputs if v.type.device != CPU and 0 not in v.type.shape]
-        if name != "mojo" and not equation.primitive.host and busy:
-            dtype = equation.inputs[0].type.dtype
-            warn(f"this {name} of {dtype} has no GPU kernel, so its data goes to the host and back")
+        _warn_of_copies(equation)
         return self.stages.outside(equation)
 
     def cond(self, branches: Sequence[Program]) -> Stage:

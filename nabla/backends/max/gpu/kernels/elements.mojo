@@ -118,17 +118,21 @@ def product[d: DType](x: Operands, i: Int) -> Scalar[d]:
 def halves(x: Operands, i: Int) -> Float32:
     """From [outer, n] to [outer, 3, n]: numbers' leading 11 bits twice, and their remainders.
 
-    The second size says which of the first two places the remainders take. Only the third keeps
-    an infinity, which a remainder of zero would turn to NaN.
+    The second size says which of the first two places the remainders take.
     """
     var (n, low_place) = (x.size(0), x.size(1))
-    var (value, place) = (read[DType.float32](x.a, i // n // 3 * n + i % n), i // n % 3)
-    if not abs(value) < inf[DType.float32]():
-        return value if place == 2 else 0
-    var bits = bitcast[DType.uint32, 1](value)
-    var nudge = UInt32(0x1000 if abs(value) < 3e38 else 0)  # rounding up must not overflow
-    var high = bitcast[DType.float32, 1]((bits + nudge) & 0xFFFFE000)
-    return value - high if place == low_place else high
+    var value = read[DType.float32](x.a, i // n // 3 * n + i % n)
+    var high = bitcast[DType.float32, 1]((bitcast[DType.uint32, 1](value) + 0x1000) & 0xFFFFE000)
+    return value - high if i // n % 3 == low_place else high
+
+
+def mended(x: Operands, i: Int) -> Float32:
+    """The third array, a product of `halves`, where it is finite, and elsewhere `product`.
+
+    An infinity has no remainder, and the parts of a term that overflows can have opposite signs.
+    """
+    var value = read[DType.float32](x.c, i)
+    return value if abs(value) < inf[DType.float32]() else product[DType.float32](x, i)
 
 
 def windows[d: DType](x: Operands, i: Int) -> Scalar[d]:
