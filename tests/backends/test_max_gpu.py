@@ -41,6 +41,16 @@ x, holes = whole(3, 5, 6), whole(4, 7)
 holes[1, 3] = holes[1, 5] = np.nan
 add("own", lambda x, y: [p.div(x, y), p.le(x, y), p.ne(x, y), p.maximum(x, y)], *pairs(F32),
     zero_signs=False)  # fmt: skip
+
+
+def identities(x):
+    """Each is one that MAX would simplify as if floats were real numbers."""
+    zero, same = p.like(x, 0), p.reshape(p.repeat(x, 1), shape=x.shape)
+    with_constants = [p.mul(x, zero), p.add(x, zero), p.sub(zero, x), p.div(x, p.like(x, 3))]
+    return [*with_constants, *(f(x, same) for f in (p.sub, p.eq, p.ne, p.le))]
+
+
+add("identities", identities, edges(F32))
 add("ours", lambda x: [p.exp(x), p.log1p(x)], edges(F64), ulps=4)
 add("convert", lambda x: p.convert(x, dtype=np.dtype("int32")), edges(F32))
 add("narrow", p.tanh, edges(BF16), ulps=1)
@@ -60,6 +70,12 @@ add(
     "indexing",
     lambda x, i: p.scatter(x, i, p.gather(x, i), op="add"),
     x,
+    rng.integers(0, 5, (3, 9)),
+)
+add(
+    "bytes",
+    lambda x, i: [p.scatter(x, i, p.gather(x, i), op="add"), p.cumsum(x, axis=1, reverse=False)],
+    x.astype("i1") * 41,
     rng.integers(0, 5, (3, 9)),
 )
 add("dot", lambda x, y: p.dot(x, y, labels=((0, 1), (2, 0), (2, 1))), whole(4, 7), whole(5, 4),
@@ -228,6 +244,11 @@ def test_a_forked_child_does_not_wait_for_its_parents_compile(monkeypatch):
     ended.set()
 
 
+def test_max_is_shown_no_identity_that_fails_for_nan():
+    ops = ops_of(identities, ArrayType((8,), F32, GPU))
+    assert not {"constant", "sub"} & {*ops} and ops.count("is_nan") == 3
+
+
 def test_tf32_is_only_for_those_who_ask(monkeypatch):
     small, large = ([ArrayType((n, n), F32, GPU)] * 2 for n in (64, 1024))
     assert "matmul" not in ops_of(matmul, *small) and "custom" in ops_of(matmul, *large)
@@ -270,3 +291,17 @@ def test_control_flow_and_dynamic_sizes(run, length):
         assert_close(found, expected)
     with pytest.raises(IndexError, match="11 is too large"):
         run(xs, 11)
+
+
+@slow
+def test_a_dynamic_axis_may_be_empty():
+    def shifted(x):
+        slope = nb.grad(lambda x: (x[1:] * x[:-1]).sum() + x[nb.arange(x.shape[0] - 1)].sum())(x)
+        totals = nb.scan(lambda total, row: (total + row, total), x[0], x[1:])[1]
+        return [slope, totals, x[1:].sum(0), nb.cumsum(x[1:], 0), x[1:].T @ x[1:], -x[:0:-1, ::2]]
+
+    with gpu_cases.some_gpu():
+        compiled = nb.compile(shifted, backend="max", dynamic_dims={0: {0: "n"}}, fullgraph=True)
+        for x in (whole(n, 4) for n in (300, 2, 1)):
+            for found, expected in zip(compiled(nb.gpu(x)), shifted(nb.asarray(x)), strict=True):
+                assert_close(found.to_numpy(), expected.to_numpy(), zero_signs=False)

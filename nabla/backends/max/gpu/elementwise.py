@@ -11,7 +11,7 @@ from nabla.backends.max.cpu.formulas import mojo_dtype
 from nabla.backends.max.cpu.views import Formula, Value
 from nabla.ir import is_float
 
-_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "eq": "equal"}
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul"}
 _ON_FLOATS = {"div": "div", "abs": "abs", "floor": "floor"}
 _ON_BOOLS = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor", "not": "logical_not"}
 

@@ -115,18 +115,26 @@ class Graph:
         return x if x.type.dtype == dtype else self.op("cast", x.type.shape, dtype, x, dtype)
 
     def widened(self, x: Node) -> Node:
-        return self.cast(x, INT32 if x.type.dtype == BOOL else accumulator(x.type.dtype))
+        """In at least 32 bits, as an atomic sum needs."""
+        dtype = accumulator(x.type.dtype)
+        return self.cast(x, dtype if dtype.itemsize >= 4 else INT32)
 
     def apply(self, name: str, result: np.dtype, *xs: Node, **params: Any) -> Node:
         shape, dtype, _ = xs[0].type
+        if name in ("eq", "le") and dtype != BOOL:
+            holds = self.op("equal" if name == "eq" else "greater_equal", shape, BOOL, *xs[::-1])
+            if not is_float(dtype):
+                return holds
+            # MAX takes `x == x` and `x <= x` to be true, even of NaN.
+            return self.apply("and", BOOL, holds, self.apply("not", BOOL, self.is_nan(xs[0])))
         if function := elementwise.builtin(name, dtype):
             return self.op(function, shape, result, *xs)
         if name == "select":
             return self.op("where", shape, result, *xs)
         if name == "convert" and (is_float(result) or not is_float(dtype)) and result != BOOL:
             return self.cast(xs[0], result)
-        if name in ("lt", "le") and dtype != BOOL:
-            return self.op("greater" if name == "lt" else "greater_equal", shape, BOOL, *xs[::-1])
+        if name == "lt" and dtype != BOOL:
+            return self.op("greater", shape, BOOL, *xs[::-1])
         if name == "ne" and dtype != BOOL:
             return self.apply("not", BOOL, self.apply("eq", BOOL, *xs))
         if name in ("maximum", "minimum") and dtype != BOOL:

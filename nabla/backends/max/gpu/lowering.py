@@ -7,6 +7,7 @@ host around the graphs of its bodies, whose data stays on the device.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from nabla import primitives as p
 from nabla.backends.max import devices
 from nabla.backends.max.cpu import formulas
 from nabla.backends.max.gpu.graph import Graph, supports
-from nabla.backends.max.job import Recipe
+from nabla.backends.max.job import Node, Recipe
 from nabla.backends.max.sizes import Bindings, evaluate
 from nabla.backends.max.stages import Stage, Stages
 from nabla.errors import warn
@@ -24,7 +25,20 @@ from nabla.interpreters.eval import eval_program
 from nabla.interpreters.flags import cut
 from nabla.interpreters.lower import expansion, lower
 from nabla.interpreters.stage import stage_closed
-from nabla.ir import CPU, ArrayType, Atom, Device, Dim, Equation, Literal, Program, Raw, Size, Var
+from nabla.ir import (
+    CPU,
+    ArrayType,
+    Atom,
+    Device,
+    Dim,
+    Equation,
+    Literal,
+    Program,
+    Raw,
+    Size,
+    Var,
+    is_float,
+)
 from nabla.ir.specialize import substitute
 from nabla.primitives.shape import INDEX
 from nabla.primitives.while_loop import run_while
@@ -44,6 +58,8 @@ def _inlined(program: Program, args: Sequence[Atom], into: list[Equation]) -> li
         primitive = equation.primitive
         if primitive.expand and primitive.name != "threefry":
             return _inlined(expansion(equation), operands, into)
+        if primitive is p.sub and is_float(operands[0].type.dtype):
+            return _inlined(stage_closed(_difference, [a.type for a in operands]), operands, into)
         if primitive.name == "check" and 0 not in operands[0].type.shape:
             operands = [*_inlined(_all(operands[0].type), operands[:1], into), *operands]
         outputs = [Var(v.type) for v in equation.outputs]
@@ -51,6 +67,15 @@ def _inlined(program: Program, args: Sequence[Atom], into: list[Equation]) -> li
         return outputs
 
     return lower(program, args, emit, lambda literal: literal)
+
+
+def _difference(x: Raw, y: Raw) -> list[Raw]:
+    """MAX takes `x - x` to be zero, even where `x` is not finite."""
+    return [p.add(x, p.mul(y, p.like(y, -1)))]
+
+
+def _bits(literal: Literal) -> tuple[ArrayType, bytes]:
+    return literal.type, devices.download(literal.value).tobytes()
 
 
 def _all(flags: ArrayType) -> Program:
@@ -149,7 +174,11 @@ class Lowering:
             )
             for i, t in enumerate(program.in_types)
         ]
-        recipe = Recipe(declared + rulers)
+        # Floats go in as inputs. If MAX saw them, `x * 0` would be 0, and `x / 3` a product.
+        literals = (a for e in program.equations for a in e.inputs if isinstance(a, Literal))
+        floats = {_bits(a): a for a in literals if is_float(a.type.dtype)}
+        hidden = [a.type._replace(device=device) for a in floats.values()]
+        recipe = Recipe(declared + hidden + rulers)
         graph = Graph(self.stages.job, recipe, device)
         args = [
             node
@@ -157,12 +186,19 @@ class Lowering:
             else graph.op("rebind", t.shape, t.dtype, node, t.shape)
             for node, t in zip(recipe.inputs, program.in_types)
         ]
-        constant = lambda literal: graph.constant(devices.download(literal.value))
+        nodes = dict(zip(floats, recipe.inputs[len(declared) :]))
+
+        def constant(literal: Literal) -> Node:
+            return nodes.get(_bits(literal)) or graph.constant(devices.download(literal.value))
+
+        uploaded = functools.cache(
+            lambda: [devices.moved(a.value, device) for a in floats.values()]
+        )
         stage = self.stages.graph(recipe, lower(program, args, graph.emit, constant))
 
         def run(bindings: Bindings, args: Sequence[Raw]) -> list[Raw]:
             sizes = [np.empty(substitute(t.shape, bindings), t.dtype) for t in rulers]
-            return stage(bindings, [*args, *sizes])
+            return stage(bindings, [*args, *uploaded(), *sizes])
 
         return run
 
