@@ -1,6 +1,7 @@
 """The GPU lowering. Without a GPU it is compiled for a virtual one, and run on MAX's CPU device."""
 
 import functools
+import math
 import threading
 
 import gpu_cases
@@ -110,8 +111,12 @@ b[0, 1], a[3, 3], b[3, 3] = 0, -1.0003e30, 1e30  # an infinity times zero, and a
 add("large-product", matmul, a, b, judge=exactly(matmul), ulps=8)
 # The last is the float64 nearest to a multiple of pi / 2. NumPy's cosine of it can be 7 units off.
 angles = [*(rng.uniform(-1, 1, 200) * 10 ** rng.uniform(0, 38, 200)), 6381956970095103 * 2.0**797]
-# SciPy gives -inf where C gives inf.
-judges = {"lgamma": lambda x: np.where(np.isinf(x), np.inf, p.lgamma(x))}
+# SciPy's lgamma(-inf) and erfinv(-0.0) have the wrong sign, and its erfc is short of digits.
+judges = {
+    "lgamma": lambda x: np.where(np.isinf(x), np.inf, p.lgamma(x)),
+    "erf_inv": lambda x: np.copysign(p.erf_inv(x), x),
+    "erfc": np.vectorize(math.erfc),
+}
 for dtype in (F32, F64):
     with np.errstate(over="ignore"):
         large = np.array(angles).astype(dtype)
@@ -246,7 +251,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_compile(monkeypatch):
 
 def test_max_is_shown_no_identity_that_fails_for_nan():
     ops = ops_of(identities, ArrayType((8,), F32, GPU))
-    assert not {"constant", "sub"} & {*ops} and ops.count("is_nan") == 3
+    assert not {"constant", "sub", "div"} & {*ops} and ops.count("is_nan") == 3
 
 
 def test_tf32_is_only_for_those_who_ask(monkeypatch):
@@ -296,7 +301,8 @@ def test_control_flow_and_dynamic_sizes(run, length):
 @slow
 def test_a_dynamic_axis_may_be_empty():
     def shifted(x):
-        slope = nb.grad(lambda x: (x[1:] * x[:-1]).sum() + x[nb.arange(x.shape[0] - 1)].sum())(x)
+        rows = nb.arange(x.shape[0] - 1, dtype="int64")
+        slope = nb.grad(lambda x: (x[1:] * x[:-1]).sum() + x[rows].sum())(x)
         totals = nb.scan(lambda total, row: (total + row, total), x[0], x[1:])[1]
         return [slope, totals, x[1:].sum(0), nb.cumsum(x[1:], 0), x[1:].T @ x[1:], -x[:0:-1, ::2]]
 

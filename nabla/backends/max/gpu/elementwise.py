@@ -12,7 +12,8 @@ from nabla.backends.max.cpu.views import Formula, Value
 from nabla.ir import is_float
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul"}
-_ON_FLOATS = {"div": "div", "abs": "abs", "floor": "floor"}
+# Not `div`: MAX multiplies by the reciprocal of a broadcast divisor, which may round or overflow.
+_ON_FLOATS = {"abs": "abs", "floor": "floor"}
 _ON_BOOLS = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor", "not": "logical_not"}
 
 

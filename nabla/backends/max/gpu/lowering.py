@@ -174,7 +174,7 @@ class Lowering:
             )
             for i, t in enumerate(program.in_types)
         ]
-        # Floats go in as inputs. If MAX saw them, `x * 0` would be 0, and `x / 3` a product.
+        # Floats go in as inputs. If MAX saw them, `x * 0` would be 0 even where `x` is NaN.
         literals = (a for e in program.equations for a in e.inputs if isinstance(a, Literal))
         floats = {_bits(a): a for a in literals if is_float(a.type.dtype)}
         hidden = [a.type._replace(device=device) for a in floats.values()]
