@@ -45,10 +45,11 @@ add("own", lambda x, y: [p.div(x, y), p.le(x, y), p.ne(x, y), p.maximum(x, y)], 
 
 
 def identities(x):
-    """Each is one that MAX would simplify as if floats were real numbers."""
+    """What a compiler might simplify as if floats were real numbers."""
     zero, same = p.like(x, 0), p.reshape(p.repeat(x, 1), shape=x.shape)
     with_constants = [p.mul(x, zero), p.add(x, zero), p.sub(zero, x), p.div(x, p.like(x, 3))]
-    return [*with_constants, *(f(x, same) for f in (p.sub, p.eq, p.ne, p.le))]
+    masked = p.mul(x, p.convert(p.lt(x, zero), dtype=F32))
+    return [*with_constants, masked, *(f(x, same) for f in (p.sub, p.eq, p.ne, p.le))]
 
 
 add("identities", identities, edges(F32))
