@@ -1,5 +1,9 @@
 """The GPU lowering. Without a GPU it is compiled for a virtual one, and run on MAX's CPU device."""
 
+import functools
+import math
+import threading
+
 import gpu_cases
 import max_cases
 import numpy as np
@@ -7,11 +11,13 @@ import pytest
 from gpu_cases import GPU, SM_90, slow
 from max_cases import BF16, F32, F64, Cases, assert_close, normal, rng, staged, whole
 
+import nabla as nb
 from nabla import primitives as p
 from nabla.errors import BackendError, NablaWarning
 from nabla.interpreters.eval import eval_program
 from nabla.interpreters.stage import stage_closed
 from nabla.ir import ArrayType, Device, symbol, type_of
+from nabla.tensors import handle
 
 pytestmark = pytest.mark.max
 cases = Cases()
@@ -36,6 +42,17 @@ x, holes = whole(3, 5, 6), whole(4, 7)
 holes[1, 3] = holes[1, 5] = np.nan
 add("own", lambda x, y: [p.div(x, y), p.le(x, y), p.ne(x, y), p.maximum(x, y)], *pairs(F32),
     zero_signs=False)  # fmt: skip
+
+
+def identities(x):
+    """What a compiler might simplify as if floats were real numbers."""
+    zero, same = p.like(x, 0), p.reshape(p.repeat(x, 1), shape=x.shape)
+    with_constants = [p.mul(x, zero), p.add(x, zero), p.sub(zero, x), p.div(x, p.like(x, 3))]
+    masked = p.mul(x, p.convert(p.lt(x, zero), dtype=F32))
+    return [*with_constants, masked, *(f(x, same) for f in (p.sub, p.eq, p.ne, p.le))]
+
+
+add("identities", identities, edges(F32))
 add("ours", lambda x: [p.exp(x), p.log1p(x)], edges(F64), ulps=4)
 add("convert", lambda x: p.convert(x, dtype=np.dtype("int32")), edges(F32))
 add("narrow", p.tanh, edges(BF16), ulps=1)
@@ -55,6 +72,12 @@ add(
     "indexing",
     lambda x, i: p.scatter(x, i, p.gather(x, i), op="add"),
     x,
+    rng.integers(0, 5, (3, 9)),
+)
+add(
+    "bytes",
+    lambda x, i: [p.scatter(x, i, p.gather(x, i), op="add"), p.cumsum(x, axis=1, reverse=False)],
+    x.astype("i1") * 41,
     rng.integers(0, 5, (3, 9)),
 )
 add("dot", lambda x, y: p.dot(x, y, labels=((0, 1), (2, 0), (2, 1))), whole(4, 7), whole(5, 4),
@@ -85,11 +108,16 @@ add("deep-product", matmul, full(3, 100_003), full(100_003, 2), judge=exactly(ma
 a, b = full(2048, 16), np.floor(full(16, 2048) * 2**20) / 2**20
 a[0, 0], a[1, 1], a[2], b[0, 0] = np.inf, np.nan, 0, 1
 a[2, 2], b[2] = np.finfo(F32).max, b[2] / 2
+b[0, 1], a[3, 3], b[3, 3] = 0, -1.0003e30, 1e30  # an infinity times zero, and a term that overflows
 add("large-product", matmul, a, b, judge=exactly(matmul), ulps=8)
 # The last is the float64 nearest to a multiple of pi / 2. NumPy's cosine of it can be 7 units off.
 angles = [*(rng.uniform(-1, 1, 200) * 10 ** rng.uniform(0, 38, 200)), 6381956970095103 * 2.0**797]
-# SciPy gives -inf where C gives inf.
-judges = {"lgamma": lambda x: np.where(np.isinf(x), np.inf, p.lgamma(x))}
+# SciPy's lgamma(-inf) and erfinv(-0.0) have the wrong sign, and its erfc is short of digits.
+judges = {
+    "lgamma": lambda x: np.where(np.isinf(x), np.inf, p.lgamma(x)),
+    "erf_inv": lambda x: np.copysign(p.erf_inv(x), x),
+    "erfc": np.vectorize(math.erfc),
+}
 for dtype in (F32, F64):
     with np.errstate(over="ignore"):
         large = np.array(angles).astype(dtype)
@@ -104,6 +132,8 @@ for dtype in (F32, F64):
     add(f"pow-{dtype}", p.pow, *pairs(dtype), ulps=4)
 trigamma = lambda x: p.polygamma(x, n=1)
 add("polygamma", trigamma, full(50) * 9 - 8.5, judge=exactly(trigamma), ulps=4)
+for name in ("erfcx", "ndtri"):
+    add(name, functools.partial(p.special, name=name), (full(50) - 1).astype(BF16), ulps=1)
 add("narrow-sines", lambda x: [p.sin(x), p.cos(x)], edges(BF16), ulps=1)
 add("narrow-pow", p.pow, *pairs(BF16), ulps=1)
 add("on-host", lambda x: p.argsort(x, axis=1), holes)
@@ -184,6 +214,45 @@ def test_elementwise_functions_stay_on_the_device(dtype):
     names = "sin cos tan exp log tanh erf erfc erf_inv lgamma asinh acos sqrt".split()
     every = lambda x: [*(getattr(p, name)(x) for name in names), p.pow(x, x), p.rem(x, x)]
     assert ops_of(every, ArrayType((8,), dtype, GPU)).count("custom") == len(names) + 2
+    assert "custom" in ops_of(lambda x: p.special(x, name="ndtri"), ArrayType((8,), dtype, GPU))
+
+
+@pytest.mark.parametrize(
+    "function, warned",
+    [
+        (lambda x: nb.linalg.solve(x, x), ["solve of float32"]),
+        (lambda x: nb.fft.fft(x).real, ["fft of complex64"]),
+        (lambda x: nb.scipy.special.i0e(x), ["i0e of float32"]),
+        (lambda x: nb.pure_callback(np.sin, x, x), []),
+        (lambda x: x[:0].sum(0), []),
+    ],
+)
+def test_a_trip_to_the_host_that_nobody_asked_for_warns(function, warned, recwarn):
+    from nabla.backends.max import prepare
+
+    raw = lambda x: [handle.unwrap(function(handle.wrap(x)))]
+    prepare(stage_closed(raw, [ArrayType((3, 3), F32, GPU)]), SM_90)
+    texts = [str(w.message) for w in recwarn]
+    assert [text[len("this ") : text.index(" has no GPU kernel")] for text in texts] == warned
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_compile(monkeypatch):
+    from nabla.backends.max import prepare, runtime
+
+    plan = prepare(stage_closed(lambda x: [p.neg(x)], [ArrayType((3,), F32, GPU)]), SM_90)
+    ended = threading.Event()
+    monkeypatch.setattr(plan, "graphs", lambda seconds: ended.wait(10))
+    has_ended = plan.start_compiling()
+    assert not has_ended(0)
+    monkeypatch.setattr(runtime, "is_orphan", True)
+    with pytest.raises(BackendError, match="do not survive a fork"):
+        has_ended(None)
+    ended.set()
+
+
+def test_max_is_shown_no_identity_that_fails_for_nan():
+    ops = ops_of(identities, ArrayType((8,), F32, GPU))
+    assert not {"constant", "sub", "div"} & {*ops} and ops.count("is_nan") == 3
 
 
 def test_tf32_is_only_for_those_who_ask(monkeypatch):
@@ -228,3 +297,18 @@ def test_control_flow_and_dynamic_sizes(run, length):
         assert_close(found, expected)
     with pytest.raises(IndexError, match="11 is too large"):
         run(xs, 11)
+
+
+@slow
+def test_a_dynamic_axis_may_be_empty():
+    def shifted(x):
+        rows = nb.arange(x.shape[0] - 1, dtype="int64")
+        slope = nb.grad(lambda x: (x[1:] * x[:-1]).sum() + x[rows].sum())(x)
+        totals = nb.scan(lambda total, row: (total + row, total), x[0], x[1:])[1]
+        return [slope, totals, x[1:].sum(0), nb.cumsum(x[1:], 0), x[1:].T @ x[1:], -x[:0:-1, ::2]]
+
+    with gpu_cases.some_gpu():
+        compiled = nb.compile(shifted, backend="max", dynamic_dims={0: {0: "n"}}, fullgraph=True)
+        for x in (whole(n, 4) for n in (300, 2, 1)):
+            for found, expected in zip(compiled(nb.gpu(x)), shifted(nb.asarray(x)), strict=True):
+                assert_close(found.to_numpy(), expected.to_numpy(), zero_signs=False)

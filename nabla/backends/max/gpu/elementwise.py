@@ -11,8 +11,9 @@ from nabla.backends.max.cpu.formulas import mojo_dtype
 from nabla.backends.max.cpu.views import Formula, Value
 from nabla.ir import is_float
 
-_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "eq": "equal"}
-_ON_FLOATS = {"div": "div", "abs": "abs", "floor": "floor"}
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul"}
+# Not `div`: MAX multiplies by the reciprocal of a broadcast divisor, which may round or overflow.
+_ON_FLOATS = {"abs": "abs", "floor": "floor"}
 _ON_BOOLS = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor", "not": "logical_not"}
 
 
@@ -33,6 +34,8 @@ def element(name: str, result: np.dtype, dtypes: list[np.dtype], **params: Any) 
     operands = [_operand(i, dtype) for i, dtype in enumerate(dtypes)]
     if name == "threefry":
         value = formulas.threefry(*operands)[params["word"]]
+    elif name in formulas.SPECIAL:
+        value = formulas.special(operands[0], name)
     else:
         value = formulas.apply(name, result, *operands, **params)
     text = _text(value)
