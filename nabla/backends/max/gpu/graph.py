@@ -14,6 +14,7 @@ from nabla.backends.max.cpu import formulas
 from nabla.backends.max.gpu import custom, elementwise
 from nabla.backends.max.job import Job, Node, Recipe
 from nabla.ir import CPU, ArrayType, Device, Dim, Equation, Shape, Size, is_float
+from nabla.passes.cost import estimate
 from nabla.primitives.shape import INDEX, accumulator
 
 Axes = Sequence[int]
@@ -27,7 +28,7 @@ _REDUCTIONS = {
 }
 _BUSY_THREADS = 1 << 16  # about as many as a large GPU runs at once
 _SHORT_SUM = 64  # a thread adds up so many terms in about the time of a launch
-_TYPICAL_SIZE = 256  # of a dynamic axis
+_DYNAMIC_PARTS = 256  # the threads that share a sum of unknown length
 # MAX's product takes seconds to compile for each shape, and gains by reusing what it has read. So
 # it serves from this many multiplications on, if no side is shorter than this. Both are estimates.
 _LARGE_PRODUCT, _WIDE_PRODUCT = 1 << 26, 16
@@ -53,15 +54,11 @@ def supports(equation: Equation) -> bool:
     return name in RULES or name in _REDUCTIONS or name == "threefry"
 
 
-def _typical(size: Size) -> int:
-    return size.evaluate(dict.fromkeys(size.symbols, _TYPICAL_SIZE)) if type(size) is Dim else size
-
-
 def _parts(terms: Size, sums: Size) -> int:
     """How many threads share each of these sums, so that a few long ones keep the device busy."""
     may_be_long = type(terms) is Dim and type(sums) is not Dim
-    most = _TYPICAL_SIZE if may_be_long else -(-_typical(terms) // _SHORT_SUM)
-    return max(min(most, _BUSY_THREADS // max(_typical(sums), 1)), 1)
+    most = _DYNAMIC_PARTS if may_be_long else -(-estimate(terms) // _SHORT_SUM)
+    return max(min(most, _BUSY_THREADS // max(estimate(sums), 1)), 1)
 
 
 class Graph:
@@ -328,8 +325,8 @@ class Graph:
             merged = tuple(math.prod(sizes[k] for k in group) for group in groups)
             return self.reshape(self.transpose(operand, axes), merged)
 
-        is_large = _typical(count * m * n * depth) >= _LARGE_PRODUCT
-        is_wide = min(map(_typical, (m, n, depth))) >= _WIDE_PRODUCT
+        is_large = estimate(count * m * n * depth) >= _LARGE_PRODUCT
+        is_wide = min(map(estimate, (m, n, depth))) >= _WIDE_PRODUCT
         if is_large and is_wide and is_float(dtype := x.type.dtype) and dtype.itemsize <= 4:
             a = matrices(x, left, batch, rows, summed)
             b = matrices(y, right, batch, summed, columns)
