@@ -119,7 +119,8 @@ def test_a_gpu_is_given_real_graphs():
         return [unwrap(xp.fft.fft(xp.exp(z) @ z) / xp.sqrt(z))]
 
     program = stage_closed(f, [ArrayType((2, 2), nb.DType.complex64, Device("gpu"))])
-    plan = prepare(optimize(program), ("cuda", "sm_90"))
+    with pytest.warns(nb.errors.NablaWarning, match="fft of complex64 has no GPU kernel"):
+        plan = prepare(optimize(program), ("cuda", "sm_90"))
     graphs = plan._job.graphs
     assert len(graphs) == 2 and "complex" not in str(graphs)  # before the FFT, and after it
 
@@ -133,4 +134,4 @@ def test_a_gpu_graph_reads_rows_of_pairs_without_maxs_gather():
     program = stage_closed(f, [ArrayType((2, 2), nb.DType.complex64, Device("gpu"))])
     graphs = prepare(optimize(program), ("cuda", "sm_90"))._job.graphs.values()
     ops = {node[0] for graph in graphs for node in graph["nodes"]}
-    assert "sub" in ops and "gather" not in ops
+    assert "mul" in ops and "gather" not in ops

@@ -16,13 +16,13 @@ from ...interpreters.core import concrete
 from ...interpreters.flags import merge, others
 from ...ir.serial.storage import Unstorable
 from ...ir.specialize import symbol_places
-from ...pytrees.tree import tree_leaves
+from ...pytrees.tree import tree_flatten
 from ...tensors.handle import is_array, scalar_kind, unwrap
 from ...tensors.number import Number
 from ...tensors.scope import scopes
 from ...tracebacks import entry_point
 from ..boundary import label, parameter_names
-from ..compile.function import CompiledFunction
+from ..compile.static import StaticChoice
 from ..compile.tracing import DynamicDims, Traced
 from .contents import OPERATORS
 from .exported import Exported
@@ -43,12 +43,12 @@ def export(
     name = label("export", fun)
     if scopes.innermost:
         raise RuntimeError(f"{name} cannot run under {scopes.innermost.name}; call it outside")
-    compiled = CompiledFunction(fun, backend="numpy", fullgraph=True, dynamic_dims=dynamic_dims)
-    traced = compiled._make_entry(args, kwargs).traced
-    assert traced
+    values, arguments = tree_flatten((args, kwargs))
+    traced, _ = StaticChoice(name, fun, (), (), dynamic_dims).trace(arguments, values, False)
+    if isinstance(traced, Exception):
+        raise traced
     if traced.writes:
         raise TypeError(f"{name}: it changes a tensor in place; return the new value instead")
-    values = tree_leaves((args, kwargs))
     arrays = [x for x in values if is_array(x)]
     types = [leaf.value for leaf in traced.leaves if leaf.kind == "array"]
     sizes = {size: arrays[i].shape[axis] for size, (i, axis) in symbol_places(types).items()}
