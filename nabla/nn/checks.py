@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .. import primitives as p
 from ..errors import warn
 from ..ir import Shape
 from ..tensors.dtypes import DType
-from ..tensors.handle import ArrayLike, as_size, same_size, scalar_kind, unwrap, wrap
+from ..tensors.handle import ArrayLike, as_size, require, same_size, scalar_kind, unwrap, wrap
 from ..tensors.tensor import Tensor
 from .module import Module
 
@@ -82,7 +81,7 @@ def in_range(name: str, what: str, values: ArrayLike, count: Any) -> Tensor:
     values = integers(name, what, values)
     message = f"{name}: the {what} {{}} is outside the range from 0 to {count - 1}"
     ok = (values >= 0) & (values < count)
-    p.check(unwrap(ok), unwrap(values), error="IndexError", message=message)
+    require(ok, message, values, "IndexError")
     return values
 
 

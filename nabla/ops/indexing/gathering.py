@@ -13,7 +13,7 @@ from ...ir.types import refuse_complex
 from ...primitives.rules import replaced
 from ...tensors import handle as h
 from ...tensors.dtypes import DType, dtype_or_default, extremes
-from ...tensors.handle import ArrayLike, as_axis, as_shape, tensor_of, unwrap, wrap
+from ...tensors.handle import ArrayLike, as_axis, as_shape, require, tensor_of, unwrap, wrap
 from ...tensors.tensor import Tensor
 from .. import elementwise as e
 from ..creation import full, iota
@@ -137,7 +137,7 @@ def _segments(name: str, data: ArrayLike, ids: ArrayLike, count: Any, mode: Any,
     # A negative id does not count from the end: it is out of range like any other.
     if mode == "raise":
         message = f"{name}: id {{}} is negative; to leave such rows out, pass mode='drop'"
-        p.check(unwrap(index >= 0), unwrap(index), error="IndexError", message=message)
+        require(index >= 0, message, index, "IndexError")
     else:
         index = e.where(index < 0, 0 if mode == "clip" else shape[0], index)
     selection = Selection(name, shape, index, mode)
@@ -194,7 +194,7 @@ def bincount(
     if index.ndim != 1:
         raise ValueError(f"bincount: takes a vector, but got shape {index.shape}")
     message = "bincount: cannot count the negative integer {}"
-    p.check(unwrap(index >= 0), unwrap(index), error="ValueError", message=message)
+    require(index >= 0, message, index)
     if length is None:
         largest = shape_deciding("bincount without length", unwrap(index)).max(initial=-1)
         length = max(int(largest) + 1, minlength)

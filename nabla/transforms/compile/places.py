@@ -119,9 +119,8 @@ class Places:
                 self.open(mentions, at := f"{name}.{field}", self.attribute(at, x, field))
             return name, UNBOUND
         if step[0] == ".":
-            if is_a(x, CONTAINERS + VIEWS) and step[1] not in _WRITERS:
-                self.open(mentions, name, x)
-            elif is_writable(x) and step[1] not in _FORM:
+            reads_items = is_a(x, CONTAINERS + VIEWS) and step[1] not in _WRITERS
+            if reads_items or (is_writable(x) and step[1] not in _FORM):
                 self.open(mentions, name, x)
             return (name := f"{name}.{step[1]}"), self.attribute(name, x, step[1])
         if step == IF_DICT and is_a(x, dict):
